@@ -1,0 +1,1 @@
+"""The `sanity-callbacks` command."""

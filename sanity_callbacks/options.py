@@ -1,0 +1,158 @@
+"""The options, each defined once for the callbacks, `audit()`, the config file and the command line."""
+
+import difflib
+import functools
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, TypeVar
+
+_Holder = TypeVar("_Holder", bound="type[Options]")
+SEVERITY_LIMITS = ("warning", "error", "never")
+
+
+class ConfigError(ValueError):
+    """An option has an unknown name or a value that it cannot take."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A hint that ends an error message: the closest valid spelling, or else all of them."""
+    choices = list(known)
+    close = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.55)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+
+
+def rule_code(spelling: str) -> str:
+    return spelling.strip().lower().replace("_", "-")
+
+
+def _integer(value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ConfigError(f"must be a whole number, not {value!r}")
+    return operator.index(value)
+
+
+def _class_count(value: Any) -> int:
+    if (count := _integer(value)) < 1:
+        raise ConfigError(f"must be at least 1, not {count}")
+    return count
+
+
+def _batch_count(value: Any) -> int:
+    if (count := _integer(value)) < 1 and count != -1:
+        raise ConfigError(f"must be at least 1, or -1 for every batch, not {count}")
+    return count
+
+
+def _switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"must be true or false, not {value!r}")
+    return value
+
+
+def _dotted_path(value: Any) -> str:
+    path = str(value) if type(value) is int else value
+    if not isinstance(path, str) or not all(path.split(".")):
+        raise ConfigError(f"must be a dotted path into the batch, such as '1', 'labels' or '1.mask', not {value!r}")
+    return path
+
+
+def _severity_limit(value: Any) -> str:
+    if (limit := str(value).strip().lower()) not in SEVERITY_LIMITS:
+        raise ConfigError(f"cannot be {value!r}; {nearest(limit, SEVERITY_LIMITS)}")
+    return limit
+
+
+def _codes(value: Any) -> tuple[str, ...]:
+    entries = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+    if not all(isinstance(entry, str) for entry in entries):
+        raise ConfigError(f"must be a rule code or a list of them, not {value!r}")
+    codes = tuple(rule_code(word) for entry in entries for word in re.findall(r"[^,\s]+", entry))
+    if codes:
+        from sanity_callbacks.rules import RULES  # the rules import torch, which `--help` must not
+
+        for code in codes:
+            if code not in RULES:
+                raise ConfigError(f"has the unknown rule code {code!r}; {nearest(code, RULES)}")
+    return codes
+
+
+def _file_path(value: Any) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path.strip() or "\0" in path:
+        raise ConfigError(f"must be a file's path, not {value!r}")
+    return os.path.expanduser(path)
+
+
+class Definition(NamedTuple):
+    default: Any
+    check: Callable[[Any], Any]
+    kind: type  # how the command line reads it: bool, int, str or list
+    help: str
+    short_flag: str | None = None
+
+
+def _option(*definition: Any) -> Any:
+    return field(default=None, metadata={"definition": Definition(*definition)})
+
+
+def spell_checked(holder: _Holder) -> _Holder:
+    """Make a misspelt keyword argument name the nearest option."""
+    construct = holder.__init__
+
+    @functools.wraps(construct)
+    def checked(self: Any, *args: Any, **given: Any) -> None:
+        known = [known.name for known in fields(holder)]
+        for name in given:
+            if name not in known:
+                raise TypeError(f"{type(self).__name__} has no option {name!r}; {nearest(name, known)}")
+        construct(self, *args, **given)
+
+    holder.__init__ = checked  # type: ignore[method-assign]
+    return holder
+
+
+@spell_checked
+@dataclass(kw_only=True, eq=False)
+class Options:
+    """Options as they were given. `None` means unset, which leaves the choice to the config file or the default."""
+
+    num_classes: int | None = _option(None, _class_count, int, "require that a head has this many classes")
+    target: str | int | None = _option(None, _dotted_path, str, "where the labels are in the batch: 1, labels, 1.mask")
+    ignore_index: int | None = _option(None, _integer, int, "the label to pass over when checking declared labels")
+    fail_on: str | None = _option("error", _severity_limit, str, "least severity that raises: warning, error or never")
+    ignore: Sequence[str] | str | None = _option((), _codes, list, "rule codes to leave out")
+    batches: int | None = _option(1, _batch_count, int, "batches to audit for each stage and dataloader; -1 for all")
+    scan_labels: bool | None = _option(True, _switch, bool, "check the dataset's stored labels too")
+    rehearse_gpu: bool | None = _option(False, _switch, bool, "experimental: on a CPU, foresee GPU placement faults")
+    eager_audit: bool | None = _option(False, _switch, bool, "run compiled code eagerly in the audited step")
+    report_path: str | os.PathLike[str] | None = _option(None, _file_path, str, "write the report as JSON", "--report")
+    enabled: bool | None = _option(True, _switch, bool, "whether to audit at all")
+
+    def __post_init__(self) -> None:
+        given_options(self)
+
+
+DEFINITIONS: dict[str, Definition] = {option.name: option.metadata["definition"] for option in fields(Options)}
+
+
+def checked_options(values: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+    """The values in their canonical form. `where` opens an error message."""
+    checked = {}
+    for key, value in values.items():
+        name = key.strip().lower().replace("-", "_")
+        if name not in DEFINITIONS:
+            raise ConfigError(f"{where}unknown option {key!r}; {nearest(name, DEFINITIONS)}")
+        if name in checked:
+            raise ConfigError(f"{where}option {name!r} is given twice, in two spellings")
+        try:
+            checked[name] = DEFINITIONS[name].check(value)
+        except ConfigError as error:
+            raise ConfigError(f"{where}option {key!r} {error}") from None
+    return checked
+
+
+def given_options(options: Options) -> dict[str, Any]:
+    return checked_options({name: value for name in DEFINITIONS if (value := getattr(options, name)) is not None})

@@ -1,0 +1,111 @@
+"""A training loss with no path back to the parameters."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from sanity_callbacks import torch_internals
+from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, Origin, ancestry
+from sanity_callbacks.observe.sites import Site
+from sanity_callbacks.report import Finding
+from sanity_callbacks.rules.finite import LOSS_VALUE
+from sanity_callbacks.rules.registration import optimized, optimized_anywhere
+from sanity_callbacks.rules.registry import Rule, When, on_call, on_step, register
+from sanity_callbacks.rules.step import Step
+
+DETACHED_LOSS = register(
+    Rule(
+        "detached-loss",
+        "The training loss has no path back to the parameters.",
+        "An argmax, a comparison, `.detach()`, `.item()`, `torch.no_grad()` or a rebuilt tensor cuts the graph. "
+        "Setting `requires_grad=True` on the result hides torch's error, and the model then never learns.",
+        ("element 0 of tensors does not require grad and does not have a grad_fn",),
+        failing="F.l1_loss(model(x).argmax(1).float(), y.float()).backward()",
+        fixed="F.cross_entropy(model(x), y).backward()",
+        quiet_for="Losses that are only logged, gradient caching, a zero that stands for a skipped batch.",
+    )
+)
+
+_LOOSE_ENDS, _TRAINS = "losses that reach no parameter", "some loss reaches a parameter"
+
+
+@on_call(When.FAILED, ("backward",))
+def explain_backward(step: Step, call: Call) -> Iterator[Finding]:
+    if call.error_mentions("does not require grad"):
+        for loss in tensors_in(call.args[:1]):
+            yield _finding(step, step.origins.of(loss), call.site)
+
+
+@on_step(When.LOSS)
+def follow_gradient(step: Step) -> Iterator[Finding]:
+    objective = step.objective
+    if objective is None or not objective.trained:
+        return
+    if not objective.value.requires_grad:
+        yield _finding(step, objective.origin, objective.site)
+    elif (ends := _loose_ends(objective.value)) is None:
+        step.memory[_TRAINS] = True
+    elif max(map(abs, step.memory.get(LOSS_VALUE, (0,)))) > 1e-5:  # a zero stands for a skipped batch
+        step.memory.setdefault(_LOOSE_ENDS, []).append((objective.origin, objective.site, ends))
+
+
+@on_step(When.END)
+def flag_loose_ends(step: Step) -> Iterator[Finding]:
+    """Only the step's end shows that nothing carried the gradient on by hand."""
+    is_passed_on = any(origin.op is not PARAMETER for origin in step.observer.tended)
+    if _TRAINS in step.memory or is_passed_on or step.scene.may_pass_gradients_on:
+        return
+    for origin, site, ends in step.memory.get(_LOOSE_ENDS, ())[:1]:
+        if not ends & optimized(step.scene.optimizers) and not ends & optimized_anywhere() and _cut(step, origin):
+            yield _finding(step, origin, site)
+
+
+def _loose_ends(loss: Tensor) -> set[int] | None:
+    """The ids of the leaves that the gradient reaches, or None as soon as it may reach a parameter."""
+    if loss.grad_fn is None:
+        return None if isinstance(loss, nn.Parameter) else {id(loss)}
+    ends: set[int] = set()
+    pending: list[Any] = [loss.grad_fn]
+    seen = set(pending)
+    for node in pending:
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter) or torch_internals.is_custom_backward(node):
+            return None
+        if leaf is not None:
+            ends.add(id(leaf))
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                pending.append(following)
+    return ends
+
+
+def _cut(step: Step, loss: Origin) -> str | None:
+    """Where the gradient stops, in words."""
+    earlier = list(ancestry([loss]))
+    for origin in earlier:
+        if not origin.grad and any(parent.grad and parent.from_model for parent in origin.parents):
+            if all(not parent.parents for parent in origin.parents if parent.grad):
+                return f"{step.made_by(origin)} ran with gradients turned off"
+            return f"the gradient stops at {step.made_by(origin)}"
+    if not loss.from_model and step.origins.parameters and any(o.op is OUTSIDE and o.grad for o in earlier):
+        return "it comes from a tensor that was wrapped anew, as by `Variable(..., requires_grad=True)`"
+    if not loss.from_model and any(origin.from_model for origin in step.observer.read):
+        return "the model's output was read into Python or NumPy, and the loss is a tensor rebuilt from that"
+    return None
+
+
+def _finding(step: Step, loss: Origin, site: Site) -> Finding:
+    if cut := _cut(step, loss):
+        advice = "compute the loss from the model's raw output, with torch calls that have a gradient"
+    elif loss.from_model:
+        cut, advice = "no parameter behind it requires a gradient", "unfreeze a layer: `layer.requires_grad_(True)`"
+    else:
+        cut = "it does not depend on the model"
+        advice = step.advice(
+            "compute the loss from the model's output",
+            lightning="compute it from the model; to skip a batch, return None",
+        )
+    return step.finding(DETACHED_LOSS, site, "the loss has no path back to the parameters", advice, [cut], cause="loss")

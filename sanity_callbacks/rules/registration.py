@@ -1,0 +1,88 @@
+"""Layers that run, and that no optimizer will ever update."""
+
+import gc
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from sanity_callbacks.observe.names import Keeping
+from sanity_callbacks.observe.origins import Origin, ancestry
+from sanity_callbacks.report import Finding
+from sanity_callbacks.rules.registry import Rule, When, on_step, register
+from sanity_callbacks.rules.step import Step
+
+UNREGISTERED_MODULE = register(
+    Rule(
+        "unregistered-module",
+        "A layer runs, but is never moved, trained or saved.",
+        "The layer sits in a plain list or dict, or is built inside `forward`, so the model does not know of it. On "
+        "a GPU that is an error. On the CPU the run goes through and the layer keeps its random weights: a warning.",
+        ("Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor) should be the same",),
+        setup="stage = nn.Linear(6, 6)",
+        failing="model.stages = [stage]\nF.cross_entropy(model(model.stages[0](x)), y).backward()",
+        fixed="model.stages = nn.ModuleList([stage])\nF.cross_entropy(model(model.stages[0](x)), y).backward()",
+        quiet_for="Layers that are stateless, frozen or in eval mode, EMA copies, and layers that some optimizer owns.",
+    )
+)
+REGISTER_LAYERS = (
+    "hold the module in an `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`, which the model knows of"
+)
+BUILD_ONCE = "build the layer once, in `__init__`, and assign it to an attribute"
+
+
+def optimized(optimizers: Iterable[Any]) -> set[int]:
+    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
+    return {id(parameter) for group in groups for parameter in group["params"]}
+
+
+def optimized_anywhere() -> set[int]:
+    """Slow, so only asked when a finding hangs on it."""
+    return optimized(value for value in gc.get_objects() if issubclass(type(value), Optimizer))
+
+
+@on_step(When.END)
+def flag_untrained_layers(step: Step) -> Iterator[Finding]:
+    if not step.trained_losses:
+        return
+    owned = optimized(step.scene.optimizers)
+    built = (
+        parameter
+        for site in step.observer.built.values()
+        if site.layer is not None
+        for parameter in site.layer.parameters()
+    )
+    suspects = {
+        origin
+        for origin in (*step.origins.parameters, *filter(None, map(step.origins.find, built)))
+        if origin.grad and id(origin.tensor()) not in owned and origin not in step.observer.tended
+    }
+    if not suspects:
+        return
+    findings = {}
+    for use in ancestry(step.trained_losses, lambda origin: origin.grad):
+        for parameter in suspects.intersection(use.parents):
+            if finding := _finding(step, parameter, use):
+                findings[id(parameter.tensor())] = finding
+    owned = optimized_anywhere() if findings else set()
+    yield from sorted((findings[key] for key in findings.keys() - owned), key=lambda finding: finding.message)
+
+
+def _finding(step: Step, parameter: Origin, use: Origin) -> Finding | None:
+    layer: nn.Module | None = use.site.layer
+    is_foreign_layer = layer is not None and all(layer is not known for known in step.observer.modules)
+    holder = step.names.holder(parameter.tensor())
+    if is_foreign_layer and layer is not None and not layer.training:
+        return None
+    if site := step.observer.built.get(id(layer)):
+        message = f"`{type(layer).__name__}` is built inside the step, so its weights are random and never trained"
+        return step.finding(UNREGISTERED_MODULE, site, message, BUILD_ONCE, severity="warning", cause=site[:2])
+    # Sharding wrappers keep their working copies of parameters in private attributes.
+    if holder and holder.keeping is Keeping.ATTRIBUTE and (is_foreign_layer or "._" not in holder.name):
+        kept = step.names.holder(layer) if is_foreign_layer else None
+        message = f"{kept or holder} is not registered with the model, so it is never trained, saved or moved"
+        notes = ["the loss depends on it, and no optimizer holds its parameters"]
+        advice = f"{REGISTER_LAYERS}; if it is meant to stay fixed, call `.requires_grad_(False)`"
+        return step.finding(UNREGISTERED_MODULE, use.site, message, advice, notes, "warning", holder.top)
+    return None

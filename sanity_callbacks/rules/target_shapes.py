@@ -1,0 +1,201 @@
+"""The target and the prediction do not line up."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from sanity_callbacks import values
+from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES
+from sanity_callbacks.report import Finding, Severity
+from sanity_callbacks.rules.classes import has_one_logit, has_other_width, head_of
+from sanity_callbacks.rules.loss_arguments import is_stand_in, is_swapped, one_hot_dim
+from sanity_callbacks.rules.losses import (
+    CLASS_LOSSES,
+    LOG_SOFTMAXES,
+    LOSSES,
+    SIGMOIDS,
+    Loss,
+    loss_of,
+    target_name,
+)
+from sanity_callbacks.rules.probes import fails_in_backward
+from sanity_callbacks.rules.registry import IfTrained, Rule, When, on_call, register
+from sanity_callbacks.rules.step import Step
+
+TARGET_SHAPE = register(
+    Rule(
+        "target-shape",
+        "The target and the prediction do not line up.",
+        "Labels have shape (N, 1), the class dimension comes last, or the batch sizes differ. (N, 1) against (N,) "
+        "raises nothing in a regression loss: it compares every row with every other.",
+        (
+            "0D or 1D target tensor expected, multi-target not supported",
+            "Expected target size [8, 4], got [8, 7]",
+            "Expected input batch_size (16) to match target batch_size (8)",
+            "Target size (torch.Size([8])) must be the same as input size (torch.Size([8, 1]))",
+            "Using a target size (torch.Size([8])) that is different to the input size (torch.Size([8, 1]))",
+        ),
+        setup="y = y.view(-1, 1)",
+        failing="F.cross_entropy(model(x), y)",
+        fixed="F.cross_entropy(model(x), y.squeeze(1))",
+        quiet_for="A target that is broadcast on purpose, such as one value for all rows.",
+    )
+)
+
+MATCH_SHAPES = "make the model's output and the target describe the same rows, in the same layout"
+_MOVE_CLASSES = "if the classes come last, move them to dimension 1: `logits.movedim(-1, 1)`"
+_KEEP_BATCH = "keep the batch dimension of the scores: use `squeeze` only with a `dim`"
+_KEEPS_LAYOUT = MOVES | CASTS | COPIES
+
+
+@on_call(When.FAILED, LOSSES)
+def explain_target_shape(step: Step, call: Call) -> Iterator[Finding]:
+    loss = loss_of(step, call)
+    if loss is None or is_swapped(loss) or is_stand_in(step, loss):
+        return
+    if loss.name in CLASS_LOSSES:
+        if _is_lone_row(loss) and call.error_mentions("size mismatch"):
+            yield _finding(step, loss, f"{loss.label} needs ()", _KEEP_BATCH)
+        elif _indices_misfit(loss):
+            yield _finding(step, loss, f"{loss.label} needs {loss.index_shape}", _index_advice(step, loss))
+    elif loss.name == "ctc_loss":
+        if call.error_mentions("size", "dimension", "expected input_lengths"):
+            advice = "give the scores as (time, batch, classes), and one length for each row that fits within them"
+            yield _finding(step, loss, f"the scores of {loss.label} have {loss.shape}", advice)
+    elif loss.name == "cosine_embedding_loss" and loss.target.ndim > 1:
+        yield _finding(step, loss, f"{loss.label} needs {loss.shape[:-1]}", "give one sign a row: `y.flatten()`")
+    elif not loss.has_scores_shape and _shapes_clash(loss):
+        yield _finding(step, loss, f"the prediction has {loss.shape}", _same_shape_advice(step, loss))
+
+
+@on_call(When.FAILED, ("sub", "rsub", "mul"))
+def explain_written_out_loss(step: Step, call: Call) -> Iterator[Finding]:
+    """A head's output meets a tensor of the batch that did not go into the model."""
+    if len(call.operands) != 2 or not call.error_mentions("must match the size"):
+        return
+    for (_, prediction), (_, target) in (call.operands, call.operands[::-1]):
+        predicted, wanted = step.origins.of(prediction), step.origins.of(target)
+        field = step.origins.field_of(wanted)
+        is_unused = field is not None and not wanted.fields & predicted.fields
+        if field and is_unused and head_of(predicted) and (len(step.origins.fields) == 2 or call.site.layer is None):
+            message = (
+                f"the target, from `{field.name}`, has shape {wanted.shape}, but the prediction has {predicted.shape}"
+            )
+            yield step.finding(TARGET_SHAPE, call.site, message, MATCH_SHAPES)
+
+
+def _shapes_clash(loss: Loss) -> bool:
+    if loss.name.startswith("binary_cross_entropy"):
+        return True
+    is_paired = loss.name == "cosine_embedding_loss" and tuple(loss.target.shape) == loss.shape[:-1]
+    return not is_paired and loss.call.error_mentions("size", "shape", "dimension", "target tensor expected")
+
+
+def _is_lone_row(loss: Loss) -> bool:
+    """Scores that lost their batch dimension of 1, against a target that kept it."""
+    return (
+        len(loss.shape) == 1 and loss.target.shape == (1,) and loss.shape != (1,) and loss.name != "multi_margin_loss"
+    )
+
+
+def _indices_misfit(loss: Loss) -> bool:
+    if loss.has_index_shape or loss.takes_probabilities or not loss.shape:
+        return False
+    if not loss.prediction.is_floating_point() and loss.has_scores_shape:  # an argmax has the labels' shape
+        return False
+    if one_hot_dim(loss) is not None or has_one_logit(loss) or has_other_width(loss):
+        return False
+    is_multi_hot = loss.has_scores_shape and len(loss.shape) > 1 and not loss.target.is_floating_point()
+    return not (is_multi_hot and values.is_binary(loss.target))
+
+
+def _index_advice(step: Step, loss: Loss) -> str:
+    given = tuple(loss.target.shape)
+    for dim, size in enumerate(given):
+        if size == 1 and given[:dim] + given[dim + 1 :] == loss.index_shape:
+            return step.advice(f"drop the extra dimension: `y.squeeze({dim})`", skorch=f"fit on `y.squeeze({dim})`")
+    if len(loss.shape) > 2 and given == loss.shape[:-1]:
+        return _MOVE_CLASSES
+    if len(loss.shape) == 2 and loss.target.numel() == loss.shape[0]:
+        return "flatten the target as the scores were: `y.flatten()`"
+    return MATCH_SHAPES
+
+
+def _same_shape_advice(step: Step, loss: Loss) -> str:
+    if loss.target.numel() == loss.prediction.numel():
+        as_array = f"fit on `y.reshape({', '.join(map(str, (-1, *loss.shape[1:])))})`"
+        return step.advice("give the target the prediction's shape: `y.view_as(prediction)`", skorch=as_array)
+    if tuple(loss.target.shape) == loss.shape[:1] and len(loss.shape) == 2 and values.is_whole(loss.target):
+        return "if the target holds class indices, use `nn.CrossEntropyLoss` with int64 labels"
+    return MATCH_SHAPES
+
+
+def _finding(
+    step: Step, loss: Loss, need: str, advice: str, note: str | None = None, severity: Severity = "error"
+) -> Finding:
+    if note is None and loss.name in CLASS_LOSSES:
+        note = f"the scores have shape {loss.shape}, and dimension {loss.class_dim} is read as the classes"
+    message = f"{target_name(step, loss)} has shape {tuple(loss.target.shape)}, but {need}"
+    return step.finding(TARGET_SHAPE, loss.call.site, message, advice, [note], severity)
+
+
+def _crossed_shape(first: Tensor, second: Tensor) -> tuple[int, ...] | None:
+    """The broadcast shape, if two tensors with one entry for each row were crossed into all pairs of rows."""
+    if first.ndim == second.ndim or first.numel() != second.numel() or first.numel() < 2:
+        return None
+    shape = torch.broadcast_shapes(first.shape, second.shape)
+    return tuple(shape) if shape.numel() > first.numel() else None
+
+
+@on_call(When.AFTER, LOSSES - CLASS_LOSSES - {"ctc_loss", "cosine_embedding_loss"})
+def flag_broadcast(step: Step, call: Call) -> Iterator[Finding]:
+    if (loss := loss_of(step, call)) and (crossed := _crossed_shape(loss.prediction, loss.target)):
+        note = f"{loss.label} broadcasts them to {crossed}, and so compares every row with every other"
+        severity: Severity = "warning" if loss.reduction == "none" else "error"
+        yield _finding(step, loss, f"the prediction has {loss.shape}", _same_shape_advice(step, loss), note, severity)
+
+
+@on_call(When.AFTER, ("sub", "rsub"))
+def flag_written_out_broadcast(step: Step, call: Call) -> Iterator[IfTrained]:
+    """`prediction - y` straight from the head and the batch; an `unsqueeze` on either side shows intent."""
+    if len(call.operands) != 2 or call.op.in_place or any(tensor.is_nested for _, tensor in call.operands):
+        return
+    for (_, prediction), (_, target) in (call.operands, call.operands[::-1]):
+        crossed = _crossed_shape(prediction, target)
+        if not crossed or len(crossed) != 2:
+            return
+        head = step.origins.of(prediction).maker(_KEEPS_LAYOUT | SIGMOIDS | {"squeeze", "flatten", "relu", "tanh"})
+        field = step.origins.of(target).maker(_KEEPS_LAYOUT)
+        if head.op.name == "linear" and not field.parents and (entry := step.origins.field_of(field)):
+            message = (
+                f"`{entry.name}` has shape {tuple(target.shape)}, but the prediction has {tuple(prediction.shape)}"
+            )
+            note = f"their difference has shape {crossed}, and so compares every row with every other"
+            advice = "give the target the prediction's shape: `y.view_as(prediction)`"
+            yield IfTrained(step.finding(TARGET_SHAPE, call.site, message, advice, [note], "warning"))
+
+
+@on_call(When.AFTER, CLASS_LOSSES - {"linear_cross_entropy"})
+def flag_classes_last(step: Step, call: Call) -> Iterator[Finding | IfTrained]:
+    loss = loss_of(step, call)
+    if loss is None:
+        return
+    if _is_lone_row(loss):
+        if fails_in_backward(call.function, (2,), torch.float32, torch.int64):
+            yield IfTrained(_finding(step, loss, f"{loss.label} needs ()", _KEEP_BATCH, "this fails only in backward"))
+    elif classes_come_last(loss):
+        note = f"the scores of shape {loss.shape} come from a linear layer, whose outputs are in the last dimension"
+        yield _finding(step, loss, f"{loss.label} reads dimension 1 as the classes", _MOVE_CLASSES, note, "warning")
+
+
+def classes_come_last(loss: Loss) -> bool:
+    """(batch, tokens, classes) fits class indices by chance when there are as many tokens as classes."""
+    if len(loss.shape) < 3 or loss.predicted.maker(_KEEPS_LAYOUT | LOG_SOFTMAXES).op.name != "linear":
+        return False
+    if loss.takes_probabilities:
+        sums = [values.span(loss.target.sum(dim)) for dim in (1, -1)]
+        is_normalised = [abs(low - 1) < 0.02 and abs(high - 1) < 0.02 for low, high in sums]
+        return is_normalised == [False, True]
+    return loss.shape[1] == loss.shape[-1]
