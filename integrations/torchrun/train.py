@@ -1,0 +1,10 @@
+import sys
+
+import lightning
+from digits_model import Classifier
+
+if __name__ == "__main__":
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, logger=False, enable_checkpointing=False
+    )
+    trainer.fit(Classifier(*map(int, sys.argv[1:])))

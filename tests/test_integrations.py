@@ -1,0 +1,78 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, loopback, python
+
+from sanity_callbacks.options import DEFINITIONS
+
+SET_UPS = {
+    "lightning_cli": ("python train.py fit --config config.yaml", "--model.outputs 9"),
+    "hydra_lightning": ("python train.py", "model.outputs=9"),
+    "hydra_skorch": ("python train.py", "outputs=9"),
+    "pyproject_switch": ("python train.py", "9"),
+    "ci_gate": ("./gate.sh", "9"),
+    "torchrun": ("./launch.sh", "9"),
+}
+
+
+def run(folder, command):
+    shutil.copytree(ROOT / "integrations" / folder, ".", dirs_exist_ok=True)
+    ranks = loopback()
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | ranks | {"PATH": path, "PORT": ranks["MASTER_PORT"]}
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.run(command.split(), env=environment, timeout=240, **output)
+
+
+def test_every_folder_is_run_and_listed():
+    assert {path.name for path in (ROOT / "integrations").glob("[a-z]*/")} - {"README.md", "digits_model.py"} == set(
+        SET_UPS
+    )
+    listing = (ROOT / "integrations/README.md").read_text()
+    assert all(f"`{healthy}` | `{fault}`" in listing for healthy, fault in SET_UPS.values())
+
+
+@pytest.mark.parametrize("folder", SET_UPS)
+def test_healthy(folder):
+    done = run(folder, SET_UPS[folder][0])
+    assert done.returncode == 0, done.stdout
+    # Under Hydra, every line that Lightning logs comes a second time, with a date in front.
+    assert len(re.findall(r"(?<! - )sanity_callbacks: no findings", done.stdout)) == 1, done.stdout
+    if folder == "torchrun":
+        assert [json.loads(path.read_text())["rank"] for path in sorted(Path("reports").iterdir())] == [0, 1]
+    if folder == "ci_gate":
+        assert "may be submitted" in done.stdout
+        assert not list(Path().rglob("*.ckpt"))
+
+
+@pytest.mark.parametrize("folder", SET_UPS)
+def test_with_a_fault(folder):
+    done = run(folder, " ".join(SET_UPS[folder]))
+    assert done.returncode == 1
+    assert "error[label-range]: target contains class 9" in done.stdout
+    assert "may be submitted" not in done.stdout
+
+
+def test_print_config_shows_the_options_as_given():
+    printed = run("lightning_cli", SET_UPS["lightning_cli"][0] + " --print_config").stdout
+    assert all(re.search(rf"^ +{name}:", printed, re.MULTILINE) for name in DEFINITIONS), printed
+    assert "fail_on: warning" in printed
+    assert "batches: null" in printed
+
+
+@pytest.mark.parametrize(
+    ("example", "code"),
+    [("digits_lightning", "label-range"), ("digits_skorch", "target-dtype"), ("rehearse_gpu", "tensor-device")],
+)
+def test_example(example, code):
+    done = python(ROOT / "examples" / f"{example}.py")
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.count(f"[{code}]") == 1
+    assert "sanity_callbacks: no findings" in done.stdout
+    assert float(re.findall(r"accuracy: ([\d.]+)", done.stdout)[-1]) > 0.9

@@ -1,0 +1,423 @@
+"""Bad labels beyond the first batch."""
+
+import os
+import random
+import time
+import tracemalloc
+
+import lightning
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.utilities import CombinedLoader
+from skorch import NeuralNet, NeuralNetClassifier
+from support import (
+    CLASSES,
+    FEATURES,
+    ROWS,
+    Evaluated,
+    Job,
+    Net,
+    Stored,
+    Task,
+    assert_unchanged,
+    audited,
+    callback_for,
+    loader,
+    mlp,
+    outcome_of,
+    table,
+    trainer,
+)
+from torch import nn
+from torch.utils import data
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
+
+from sanity_callbacks import SanityError
+from sanity_callbacks.scan import layout
+
+
+def labels(bad=9, rows=(30, 41)):
+    return [bad if row in rows else row % CLASSES for row in range(ROWS)]
+
+
+def holding(attribute, store, read):
+    """A dataset that keeps `store` in an attribute."""
+
+    class Held(Dataset):
+        def __len__(self):
+            return ROWS
+
+        def __getitem__(self, row):
+            return torch.zeros(FEATURES), read(getattr(self, attribute), row)
+
+    dataset = Held()
+    setattr(dataset, attribute, store)
+    return dataset
+
+
+def memory_mapped(y):
+    np.save("labels.npy", y)
+    return np.load("labels.npy", mmap_mode="r")
+
+
+class Diagnoses(Dataset):
+    def __init__(self, y):
+        self.patients = pd.DataFrame({"number": range(ROWS), "diagnosis": y})
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, row):
+        return torch.zeros(FEATURES), self.patients["diagnosis"][row]
+
+
+class Wrapper(Dataset):
+    def __init__(self, base):
+        self.base = base
+
+    def __len__(self):
+        return len(self.base)
+
+    def __getitem__(self, row):
+        return self.base[row]
+
+
+STORES = {
+    "list": Stored,
+    "array": lambda y: Stored(np.array(y)),
+    "uint8 tensor": lambda y: Stored(torch.tensor(y, dtype=torch.uint8)),
+    "list of tensors": lambda y: Stored(list(torch.tensor(y))),
+    "memory map": lambda y: Stored(memory_mapped(y)),
+    "series": lambda y: holding("labels", pd.Series(y, index=range(100, 100 + ROWS)), lambda s, row: s.iloc[row]),
+    "frame": lambda y: holding("df", pd.DataFrame({"id": range(ROWS), "label": y}), lambda df, row: df["label"][row]),
+    "samples": lambda y: holding(
+        "samples", [(f"{n}.png", label) for n, label in enumerate(y)], lambda s, row: s[row][1]
+    ),
+    "tensor dataset": lambda y: TensorDataset(table()[0], torch.tensor(y)),
+    "any name": lambda y: Diagnoses(y),
+    "wrapper": lambda y: Wrapper(Stored(y)),
+    "concatenation": lambda y: ConcatDataset([TensorDataset(*table(8)), Subset(Stored(y), range(ROWS))]),
+    "nested subsets": lambda y: Subset(Subset(Stored(y), torch.arange(4, ROWS)), [*range(8), -7, 26]),
+}
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_where_labels_are_kept(framework, store):
+    job = Job(mlp(), STORES[store](labels()))
+    before = job.model[0].weight.clone()
+    outcome = audited(job, framework)
+    assert outcome.codes == ["label-range"], outcome.report
+    assert "contains class 9" in str(outcome.error) and "2 of " in str(outcome.error)
+    assert f"first row {41 if store == 'nested subsets' else 30} of" in str(outcome.error)
+    assert store != "samples" or "(30.png)" in str(outcome.error)
+    assert torch.equal(job.model[0].weight, before)
+    clean = audited(Job(mlp(), STORES[store](labels(rows=()))), framework)
+    assert (clean.codes, clean.skipped, bool(clean.report.scanned_rows)) == ([], "", True)
+
+
+@pytest.mark.parametrize("form", [np.array, list, pd.Series, torch.tensor])
+def test_skorchs_y_on_both_sides_of_the_split(form):
+    net = NeuralNet(mlp(), criterion=nn.CrossEntropyLoss, batch_size=8, callbacks=[callback_for("skorch")])
+    net.set_params(train_split=lambda dataset, y: (Subset(dataset, range(36)), Subset(dataset, range(36, ROWS))))
+    with pytest.raises(SanityError, match=r"(?s)training data, 1 of 36 rows.*row 30 of `y`.*validation.*row 41 of `y`"):
+        net.fit(table()[0], form(labels()))
+
+
+def test_skorchs_validation_waits_if_it_has_its_own_loss():
+    class Lenient(NeuralNetClassifier):
+        def get_loss(self, y_pred, y_true, X=None, training=False):
+            return super().get_loss(y_pred, y_true if training else y_true.clamp(max=3))
+
+    callback = callback_for("skorch")
+    net = Lenient(mlp(), criterion=nn.CrossEntropyLoss, batch_size=8, callbacks=[callback], max_epochs=1, verbose=0)
+    net.set_params(train_split=lambda dataset, y: (Subset(dataset, range(24)), Subset(dataset, range(24, ROWS))))
+    outcome = outcome_of(callback, lambda: net.fit(table()[0], np.array(labels())))
+    assert outcome.codes == [] and "validation labels" in outcome.skipped
+
+
+class Tagging(Task):
+    def training_step(self, batch, index):
+        scores = self.net(torch.zeros(*batch["labels"].shape, FEATURES))
+        return self.loss(scores[:, 1:].flatten(0, 1), batch["labels"][:, 1:].flatten())
+
+
+def pad(rows):
+    tags = [torch.as_tensor(row["labels"]) for row in rows]
+    return {"labels": nn.utils.rnn.pad_sequence(tags, batch_first=True, padding_value=-100)}
+
+
+def fitted(task, *loaders, **settings):
+    callback = callback_for("lightning")
+    return outcome_of(callback, lambda: trainer(callback, **settings).fit(task, *loaders))
+
+
+def tag_rows(bad_at):
+    rows = [{"labels": [0, 1, -100, 2][: 2 + row % 3]} for row in range(ROWS)]
+    rows[31]["labels"][bad_at] = 7
+    return rows
+
+
+@pytest.mark.parametrize("kind", ["list", "arrow", "shuffled arrow"])
+def test_token_tags(kind):
+    def dataset(rows):
+        if kind == "list":
+            return rows
+        arrow = pytest.importorskip("datasets").Dataset.from_list(rows)
+        return arrow.select([*range(10), *range(ROWS - 1, 9, -1)]) if kind == "shuffled arrow" else arrow
+
+    outcome = fitted(Tagging(mlp()), DataLoader(dataset(tag_rows(1)), 8, collate_fn=pad))
+    assert f"first row {26 if kind == 'shuffled arrow' else 31} of" in str(outcome.error)
+    assert fitted(Tagging(mlp()), DataLoader(dataset(tag_rows(0)), 8, collate_fn=pad)).codes == []  # it is sliced off
+
+
+def test_an_arrow_column_of_classes():
+    class Keyed(Task):
+        def training_step(self, batch, index):
+            return self.loss(self.net(batch["x"]), batch["label"])
+
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"x": table()[0].tolist(), "label": labels()})
+    outcome = fitted(Keyed(mlp()), DataLoader(rows.with_format("torch"), 8))
+    assert 'first row 30 of `Dataset["label"]`' in str(outcome.error)
+
+
+def test_masks(framework):
+    class Pictures(Dataset):
+        masks = None
+
+        def __len__(self):
+            return ROWS
+
+        def __getitem__(self, row):
+            return torch.zeros(3, 5, 5), self.masks[row]
+
+    pictures = Pictures()
+    pictures.masks = np.full((ROWS, 5, 5), 255, dtype=np.uint8)
+    pictures.masks[:, 0], pictures.masks[33, 2, 2] = 1, 156  # as uint8, 156 equals -100
+    job = Job(nn.Conv2d(3, CLASSES, 1), pictures, loss=lambda out, y: F.cross_entropy(out, y.long(), ignore_index=255))
+    assert "class 156" in str(audited(job, framework).error)
+
+
+def test_a_hand_written_loss(framework):
+    job = Job(mlp(), Stored(labels()), loss=lambda out, y: -out.log_softmax(1).gather(1, y[:, None]).mean())
+    assert "first row 30" in str(audited(job, framework).error)
+
+
+def test_data_module_and_combined_loaders():
+    class TwoSources(Task):
+        def training_step(self, batch, index):
+            return sum(self.loss(self.net(x), y) for x, y in batch.values())
+
+    class Module(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return CombinedLoader({"new": loader(*table()), "old": DataLoader(Stored(labels()), 8)})
+
+    assert "the training data of loader 'old' contains class 9" in str(fitted(TwoSources(mlp()), Module()).error)
+
+
+def test_validation_data():
+    loaders = loader(*table()), [loader(*table()), DataLoader(Stored(labels()), 8)]
+    outcome = fitted(Evaluated(mlp()), *loaders)
+    assert "validation data of loader 1" in str(outcome.error) and "train" not in outcome.report.batches
+    assert "validation data of loader 1" in str(fitted(Evaluated(mlp()), *loaders, num_sanity_val_steps=0).error)
+    assert fitted(Evaluated(mlp()), *loaders, limit_val_batches=3).codes == []
+
+
+@pytest.mark.parametrize(
+    ("loading", "is_drawn"),
+    [
+        ({"sampler": data.SubsetRandomSampler(range(30))}, False),
+        ({"sampler": [*range(8), 41]}, True),
+        ({"sampler": data.WeightedRandomSampler([float(label < 9) for label in labels()], 24)}, False),
+        ({"batch_size": 25, "drop_last": True}, False),
+        ({"batch_size": 25}, True),
+    ],
+)
+def test_only_rows_that_the_sampler_can_draw(framework, loading, is_drawn):
+    assert audited(Job(mlp(), Stored(labels()), loading=loading), framework).codes == ["label-range"] * is_drawn
+
+
+@pytest.mark.parametrize("limit", [{"limit_train_batches": 3}, {"max_steps": 3}, {"fast_dev_run": True}])
+def test_rows_that_the_trainer_never_reaches(limit):
+    assert fitted(Task(mlp()), DataLoader(Stored(labels()), 8), **limit).codes == []
+
+
+def drop_bad_rows(rows):
+    return data.default_collate([row for row in rows if row[1] < CLASSES])
+
+
+def branching(out, y):
+    return F.cross_entropy(out[y < 9], y[y < 9]) if (y == 9).any() else F.cross_entropy(out, y)
+
+
+def rewriting(out, y):
+    y[y == 9] = -100
+    return F.cross_entropy(out, y)
+
+
+def catching(out, y):
+    try:
+        return F.cross_entropy(out, y)
+    except IndexError:
+        return out.sum() * 0
+
+
+class Skipping(data.Sampler):
+    def __iter__(self):
+        return iter(range(30))
+
+    def __len__(self):
+        return 30
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return zip(*table(), strict=True)
+
+
+class Growing(Stored):
+    """Each batch has longer sequences than the one before."""
+
+    def __getitem__(self, row):
+        return torch.ones(CLASSES + row // 8 * 2, FEATURES), self.targets[row]
+
+
+def two_tasks():
+    def forward(m, x):
+        return m.heads[int(x[0, 0] > 0.2)](x)
+
+    return Job(Net(forward, heads=nn.ModuleList([nn.Linear(FEATURES, 4), nn.Linear(FEATURES, 10)])), Stored(labels()))
+
+
+def sliced_head():
+    return Job(Net(lambda m, x: m.head(x)[:, : 10 if x[0, 0] else 4], head=mlp(10)), Stored(labels()))
+
+
+NO_PROOF = {
+    "follow the batch's shape": lambda: Job(
+        mlp(1), Growing(labels()), loss=lambda out, y: F.cross_entropy(out[..., 0], y)
+    ),
+    "slices the scores": sliced_head,
+    "which this batch did not use": two_tasks,
+    "changes the stored labels": lambda: Job(mlp(), Stored(labels(), lambda label: min(label, 3))),
+    "fetching it raised": lambda: Job(mlp(), Stored(labels()), loading={"collate_fn": drop_bad_rows}),
+    "branch on it": lambda: Job(mlp(), Stored(labels()), loss=branching),
+    "not a tensor of the batch": lambda: Job(mlp(), Stored(labels()), loss=rewriting),
+    "catches": lambda: Job(mlp(), Stored(labels()), loss=catching),
+    "as it was loaded": lambda: Job(mlp(), Stored(labels()), loss=lambda out, y: F.cross_entropy(out, y % CLASSES)),
+    "which rows the sampler draws": lambda: Job(mlp(), Stored(labels()), loading={"sampler": Skipping()}),
+    "a stream": lambda: Job(mlp(), Stream()),
+    "no stored labels": lambda: Job(mlp(), holding("secret", labels(rows=()), list.__getitem__)),
+}
+
+
+@pytest.mark.parametrize("reason", NO_PROOF)
+def test_without_proof_it_is_skipped(framework, reason):
+    assert reason in assert_unchanged(NO_PROOF[reason], framework).skipped
+
+
+def test_hooks_that_may_rewrite_the_labels():
+    class Remapping(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            batch[1] = batch[1].clamp(max=3)
+
+    class Counting(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            self.latest = index
+
+    for other, codes in ((Remapping(), []), (Counting(), ["label-range"])):
+        callback = callback_for("lightning")
+        run = trainer(callback, other)
+        assert outcome_of(callback, lambda: run.fit(Task(mlp()), DataLoader(Stored(labels()), 8))).codes == codes  # noqa: B023
+
+
+def test_every_generator_is_put_back(framework):
+    def make():
+        own = random.Random(1), np.random.default_rng(1), np.random.RandomState(1), torch.Generator().manual_seed(1)
+
+        class Jittered(Stored):
+            late = None
+
+            def __getitem__(self, row):
+                vars(self).update(late=self.late or np.random.default_rng(2))  # spelt so that it runs in this process
+                noise = own[0].random() + own[1].random() + own[2].rand() + torch.rand((), generator=own[3])
+                noise += random.random() + np.random.rand() + torch.rand(()) + self.late.random()
+                return torch.ones(FEATURES) * noise, min(self.targets[row], 3)
+
+        return Job(mlp(), Jittered(labels()))
+
+    assert_unchanged(make, framework)
+
+
+def test_a_dataset_that_a_fetch_would_change(framework):
+    class Halving(Stored):
+        def __getitem__(self, row):
+            self.rows[row] /= 2
+            return self.rows[row], min(self.targets[row], 3)
+
+    def make():
+        dataset = Halving(labels())
+        dataset.rows = table()[0]
+        return Job(mlp(), dataset)
+
+    assert_unchanged(make, framework)
+
+
+def test_an_accuracy_read_before_the_loss_is_no_branch(framework):
+    def loss(out, y):
+        (out.argmax(1) == y).sum().item()
+        return F.cross_entropy(out, y)
+
+    assert audited(Job(mlp(), Stored(labels()), loss=loss), framework).codes == ["label-range"]
+
+
+@pytest.mark.parametrize(("rows", "extra"), [((), []), ((30, 41), [30])])
+def test_at_most_one_row_is_fetched(framework, rows, extra):
+    dataset = Stored(labels(rows=rows), lambda label: min(label, 3))
+    audited(Job(mlp(), dataset), framework)
+    assert sorted(dataset.fetched) == sorted([*range(ROWS), *extra])
+
+
+def test_the_parent_of_workers_fetches_nothing(framework):
+    class InWorkers(Stored):
+        def __getitem__(self, row):
+            assert os.getpid() != parent
+            return super().__getitem__(row)
+
+    parent = os.getpid()
+    job = Job(mlp(), InWorkers(labels()), loading={"num_workers": 1, "multiprocessing_context": "fork"})
+    assert "first row 30" in str(audited(job, framework).error)
+
+
+def test_it_can_be_turned_off(framework):
+    with pytest.raises(IndexError):
+        audited(Job(mlp(), Stored(labels())), framework, scan_labels=False)
+
+
+def test_slow_storage_stops_at_the_budget(monkeypatch):
+    class Slow:
+        shape, dtype = (10**9,), np.dtype("int64")
+
+        def __len__(self):
+            return self.shape[0]
+
+        def __getitem__(self, rows):
+            time.sleep(0.01)
+            return np.zeros(rows.stop - rows.start, dtype=np.int64) if isinstance(rows, slice) else 0
+
+    monkeypatch.setattr(layout, "BUDGET_SECONDS", 0.05)
+    outcome = fitted(Task(mlp()), DataLoader(Stored(Slow()), 2), max_steps=1)
+    assert f"after {outcome.report.scanned_rows} of 1000000000 rows" in outcome.skipped
+
+
+def test_an_array_is_not_copied():
+    stored = np.zeros(4_000_000, dtype=np.int64)
+    stored[1::7] = -100
+    fitted(Task(mlp()), DataLoader(Stored(stored[:64]), 8), max_steps=1)
+    tracemalloc.start()
+    outcome = fitted(Task(mlp()), DataLoader(Stored(stored), 8), max_steps=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert outcome.report.scanned_rows == len(stored) and peak < stored.nbytes / 10
