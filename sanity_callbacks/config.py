@@ -46,7 +46,7 @@ def outside_options() -> dict[str, Any]:
     if switched is False:  # the way out must work even when the config file is broken
         return {"enabled": False}
     flags = checked_options(json.loads(os.environ.get(FLAGS_VARIABLE) or "{}"), "command line: ")
-    return file_options() | ({"enabled": True} if switched else {}) | flags
+    return file_options(find_file()) | ({"enabled": True} if switched else {}) | flags
 
 
 def switch() -> bool | None:
@@ -56,17 +56,8 @@ def switch() -> bool | None:
     return _SWITCH_WORDS.get(word.lower())
 
 
-def attaches_to_trainers() -> bool:
-    if (switched := switch()) is not None:
-        return switched and bool(outside_options()["enabled"])
-    path, table = find_file() or ("", {})
-    # Checking rule codes loads the rules, which a Trainer that gets no callback should not wait for.
-    cheap = {key: value for key, value in table.items() if key.lower() != "ignore"}
-    return bool(checked_options(cheap, f"{path}: ").get("enabled") and file_options())
-
-
-def file_options() -> dict[str, Any]:
-    path, table = find_file() or ("", {})
+def file_options(found: tuple[str, dict[str, Any]] | None) -> dict[str, Any]:
+    path, table = found or ("", {})
     options = checked_options(table, f"{path}: ")
     if "report_path" in options:
         options["report_path"] = os.path.join(os.path.dirname(path), options["report_path"])

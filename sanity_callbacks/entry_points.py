@@ -7,11 +7,12 @@ from sanity_callbacks import config_search
 
 
 def lightning_callbacks() -> list[Any]:
-    if not os.environ.get(config_search.SWITCH_VARIABLE) and not config_search.candidates():
+    switch = os.environ.get(config_search.SWITCH_VARIABLE)
+    if switch == "0" or (not switch and all(map(config_search.is_plainly_idle, config_search.candidates()[:1]))):
         return []
-    from sanity_callbacks.config import attaches_to_trainers
+    from sanity_callbacks.config import outside_options
 
-    if not attaches_to_trainers():
+    if not outside_options().get("enabled"):
         return []
     from sanity_callbacks.lightning import automatic_callbacks
 

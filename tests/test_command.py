@@ -224,11 +224,21 @@ def test_bad_config_stops_before_any_training():
         assert done.returncode and "reached the end" not in done.stdout
 
 
-def test_installed_but_not_enabled_it_loads_next_to_nothing():
-    Path("pyproject.toml").write_text('[project]\ndependencies = ["sanity-callbacks"]')
+@pytest.mark.parametrize(
+    ("project", "switch"),
+    [
+        ('[project]\ndependencies = ["sanity-callbacks"]', ""),
+        ('[tool.sanity_callbacks]\nignore = ["non-finite"]', ""),
+        ("[tool.sanity_callbacks]\nenabled = true", "0"),
+    ],
+    ids=["no table", "an idle table", "switched off"],
+)
+def test_installed_but_not_enabled_it_loads_next_to_nothing(project, switch):
+    Path("pyproject.toml").write_text(project)
     text = """
     import sys, lightning
     trainer = lightning.Trainer(accelerator="cpu", barebones=True)
     print(trainer.callbacks, sorted(name for name in sys.modules if name.startswith("sanity_callbacks.")))
     """
-    assert "[] ['sanity_callbacks.config_search', 'sanity_callbacks.entry_points']" in python(script(text)).stdout
+    done = python(script(text), env={"SANITY_CALLBACKS": switch})
+    assert "[] ['sanity_callbacks.config_search', 'sanity_callbacks.entry_points']" in done.stdout

@@ -6,7 +6,7 @@ import pytest
 import pytorch_lightning
 from support import QUIET, Job, Task, audited, loader, mlp, table, trainer
 
-from sanity_callbacks import ConfigError, SanityError, audit
+from sanity_callbacks import ConfigError, SanityError, audit, config_search
 from sanity_callbacks.config import Settings, settle
 from sanity_callbacks.lightning import SanityCallback
 from sanity_callbacks.options import DEFINITIONS, Options
@@ -98,11 +98,12 @@ def test_precedence(monkeypatch):
         (OWN, 'enabled = true\nignore = ["label-rnage"]', "'ignore'.*did you mean 'label-range'"),
         (OWN, 'enabled = "yes"', "'enabled' must be true or false"),
         (OWN, "enabled = True", "not valid TOML.*enabled = True"),
-        (OWN, "num-classes = 3\nnum_classes = 4", "given twice"),
+        (OWN, "enabeld = true", "did you mean 'enabled'"),
+        (OWN, "enabled = true\nnum-classes = 3\nnum_classes = 4", "given twice"),
         (OWN, "batches = 2\n[tool.sanity_callbacks]\nenabled = true", "'batches' is outside the table"),
-        (OWN, "ignore = " + "[" * 5000, "not valid TOML"),
+        (OWN, "enabled = true\nignore = " + "[" * 5000, "not valid TOML"),
         (OWN, "#" * 1_000_001, "larger than 1 MB"),
-        (OWN, "\n# caf\xe9".encode("latin-1"), "line 2 is neither UTF-8 nor UTF-16"),
+        (OWN, "enabled = true\n# caf\xe9".encode("latin-1"), "line 2 is neither UTF-8 nor UTF-16"),
         (SHARED, "[tool.sanity_callback]\nenabled = true", r"did you mean \[tool.sanity_callbacks\]"),
         (SHARED, "[tools.sanity_callbacks]\nenabled = true", r"did you mean \[tool.sanity_callbacks\]"),
         (SHARED, "[sanity_callbacks]\nenabled = true", r"must be named \[tool.sanity_callbacks\]"),
@@ -117,6 +118,36 @@ def test_bad_config(path, content, text):
         settled()
     with pytest.raises(ConfigError):
         trainer()
+
+
+def test_a_bad_value_in_an_idle_file_waits_for_an_audit():
+    OWN.write_text("batches = 0")
+    assert trainer().callbacks == []
+    with pytest.raises(ConfigError, match="'batches' must be at least 1"):
+        trainer(SanityCallback()).fit(Task(mlp()), loader(*table()))
+
+
+def test_a_glance_knows_every_other_option():
+    assert set(DEFINITIONS) - {"enabled"} == config_search.IDLE_KEYS
+
+
+@pytest.mark.parametrize(
+    ("content", "enabled"),
+    [
+        ("[tool.sanity_callbacks]\nenabled = false\n[tool.other]\nenabled = true", False),
+        ("[tool.other]\nenabled = true\n[tool.sanity-callbacks]\nrehearse-gpu = true # enabled = true", False),
+        ("[tool.other]\nenabled = false\n[tool.sanity_callbacks]\nenabled = true", True),
+        ('[tool.sanity_callbacks]\nignore = [\n  "non-finite",\n]\n"enabled" = true', True),
+        ('[tool.sanity_callbacks]\nreport_path = """a\n[b]\n"""\nenabled = true', True),
+        ('[tool.sanity_callbacks]\nreport_path = "#1.json"\n\n# [old]\nEnabled=true', True),
+        ("[tool]\nsanity_callbacks = { enabled = true }", True),
+        ("tool.sanity_callbacks.enabled = true", True),
+    ],
+)
+def test_a_glance_agrees_with_the_parser(content, enabled):
+    SHARED.write_text(content)
+    assert config_search.is_plainly_idle(str(SHARED)) is not enabled
+    assert len(trainer().callbacks) == enabled
 
 
 def test_a_named_file_that_is_missing(monkeypatch):

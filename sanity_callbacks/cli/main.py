@@ -88,9 +88,10 @@ def _launch(given: argparse.Namespace, words: list[str]) -> int:
         if given.command == "check":
             raise ConfigError("nothing would be audited, because SANITY_CALLBACKS=0 is set")
         return launch.replace_process(command, dict(os.environ))
-    config.file_options()  # a bad file is reported before the script starts
+    found = config.find_file()
+    config.file_options(found)  # a bad file is reported before the script starts
     environment = launch.auditing_environment(json.dumps(flags))
-    if found := config.find_file():  # it still holds if the script changes its directory
+    if found:  # it still holds if the script changes its directory
         environment[CONFIG_VARIABLE] = found[0]
     if given.command == "run":
         return launch.replace_process(command, environment)
