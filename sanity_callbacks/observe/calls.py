@@ -1,7 +1,7 @@
 """One torch call, with its arguments by name however they were passed."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from types import FrameType, FunctionType
@@ -45,6 +45,7 @@ _BUILTIN_PARAMETERS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(RECURRENT_CELLS, _RECURRENT_CELL),
     **dict.fromkeys(INDEXING_ALONG_DIM, _ALONG_DIM),
 }
+_SEQUENCES = (list, tuple)
 _AUGMENTED = frozenset({"iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"})
 
 
@@ -93,15 +94,17 @@ def _describe(function: Any) -> Op:
     return Op(name, label, parameters, in_place, functional)
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple) and not (len(value) > 8 and isinstance(value[0], int | float | str)):
+        return [value]
+    found = []
+    if isinstance(value, _SEQUENCES) and not (len(value) > 8 and isinstance(value[0], int | float | str)):
         for part in value:
             if isinstance(part, Tensor):
-                yield part
-            elif isinstance(part, list | tuple):
-                yield from tensors_in(part)
+                found.append(part)
+            elif isinstance(part, _SEQUENCES):
+                found += tensors_in(part)
+    return found
 
 
 class Operand(NamedTuple):

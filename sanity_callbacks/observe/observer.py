@@ -128,7 +128,7 @@ class Observer(TorchFunctionMode):
 
     def _record(self, call: Call) -> None:
         op, site, origins = call.op, call.site, self.origins
-        operands = [*tensors_in(call.args), *tensors_in(tuple(call.kwargs.values()))]
+        operands = tensors_in(call.args) + tensors_in([*call.kwargs.values()])
         is_new = op.in_place and bool(operands) and origins.find(operands[0]) is None
         parents = tuple([origins.of(tensor, site) for tensor in operands])
         if op.name in _GRADIENT_USES and not call.is_part_of_module_move:
@@ -199,7 +199,7 @@ def _reads_values(call: Call, operands: list[Tensor]) -> bool:
 def _written(call: Call, operands: list[Tensor]) -> list[Tensor]:
     if call.op.in_place or call.kwargs.get("inplace"):
         return operands[:1]
-    return list(tensors_in(call.kwargs.get("out"))) if call.kwargs else []
+    return tensors_in(call.kwargs.get("out")) if call.kwargs else []
 
 
 def _is_plain_index(index: Any) -> bool:

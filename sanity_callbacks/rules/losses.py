@@ -1,15 +1,13 @@
 """One view of every loss in `torch.nn.functional`, for the rules that judge a loss's arguments."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sanity_callbacks.observe.calls import CONVOLUTIONS, Call
-from sanity_callbacks.observe.origins import Origin
+from sanity_callbacks.observe.origins import Origin, Origins
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.registry import When, on_call
 from sanity_callbacks.rules.step import SeenLoss, Step
@@ -31,30 +29,19 @@ LOG_SOFTMAXES = frozenset({"log_softmax", "special_log_softmax"})
 SIGMOIDS = frozenset({"sigmoid", "special_expit"})
 
 
-@dataclass
 class Loss:
     """A loss call whose prediction and target are both tensors."""
 
-    call: Call
-    prediction: Tensor
-    target: Tensor
-    predicted: Origin
-    wanted: Origin
-
-    @property
-    def name(self) -> str:
-        return self.call.name
+    def __init__(self, call: Call, prediction: Tensor, target: Tensor, origins: Origins) -> None:
+        self.call, self.name, self.prediction, self.target = call, call.op.name, prediction, target
+        self.predicted, self.wanted = origins.of(prediction), origins.of(target)
+        self.shape = tuple(prediction.shape)  # of the scores, which `linear_cross_entropy` never makes
+        if self.name == "linear_cross_entropy":
+            self.shape = (*self.shape[:-1], *call.get("linear_weight").shape[:-1])
 
     @property
     def label(self) -> str:
         return f"`{self.call.op.label}`"
-
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        """Of the scores, which `linear_cross_entropy` never makes."""
-        if self.name == "linear_cross_entropy":
-            return (*self.prediction.shape[:-1], *self.call.get("linear_weight").shape[:-1])
-        return tuple(self.prediction.shape)
 
     @property
     def scores(self) -> Origin | None:
@@ -126,7 +113,7 @@ def loss_of(step: Step, call: Call) -> Loss | None:
     prediction, target = loss_arguments(call)
     if not isinstance(prediction, Tensor) or not isinstance(target, Tensor) or prediction.is_nested or target.is_nested:
         return None
-    return Loss(call, prediction, target, step.origins.of(prediction), step.origins.of(target))
+    return Loss(call, prediction, target, step.origins)
 
 
 def target_name(step: Step, loss: Loss) -> str:

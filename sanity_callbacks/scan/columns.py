@@ -1,6 +1,7 @@
 """Reads stored labels in blocks, whatever holds them."""
 
 import numbers
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
@@ -70,7 +71,16 @@ class ArrowColumn(NamedTuple):
 
 
 def is_pandas(value: Any) -> bool:
-    return any(cls.__module__.partition(".")[0] == "pandas" for cls in type(value).__mro__)
+    return _is_instance(value, "pandas.core.base", "PandasObject")
+
+
+def is_arrow(value: Any) -> bool:
+    return _is_instance(value, "datasets.arrow_dataset", "Dataset")
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """A library that nobody has imported has no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def over(name: str, store: Any) -> Column | None:

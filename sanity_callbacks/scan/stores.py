@@ -14,7 +14,7 @@ from sanity_callbacks.containers import Path, attributes
 from sanity_callbacks.observe.sites import is_frameworks
 from sanity_callbacks.observe.source import words_in
 from sanity_callbacks.scan import columns
-from sanity_callbacks.scan.columns import ArrowColumn, Column, Picked, is_pandas
+from sanity_callbacks.scan.columns import ArrowColumn, Column, Picked, is_arrow, is_pandas
 
 LABEL_NAMES = ("targets", "labels", "y", "masks", "target", "label", "tags", "ner_tags", "ys", "mask", "class")
 PAIR_NAMES = ("samples", "imgs")
@@ -68,7 +68,7 @@ def find(dataset: Any, wanted: Wanted) -> Column | None:
 
 def wrapped_dataset(dataset: Any) -> Any:
     """The dataset that this one only transforms, row for row."""
-    inner = (value for value in attributes(dataset).values() if isinstance(value, Dataset) or _is_arrow(value))
+    inner = (value for value in attributes(dataset).values() if isinstance(value, Dataset) or is_arrow(value))
     return next((value for value in inner if hasattr(value, "__len__") and len(value) == len(dataset)), None)
 
 
@@ -86,9 +86,9 @@ def _stores(dataset: Any, held: dict[str, Any], wanted: Wanted, used: tuple[str,
     for attribute, value in [("", dataset), *held.items()]:
         name, is_named = f"{kind}.{attribute}".strip("."), attribute.strip("_") in wanted.names
         if _is_table(value):
-            keys = value.column_names if _is_arrow(value) else value.keys()
+            keys = value.column_names if is_arrow(value) else value.keys()
             for key in _label_keys(value, keys, words, is_named):
-                contents = ArrowColumn(value, key) if _is_arrow(value) else value[key]
+                contents = ArrowColumn(value, key) if is_arrow(value) else value[key]
                 yield _Store(attribute, attribute if is_named else str(key), f'`{name}["{key}"]`', contents)
         elif is_named:
             yield _Store(attribute, attribute, f"`{name}`", value)
@@ -101,12 +101,8 @@ def _stores(dataset: Any, held: dict[str, Any], wanted: Wanted, used: tuple[str,
                 yield _Store(attribute, attribute, f"`{name}`", value)
 
 
-def _is_arrow(value: Any) -> bool:
-    return any(cls.__module__ == "datasets.arrow_dataset" for cls in type(value).__mro__)
-
-
 def _is_table(value: Any) -> bool:
-    return isinstance(value, dict) or _is_arrow(value) or (is_pandas(value) and hasattr(value, "columns"))
+    return isinstance(value, dict) or is_arrow(value) or (is_pandas(value) and hasattr(value, "columns"))
 
 
 def _label_keys(table: Any, keys: Any, words: tuple[str, ...], is_named: bool) -> list[Any]:
