@@ -240,6 +240,22 @@ def test_a_tuple_into_the_default_criterion(X, y):
     assert finding_of(build(module, criterion=nn.NLLLoss), X, y).code == "prediction-dtype"
 
 
+def test_a_data_frame_as_the_target(X, y):
+    classes, measurements = pd.DataFrame({"kind": y}), pd.DataFrame(X[:, :CLASSES])
+    for kind, frame in ((NeuralNetClassifier, classes), (NeuralNetRegressor, measurements)):
+        finding = finding_of(build(kind=kind), X, frame)
+        assert finding.code == "target-dtype"
+        assert "`y.to_numpy()`, or on `y[column]`" in finding.help
+    assert report_of(build().fit(X, classes["kind"])).findings == []
+    assert report_of(build(kind=NeuralNetRegressor).fit(X, measurements.to_numpy())).findings == []
+
+
+def test_a_series_against_a_column_of_predictions(X):
+    y = pd.Series(X[:, 0])
+    assert finding_of(build(mlp(1), NeuralNetRegressor), X, y).help == "fit on `y.to_numpy().reshape(-1, 1)`"
+    assert report_of(build(mlp(1), NeuralNetRegressor).fit(X, y.to_numpy().reshape(-1, 1))).findings == []
+
+
 def test_columns_and_keys_become_keywords(X, y):
     frame = pd.DataFrame(X, columns=list("abcdef"))
     finding = finding_of(build(), frame, y)

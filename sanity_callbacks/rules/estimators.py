@@ -101,6 +101,9 @@ def explain_data(step: Step, call: Call) -> Iterator[Finding]:
     if call.error_mentions("to a numpy array") and y.dtype.kind in "biuf" and y.size:
         message = f"`y` is a {type(labels).__name__}, but this net needs an array"
         yield step.finding(TARGET_DTYPE, call.site, message, "fit on `np.asarray(y)`")
+    elif call.error_mentions("pandas") and hasattr(labels, "columns") and y.dtype.kind in "biuf":
+        advice = "fit on `y.to_numpy()`, or on `y[column]` if that column holds the classes"
+        yield step.finding(TARGET_DTYPE, call.site, "`y` is a DataFrame, whose rows skorch cannot batch", advice)
     elif not_convertible:
         yield from _unconvertible(step, call, features, y)
     elif call.error_mentions("stratified", "supported target types", "contains nan", "1-dimensional", "label type"):

@@ -125,7 +125,8 @@ def _index_advice(step: Step, loss: Loss) -> str:
 
 def _same_shape_advice(step: Step, loss: Loss) -> str:
     if loss.target.numel() == loss.prediction.numel():
-        as_array = f"fit on `y.reshape({', '.join(map(str, (-1, *loss.shape[1:])))})`"
+        y = "y.to_numpy()" if hasattr(step.scene.data[1], "to_numpy") else "y"  # a Series has no `reshape`
+        as_array = f"fit on `{y}.reshape({', '.join(map(str, (-1, *loss.shape[1:])))})`"
         return step.advice("give the target the prediction's shape: `y.view_as(prediction)`", skorch=as_array)
     if tuple(loss.target.shape) == loss.shape[:1] and len(loss.shape) == 2 and values.is_whole(loss.target):
         return "if the target holds class indices, use `nn.CrossEntropyLoss` with int64 labels"
