@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -206,6 +207,20 @@ def parameter_in_a_list(mend):
     return Job(model, *table(), device="cpu")
 
 
+@fault("unregistered-module", "nn.Parameter(data.to(...))", "self.gain", "copy", severity="warning")
+def parameter_cast_after_it_was_made(mend):
+    data = torch.ones(FEATURES, dtype=torch.float64)
+    gain = nn.Parameter(data.to(torch.float32)) if mend else nn.Parameter(data).to(torch.float32)
+    return Job(Net(lambda m, x: m.head(x * m.gain), head=mlp(), gain=gain), *table(), device="cpu")
+
+
+@fault("unregistered-module", "nn.Parameter(data.to(...))", "self.gain", severity="warning", needs_device=True)
+def parameter_moved_after_it_was_made(mend):
+    data = torch.ones(FEATURES)
+    gain = nn.Parameter(data.to(ACCELERATOR)) if mend else nn.Parameter(data).to(ACCELERATOR)
+    return feeding(Net(lambda m, x: m.head(x * m.gain), head=mlp(), gain=gain), table()[0])
+
+
 @fault("unregistered-module", "build the layer once", "Linear", severity="warning")
 def layer_built_in_forward(mend):
     def forward(m, x):
@@ -263,6 +278,27 @@ def recurrent_state_passed_on(mend):
         return m.head(m.gru(x)[0] if mend else m.gru(x))
 
     return Job(Net(forward, gru=nn.GRU(FEATURES, FEATURES), head=mlp()), *table(), device="cpu")
+
+
+@fault("tensor-device", "lengths.cpu()", "packing", foreseeable=True)
+def lengths_on_the_device(mend):
+    def lengths(x):
+        counted = (x != 0).any(2).sum(1)
+        return counted.cpu() if mend else counted
+
+    return feeding(recurrent(lengths=lengths), torch.randn(ROWS, 3, FEATURES))
+
+
+@fault("prediction-dtype", ("output[key]", "get_loss"), "dict")
+def scores_in_a_dict(mend):
+    model = Net(lambda m, x: {"scores": m.head(x)}, head=mlp())
+    return Job(model, *table(), lambda out, y: F.cross_entropy(out["scores"] if mend else out, y))
+
+
+@fault("prediction-dtype", ("output.logits", "get_loss"), "SimpleNamespace")
+def scores_in_an_output_object(mend):
+    model = Net(lambda m, x: SimpleNamespace(logits=m.head(x)), head=mlp())
+    return Job(model, *table(), lambda out, y: F.cross_entropy(out.logits if mend else out, y))
 
 
 @fault("input-dtype", "torch.as_tensor(x)", "got a list")
@@ -914,6 +950,16 @@ def label_on_a_masked_score(mend):
 @fault("detached-loss", "raw output", "Tensor.argmax")
 def argmax_in_the_loss(mend):
     return classifying(lambda out, y: F.l1_loss(out[:, 0] if mend else out.argmax(1).float(), y.float()))
+
+
+@fault("detached-loss", "raw output", "always zero", "torch.round")
+def rounded_prediction(mend):
+    return classifying(lambda out, y: F.mse_loss(out[:, 0] if mend else torch.round(out[:, 0]), y.float()))
+
+
+@fault("detached-loss", "raw output", "always zero", "Tensor.sign")
+def sign_of_the_prediction(mend):
+    return classifying(lambda out, y: F.soft_margin_loss(out[:, 0] if mend else out[:, 0].sign(), y % 2 * 2.0 - 1))
 
 
 @fault("detached-loss", "raw output", "Tensor.detach")

@@ -104,6 +104,8 @@ def _restore(host, requires_grad, is_parameter):
 def _check_placement(op, args, kwargs):
     if op.overloadpacket in _COPIES:
         return
+    if op.overloadpacket is aten._pack_padded_sequence and not _is_host(args[1]):
+        raise RuntimeError("'lengths' argument should be a 1D CPU int64 tensor, but got 1D sim:0 Long tensor")
     exempt = _HOST_ARGUMENTS.get(op.overloadpacket, ())
     bound = [a for i, a in enumerate(args) if i not in exempt]
     hosted = [t for t in tree_leaves((bound, kwargs)) if _is_host(t)]

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from support import CLASSES, Job, Net, audited, callback_for, mlp, table
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence
 
 from sanity_callbacks import ConfigError, Report, SanityError, SanityWarning, audit, values
 
@@ -254,15 +253,6 @@ def test_advice_for_a_plain_loop(device):
     with audit(model, x) as report:
         model(x.to(device))
     assert report.findings == []
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="the simulated device takes lengths anywhere")
-def test_lengths_on_the_device():
-    x, lengths = torch.rand(3, 2, 1).cuda(), torch.tensor([3, 2]).cuda()
-    with pytest.raises(SanityError, match=r"lengths.cpu\(\)"), audit(mlp()):
-        pack_padded_sequence(x, lengths)
-    assert pack_padded_sequence(x, lengths.cpu()).data.is_cuda
 
 
 def test_the_report_file(framework):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import CLASSES, FEATURES, ROWS, Job, Net, assert_unchanged, mlp, table
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 HEALTHY = []
@@ -49,6 +50,47 @@ def a_declared_head_with_a_hand_written_loss():
 
     model = Net(lambda m, x: (m.head(x), m.domain(x)), head=mlp(), domain=mlp(2))
     return Job(model, table()[0], torch.randn(ROWS, CLASSES).softmax(1), loss, {"num_classes": CLASSES})
+
+
+@healthy
+def straight_through_rounding():
+    return with_loss(lambda out, y: F.cross_entropy(out.round() + out - out.detach(), y))
+
+
+@healthy
+def rounding_below_a_trained_head():
+    return with_model(lambda m, x: m.head(m.stem(x).sign()), stem=nn.Linear(FEATURES, FEATURES))
+
+
+@healthy
+def gradient_carried_over_rounding_by_a_hook():
+    def loss(out, y):
+        rounded, carried = out.round(), []
+        rounded.register_hook(carried.append)
+        out.register_hook(lambda _: carried[0])
+        return F.cross_entropy(rounded, y)
+
+    return with_loss(loss)
+
+
+@healthy
+def cast_of_a_registered_parameter_kept_in_an_attribute():
+    job = with_model(
+        lambda m, x: m.head(x * m.cast.to(x.device)), gain=nn.Parameter(torch.ones(FEATURES, dtype=torch.float64))
+    )
+    job.model.cast, job.device = job.model.gain.float(), "cpu"
+    return job
+
+
+@healthy
+def lengths_brought_to_the_host_in_every_way():
+    def forward(m, x):
+        counted = (x != 0).any(2).sum(1)
+        ways = (counted.cpu(), counted.to("cpu"), counted.tolist(), counted.cpu().numpy(), torch.full((len(x),), 3))
+        packed = (pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False) for lengths in ways)
+        return m.head(sum(m.gru(sequences)[1][0] for sequences in packed))
+
+    return with_model(forward, torch.randn(ROWS, 3, FEATURES), gru=nn.GRU(FEATURES, FEATURES))
 
 
 @healthy

@@ -142,7 +142,7 @@ def foresee_devices(step: Step, call: Call) -> Iterator[Finding]:
 
 
 def _needed_on_host(call: Call, operands: list[Placed]) -> Placed | None:
-    role = "input" if call.name in placement.HOST_ONLY else "lengths" if call.error_mentions("'lengths'") else None
+    role = placement.HOST_ONLY.get(call.name)
     return next((operand for operand in operands if operand.role == role and operand.place.type != "cpu"), None)
 
 

@@ -20,15 +20,19 @@ DETACHED_LOSS = register(
         "detached-loss",
         "The training loss has no path back to the parameters.",
         "An argmax, a comparison, `.detach()`, `.item()`, `torch.no_grad()` or a rebuilt tensor cuts the graph. "
-        "Setting `requires_grad=True` on the result hides torch's error, and the model then never learns.",
+        "Setting `requires_grad=True` on the result hides torch's error, and the model then never learns. Nor does it "
+        "behind `round`, `floor`, `ceil`, `trunc` or `sign`, whose gradient is always zero.",
         ("element 0 of tensors does not require grad and does not have a grad_fn",),
         failing="F.l1_loss(model(x).argmax(1).float(), y.float()).backward()",
         fixed="F.cross_entropy(model(x), y).backward()",
-        quiet_for="Losses that are only logged, gradient caching, a zero that stands for a skipped batch.",
+        quiet_for="Losses that are only logged, gradient caching, straight-through estimators, a zero that stands for "
+        "a skipped batch.",
     )
 )
 
 _LOOSE_ENDS, _TRAINS = "losses that reach no parameter", "some loss reaches a parameter"
+_STEP_FUNCTIONS = frozenset({"round", "floor", "ceil", "trunc", "sign"})
+_STEP_FUNCTION_NODES = tuple(f"{name.title()}Backward" for name in _STEP_FUNCTIONS)
 
 
 @on_call(When.FAILED, ("backward",))
@@ -75,6 +79,8 @@ def _loose_ends(loss: Tensor) -> set[int] | None:
             return None
         if leaf is not None:
             ends.add(id(leaf))
+        if node.name().startswith(_STEP_FUNCTION_NODES):
+            continue
         for following, _ in node.next_functions:
             if following is not None and following not in seen:
                 seen.add(following)
@@ -84,6 +90,9 @@ def _loose_ends(loss: Tensor) -> set[int] | None:
 
 def _cut(step: Step, loss: Origin) -> str | None:
     """Where the gradient stops, in words."""
+    for origin in ancestry([loss], lambda origin: origin.grad):
+        if origin.op.name in _STEP_FUNCTIONS and origin.from_model:
+            return f"the gradient is always zero behind {step.made_by(origin)}"
     earlier = list(ancestry([loss]))
     for origin in earlier:
         if not origin.grad and any(parent.grad and parent.from_model for parent in origin.parents):

@@ -1,14 +1,14 @@
-"""Layers that run, and that no optimizer will ever update."""
+"""Layers and parameters that run, and that no optimizer will ever update."""
 
 import gc
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sanity_callbacks.observe.names import Keeping
-from sanity_callbacks.observe.origins import Origin, ancestry
+from sanity_callbacks.observe.origins import OUTSIDE, Origin, ancestry
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.registry import Rule, When, on_step, register
 from sanity_callbacks.rules.step import Step
@@ -18,7 +18,8 @@ UNREGISTERED_MODULE = register(
         "unregistered-module",
         "A layer runs, but is never moved, trained or saved.",
         "The layer sits in a plain list or dict, or is built inside `forward`, so the model does not know of it. On "
-        "a GPU that is an error. On the CPU the run goes through and the layer keeps its random weights: a warning.",
+        "a GPU that is an error. On the CPU the run goes through and the layer keeps its random weights: a warning. "
+        "So is `nn.Parameter(...).to(device)`, which gives a plain tensor.",
         ("Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor) should be the same",),
         setup="stage = nn.Linear(6, 6)",
         failing="model.stages = [stage]\nF.cross_entropy(model(model.stages[0](x)), y).backward()",
@@ -86,3 +87,31 @@ def _finding(step: Step, parameter: Origin, use: Origin) -> Finding | None:
         advice = f"{REGISTER_LAYERS}; if it is meant to stay fixed, call `.requires_grad_(False)`"
         return step.finding(UNREGISTERED_MODULE, use.site, message, advice, notes, "warning", holder.top)
     return None
+
+
+@on_step(When.END)
+def flag_copied_parameters(step: Step) -> Iterator[Finding]:
+    for origin in step.origins:
+        if origin.op is not OUTSIDE or not origin.grad or origin in step.observer.tended:
+            continue
+        tensor = origin.tensor()
+        source = _copied_from(tensor)
+        if (
+            not isinstance(source, nn.Parameter)
+            or step.names.holder(source)
+            or not (holder := step.names.holder(tensor))
+        ):
+            continue
+        if origin in ancestry(step.trained_losses, lambda use: use.grad) and id(source) not in optimized_anywhere():
+            message = f"{holder} is a copy of a parameter and not a parameter, so it is never trained or saved"
+            notes = ["`.to()`, `.cuda()` and casts turn an `nn.Parameter` into a plain tensor"]
+            advice = "assign the `nn.Parameter` itself, with any move or cast inside it: `nn.Parameter(data.to(...))`"
+            yield step.finding(UNREGISTERED_MODULE, origin.site, message, advice, notes, "warning", holder.top)
+
+
+def _copied_from(tensor: Tensor | None) -> Tensor | None:
+    """The leaf that this tensor is a moved or cast copy of."""
+    node = tensor.grad_fn if tensor is not None else None
+    if node is None or not node.name().startswith("ToCopyBackward"):
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
