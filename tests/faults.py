@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ACCELERATOR, CLASSES, FEATURES, ROWS, Job, Net, mlp, table
+from support import ACCELERATOR, CLASSES, FEATURES, ROWS, Job, Net, classifying, mlp, table
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torchmetrics.classification import BinaryAccuracy, MulticlassAccuracy, MulticlassAUROC, MultilabelAccuracy
@@ -36,11 +36,6 @@ def fault(code, advice, *mentions, severity="error", needs_device=False, foresee
         return make
 
     return add
-
-
-def classifying(loss, outputs=CLASSES, relabel=lambda y: y, **more):
-    x, y = table()
-    return Job(mlp(outputs), x, relabel(y), loss, **more)
 
 
 def feeding(model, x):

@@ -154,6 +154,11 @@ class Job:
         NeuralNet(self.model, criterion, callbacks=callbacks, device=device, **settings).fit(self.x, self.y)
 
 
+def classifying(loss, outputs=CLASSES, relabel=lambda y: y, **more):
+    x, y = table()
+    return Job(mlp(outputs), x, relabel(y), loss, **more)
+
+
 @dataclass
 class Outcome:
     report: object
@@ -230,9 +235,9 @@ def assert_nothing_left():
     assert not sanity_callbacks.observe.detours._patches
 
 
-def python(*arguments, env=None, cwd=None, timeout=240):
+def execute(*command, env=None, cwd=None, timeout=240):
     return subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        list(map(str, command)),
         env=os.environ | (env or {}),
         cwd=cwd,
         text=True,
@@ -240,6 +245,10 @@ def python(*arguments, env=None, cwd=None, timeout=240):
         stderr=subprocess.STDOUT,
         timeout=timeout,
     )
+
+
+def python(*arguments, **settings):
+    return execute(sys.executable, *arguments, **settings)
 
 
 def script(text, name="train.py"):

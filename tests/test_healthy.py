@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CLASSES, FEATURES, ROWS, Job, Net, assert_unchanged, mlp, table
+from support import CLASSES, FEATURES, ROWS, Job, Net, assert_unchanged, classifying, mlp, table
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -19,11 +19,6 @@ def healthy(make):
     return make
 
 
-def with_loss(loss, relabel=lambda y: y, outputs=CLASSES):
-    x, y = table()
-    return Job(mlp(outputs), x, relabel(y), loss)
-
-
 def with_model(forward, x=None, **parts):
     return Job(Net(forward, **{"head": mlp()} | parts), table()[0] if x is None else x, table()[1])
 
@@ -35,12 +30,12 @@ def dropout_and_shuffling():
 
 @healthy
 def soft_labels_and_masked_rows():
-    return with_loss(F.cross_entropy, lambda y: torch.randn(ROWS, CLASSES).softmax(1) * (y > 0)[:, None])
+    return classifying(F.cross_entropy, relabel=lambda y: torch.randn(ROWS, CLASSES).softmax(1) * (y > 0)[:, None])
 
 
 @healthy
 def soft_labels_weighted_in_the_step():
-    return with_loss(lambda out, y: F.cross_entropy(out, F.one_hot(y, CLASSES) * (y[:, None] + 0.5)))
+    return classifying(lambda out, y: F.cross_entropy(out, F.one_hot(y, CLASSES) * (y[:, None] + 0.5)))
 
 
 @healthy
@@ -54,7 +49,7 @@ def a_declared_head_with_a_hand_written_loss():
 
 @healthy
 def straight_through_rounding():
-    return with_loss(lambda out, y: F.cross_entropy(out.round() + out - out.detach(), y))
+    return classifying(lambda out, y: F.cross_entropy(out.round() + out - out.detach(), y))
 
 
 @healthy
@@ -70,7 +65,7 @@ def gradient_carried_over_rounding_by_a_hook():
         out.register_hook(lambda _: carried[0])
         return F.cross_entropy(rounded, y)
 
-    return with_loss(loss)
+    return classifying(loss)
 
 
 @healthy
@@ -95,50 +90,52 @@ def lengths_brought_to_the_host_in_every_way():
 
 @healthy
 def uint8_labels():
-    return with_loss(F.cross_entropy, torch.Tensor.byte)
+    return classifying(F.cross_entropy, relabel=torch.Tensor.byte)
 
 
 @healthy
 def log_softmax_into_cross_entropy():
-    return with_loss(lambda out, y: F.cross_entropy(out.log_softmax(1), y))
+    return classifying(lambda out, y: F.cross_entropy(out.log_softmax(1), y))
 
 
 @healthy
 def cross_entropy_written_with_nll_and_logsumexp():
-    return with_loss(lambda out, y: F.nll_loss(out, y) + out.logsumexp(1).mean())
+    return classifying(lambda out, y: F.nll_loss(out, y) + out.logsumexp(1).mean())
 
 
 @healthy
 def focal_loss():
-    return with_loss(lambda out, y: F.nll_loss((1 - out.softmax(1)) ** 2 * out.log_softmax(1), y))
+    return classifying(lambda out, y: F.nll_loss((1 - out.softmax(1)) ** 2 * out.log_softmax(1), y))
 
 
 @healthy
 def negative_labels_counted_from_the_end():
-    return with_loss(lambda out, y: -out.log_softmax(1)[torch.arange(len(y)), y].mean(), lambda y: y - 1)
+    return classifying(lambda out, y: -out.log_softmax(1)[torch.arange(len(y)), y].mean(), relabel=lambda y: y - 1)
 
 
 @healthy
 def missing_binary_labels_masked_by_weight():
-    return with_loss(
+    return classifying(
         lambda out, y: F.binary_cross_entropy_with_logits(out, y, weight=(y >= 0).float()),
-        lambda y: torch.randint(-1, 2, (ROWS, CLASSES)).float(),
+        relabel=lambda y: torch.randint(-1, 2, (ROWS, CLASSES)).float(),
     )
 
 
 @healthy
 def one_target_for_all_outputs():
-    return with_loss(F.l1_loss, lambda y: y[:, None].float())
+    return classifying(F.l1_loss, relabel=lambda y: y[:, None].float())
 
 
 @healthy
 def pairwise_differences():
-    return with_loss(lambda out, y: (out[:, 0].unsqueeze(1) - y).square().mean(), torch.Tensor.float)
+    return classifying(lambda out, y: (out[:, 0].unsqueeze(1) - y).square().mean(), relabel=torch.Tensor.float)
 
 
 @healthy
 def a_list_ranked_by_one_score_each():
-    return with_loss(lambda out, y: F.cross_entropy(out.squeeze(1), y.softmax(0)), torch.Tensor.float, 1)
+    return classifying(
+        lambda out, y: F.cross_entropy(out.squeeze(1), y.softmax(0)), relabel=torch.Tensor.float, outputs=1
+    )
 
 
 @healthy
@@ -146,12 +143,12 @@ def reverse_kl_from_a_fixed_prior():
     def loss(out, y):
         return F.kl_div(torch.full_like(out, 1 / CLASSES).log(), out.softmax(1), reduction="batchmean")
 
-    return with_loss(loss)
+    return classifying(loss)
 
 
 @healthy
 def a_zero_stands_for_a_skipped_batch():
-    return with_loss(lambda out, y: torch.zeros((), requires_grad=True) if out.sum().item() else out.sum())
+    return classifying(lambda out, y: torch.zeros((), requires_grad=True) if out.sum().item() else out.sum())
 
 
 @healthy
@@ -161,7 +158,7 @@ def gradient_cached_and_passed_on_by_a_hook():
         cached.register_hook(out.backward)
         return F.cross_entropy(cached, y)
 
-    return with_loss(loss)
+    return classifying(loss)
 
 
 @healthy
@@ -173,7 +170,7 @@ def nan_that_never_reaches_the_loss():
 
 @healthy
 def all_labels_ignored_and_guarded():
-    return with_loss(lambda out, y: F.cross_entropy(out, y).nan_to_num(), lambda y: y * 0 - 100)
+    return classifying(lambda out, y: F.cross_entropy(out, y).nan_to_num(), relabel=lambda y: y * 0 - 100)
 
 
 @healthy
@@ -183,7 +180,7 @@ def reentrant_checkpoint():
 
 @healthy
 def loss_inside_a_checkpoint():
-    return with_loss(lambda out, y: checkpoint(F.cross_entropy, out, y, use_reentrant=False))
+    return classifying(lambda out, y: checkpoint(F.cross_entropy, out, y, use_reentrant=False))
 
 
 @healthy
@@ -218,7 +215,7 @@ def moves_of_every_kind():
 
 @healthy
 def a_move_to_the_host_by_name():
-    return with_loss(lambda out, y: F.cross_entropy(out, y) * float(y.to("cpu").numpy().max()))
+    return classifying(lambda out, y: F.cross_entropy(out, y) * float(y.to("cpu").numpy().max()))
 
 
 @healthy

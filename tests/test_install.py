@@ -1,11 +1,10 @@
 """From a wheel and from a git URL, into new environments outside the checkout. Run by `make test-install`."""
 
 import re
-import subprocess
 import sys
 
 import pytest
-from support import ROOT, python, script
+from support import ROOT, execute, python, script
 
 pytestmark = pytest.mark.install
 
@@ -30,12 +29,8 @@ JOBS = {
 }
 
 
-def run(*command):
-    return subprocess.run(list(map(str, command)), text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-
-
 def succeed(*command):
-    done = run(*command)
+    done = execute(*command, timeout=None)  # an install takes as long as its downloads
     assert done.returncode == 0, done.stdout
 
 
@@ -58,10 +53,10 @@ def test_installed(framework, sources, tmp_path):
         succeed(pip, "install", "--no-compile", pinned_torch, f"sanity-callbacks{extra} @ {source}", *others)
         if framework == "lightning":  # which depends on the other namespace, and works without it
             succeed(pip, "uninstall", "-y", "pytorch-lightning")
-        done = run(command, "run", "train.py")
+        done = execute(command, "run", "train.py")
         assert done.returncode == 1 and "SanityError: error[label-range]" in done.stdout, done.stdout
         assert list(tmp_path.glob("env/lib/*/site-packages/sanity_callbacks/py.typed"))
         for absent in {"lightning", "skorch"} - {framework.removeprefix("pytorch_")}:
-            done = run(tmp_path / "env/bin/python", "-c", f"import sanity_callbacks.{absent}")
+            done = execute(tmp_path / "env/bin/python", "-c", f"import sanity_callbacks.{absent}")
             assert f"sanity-callbacks[{absent}]" in done.stdout
         succeed(pip, "uninstall", "-y", "sanity-callbacks")

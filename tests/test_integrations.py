@@ -2,12 +2,11 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, loopback, python
+from support import ROOT, execute, loopback, python
 
 from sanity_callbacks.options import DEFINITIONS
 
@@ -25,9 +24,7 @@ def run(folder, command):
     shutil.copytree(ROOT / "integrations" / folder, ".", dirs_exist_ok=True)
     ranks = loopback()
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | ranks | {"PATH": path, "PORT": ranks["MASTER_PORT"]}
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.run(command.split(), env=environment, timeout=240, **output)
+    return execute(*command.split(), env=ranks | {"PATH": path, "PORT": ranks["MASTER_PORT"]})
 
 
 def test_every_folder_is_run_and_listed():
