@@ -20,8 +20,8 @@ DETACHED_LOSS = register(
         "detached-loss",
         "The training loss has no path back to the parameters.",
         "An argmax, a comparison, `.detach()`, `.item()`, `torch.no_grad()` or a rebuilt tensor cuts the graph. "
-        "Setting `requires_grad=True` on the result hides torch's error, and the model then never learns. Nor does it "
-        "behind `round`, `floor`, `ceil`, `trunc` or `sign`, whose gradient is always zero.",
+        "Setting `requires_grad=True` on the result hides torch's error, and the model then never learns. The same "
+        "goes for a loss behind `round`, `floor`, `ceil`, `trunc` or `sign`, whose gradient is always zero.",
         ("element 0 of tensors does not require grad and does not have a grad_fn",),
         failing="F.l1_loss(model(x).argmax(1).float(), y.float()).backward()",
         fixed="F.cross_entropy(model(x), y).backward()",

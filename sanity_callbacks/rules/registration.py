@@ -19,7 +19,7 @@ UNREGISTERED_MODULE = register(
         "A layer runs, but is never moved, trained or saved.",
         "The layer sits in a plain list or dict, or is built inside `forward`, so the model does not know of it. On "
         "a GPU that is an error. On the CPU the run goes through and the layer keeps its random weights: a warning. "
-        "So is `nn.Parameter(...).to(device)`, which gives a plain tensor.",
+        "`nn.Parameter(...).to(device)` also gets a warning: the move gives a plain tensor, which is never trained.",
         ("Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor) should be the same",),
         setup="stage = nn.Linear(6, 6)",
         failing="model.stages = [stage]\nF.cross_entropy(model(model.stages[0](x)), y).backward()",
@@ -91,27 +91,29 @@ def _finding(step: Step, parameter: Origin, use: Origin) -> Finding | None:
 
 @on_step(When.END)
 def flag_copied_parameters(step: Step) -> Iterator[Finding]:
-    for origin in step.origins:
-        if origin.op is not OUTSIDE or not origin.grad or origin in step.observer.tended:
-            continue
-        tensor = origin.tensor()
-        source = _copied_from(tensor)
-        if (
-            not isinstance(source, nn.Parameter)
-            or step.names.holder(source)
-            or not (holder := step.names.holder(tensor))
-        ):
-            continue
-        if origin in ancestry(step.trained_losses, lambda use: use.grad) and id(source) not in optimized_anywhere():
+    copies = {
+        origin: source
+        for origin in step.origins
+        if origin.op is OUTSIDE and origin.grad and origin not in step.observer.tended
+        if (source := _copied_parameter(origin.tensor())) is not None and not step.names.holder(source)
+    }
+    if not copies:
+        return
+    trained = set(ancestry(step.trained_losses, lambda origin: origin.grad))
+    held = {origin: holder for origin in copies if origin in trained and (holder := step.names.holder(origin.tensor()))}
+    owned = optimized_anywhere() if held else set()
+    for origin, holder in held.items():
+        if id(copies[origin]) not in owned:
             message = f"{holder} is a copy of a parameter and not a parameter, so it is never trained or saved"
             notes = ["`.to()`, `.cuda()` and casts turn an `nn.Parameter` into a plain tensor"]
             advice = "assign the `nn.Parameter` itself, with any move or cast inside it: `nn.Parameter(data.to(...))`"
             yield step.finding(UNREGISTERED_MODULE, origin.site, message, advice, notes, "warning", holder.top)
 
 
-def _copied_from(tensor: Tensor | None) -> Tensor | None:
-    """The leaf that this tensor is a moved or cast copy of."""
+def _copied_parameter(tensor: Tensor | None) -> nn.Parameter | None:
+    """The parameter that this tensor is a moved or cast copy of."""
     node = tensor.grad_fn if tensor is not None else None
     if node is None or not node.name().startswith("ToCopyBackward"):
         return None
-    return getattr(node.next_functions[0][0], "variable", None)
+    leaf = getattr(node.next_functions[0][0], "variable", None)
+    return leaf if isinstance(leaf, nn.Parameter) else None
