@@ -7,15 +7,24 @@ import re
 import tomllib
 from typing import Any, NamedTuple
 
-from sanity_callbacks import config_search
-from sanity_callbacks.config_search import CONFIG_VARIABLE, SHARED_FILE, SIZE_LIMIT, SWITCH_VARIABLE
-from sanity_callbacks.options import DEFINITIONS, ConfigError, Options, checked_options, given_options
+from sanity_callbacks.config import search
+from sanity_callbacks.config.options import (
+    DEFINITIONS,
+    ConfigError,
+    Options,
+    RuleCodes,
+    canonical_names,
+    checked_options,
+    given_options,
+    is_off,
+)
+from sanity_callbacks.config.search import CONFIG_VARIABLE, SHARED_FILE, SIZE_LIMIT, SWITCH_VARIABLE, SWITCH_WORDS
 
 # How the command's flags reach the script and its child processes.
 FLAGS_VARIABLE = "SANITY_CALLBACKS_FLAGS"
 
 _TABLE = "sanity_callbacks"
-_SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_OUR_HEADER = r"""(?im)^[ \t]*(\[|[\[ \t"']*tools?[ \t"']*\.)[ \t"']*sanity[-_]?call"""
 
 
 class Settings(NamedTuple):
@@ -34,38 +43,52 @@ class Settings(NamedTuple):
     enabled: bool
 
 
-def settle(options: Options) -> Settings:
-    defaults = {name: definition.default for name, definition in DEFINITIONS.items()}
-    in_code = {} if switch() is False else given_options(options)
-    return Settings(**defaults | outside_options() | in_code)
+def settle(options: Options, rule_codes: RuleCodes) -> Settings:
+    defaults: dict[str, Any] = {name: definition.default for name, definition in DEFINITIONS.items()}
+    off = Settings(**defaults)._replace(enabled=False)
+    if is_off(options):  # the way out must work even when the config file is broken
+        return off
+    switched, found = switch(), find_file()
+    if not (options.enabled or switched) and _says_enabled(found) is False:
+        return off
+    flags = checked_options(json.loads(os.environ.get(FLAGS_VARIABLE) or "{}"), rule_codes, "command line: ")
+    outside: dict[str, Any] = file_options(found, rule_codes) | ({"enabled": True} if switched else {}) | flags
+    return Settings(**defaults | outside | given_options(options, rule_codes))
 
 
-def outside_options() -> dict[str, Any]:
-    """The options that are set outside the code."""
+def is_enabled_outside() -> bool:
+    """Whether the environment or the config file turns the audit on. Other values are checked once it starts."""
     switched = switch()
-    if switched is False:  # the way out must work even when the config file is broken
-        return {"enabled": False}
-    flags = checked_options(json.loads(os.environ.get(FLAGS_VARIABLE) or "{}"), "command line: ")
-    return file_options(find_file()) | ({"enabled": True} if switched else {}) | flags
+    return bool(_says_enabled(find_file())) if switched is None else switched
+
+
+def _says_enabled(found: tuple[str, dict[str, Any]] | None) -> bool | None:
+    """A misspelt key is an error unless the file turns the audit off, since it may be this one."""
+    path, table = found or ("", {})
+    switches = {key: value for key, value in table.items() if key.strip().lower() == "enabled"}
+    is_enabled: bool | None = checked_options(switches, tuple, f"{path}: ").get("enabled")
+    if is_enabled is not False:
+        canonical_names(table, f"{path}: ")
+    return is_enabled
 
 
 def switch() -> bool | None:
     word = os.environ.get(SWITCH_VARIABLE, "").strip()
-    if word and word.lower() not in _SWITCH_WORDS:
+    if word and word.lower() not in SWITCH_WORDS:
         raise ConfigError(f"the environment variable {SWITCH_VARIABLE} must be 0 or 1, not {word!r}")
-    return _SWITCH_WORDS.get(word.lower())
+    return SWITCH_WORDS.get(word.lower())
 
 
-def file_options(found: tuple[str, dict[str, Any]] | None) -> dict[str, Any]:
+def file_options(found: tuple[str, dict[str, Any]] | None, rule_codes: RuleCodes) -> dict[str, Any]:
     path, table = found or ("", {})
-    options = checked_options(table, f"{path}: ")
+    options = checked_options(table, rule_codes, f"{path}: ")
     if "report_path" in options:
         options["report_path"] = os.path.join(os.path.dirname(path), options["report_path"])
     return options
 
 
 def find_file() -> tuple[str, dict[str, Any]] | None:
-    for path in config_search.candidates():
+    for path in search.candidates():
         if (table := _our_table(path)) is not None:
             return path, table
         if os.environ.get(CONFIG_VARIABLE):
@@ -74,8 +97,13 @@ def find_file() -> tuple[str, dict[str, Any]] | None:
 
 
 def _our_table(path: str) -> dict[str, Any] | None:
-    document = _parse(path)
     shared = os.path.basename(path) == SHARED_FILE
+    try:
+        document = _parse(path)
+    except ConfigError:
+        if shared and not os.environ.get(CONFIG_VARIABLE) and not re.search(_OUR_HEADER, search.rough_text(path)):
+            return None  # a broken file that only mentions us is somebody else's to complain of
+        raise
     nested = []
     for key, tools in document.items():
         if key.lower() in ("tool", "tools") and isinstance(tools, dict):
@@ -118,9 +146,9 @@ def _parse(path: str) -> dict[str, Any]:
     if len(raw) > SIZE_LIMIT:
         raise ConfigError(f"{path}: refused, because it is larger than 1 MB")
     try:
-        text = config_search.decode(raw)
+        text = search.decode(raw)
     except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
+        line = error.object[: error.start].count(b"\n") + 1
         raise ConfigError(f"{path}: line {line} is neither UTF-8 nor UTF-16; save the file as UTF-8") from None
     try:
         return tomllib.loads(text)

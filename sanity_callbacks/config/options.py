@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import inspect
 import operator
 import os
 import re
@@ -9,7 +10,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
+from sanity_callbacks.config.search import SWITCH_VARIABLE, SWITCH_WORDS
+
 _Holder = TypeVar("_Holder", bound="type[Options]")
+RuleCodes = Callable[[], Iterable[str]]  # called only if a code is given, since the rules import torch
 SEVERITY_LIMITS = ("warning", "error", "never")
 
 
@@ -69,14 +73,7 @@ def _codes(value: Any) -> tuple[str, ...]:
     entries = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
     if not all(isinstance(entry, str) for entry in entries):
         raise ConfigError(f"must be a rule code or a list of them, not {value!r}")
-    codes = tuple(rule_code(word) for entry in entries for word in re.findall(r"[^,\s]+", entry))
-    if codes:
-        from sanity_callbacks.rules import RULES  # the rules import torch, which `--help` must not
-
-        for code in codes:
-            if code not in RULES:
-                raise ConfigError(f"has the unknown rule code {code!r}; {nearest(code, RULES)}")
-    return codes
+    return tuple(rule_code(word) for entry in entries for word in re.findall(r"[^,\s]+", entry))
 
 
 def _file_path(value: Any) -> str:
@@ -87,6 +84,8 @@ def _file_path(value: Any) -> str:
 
 
 class Definition(NamedTuple):
+    """All that is known of one option."""
+
     default: Any
     check: Callable[[Any], Any]
     kind: type  # how the command line reads it: bool, int, str or list
@@ -121,38 +120,62 @@ class Options:
 
     num_classes: int | None = _option(None, _class_count, int, "require that a head has this many classes")
     target: str | int | None = _option(None, _dotted_path, str, "where the labels are in the batch: 1, labels, 1.mask")
-    ignore_index: int | None = _option(None, _integer, int, "the label to pass over when checking declared labels")
+    ignore_index: int | None = _option(None, _integer, int, "a label that the check of declared labels accepts")
     fail_on: str | None = _option("error", _severity_limit, str, "least severity that raises: warning, error or never")
     ignore: Sequence[str] | str | None = _option((), _codes, list, "rule codes to leave out")
     batches: int | None = _option(1, _batch_count, int, "batches to audit for each stage and dataloader; -1 for all")
-    scan_labels: bool | None = _option(True, _switch, bool, "check the dataset's stored labels too")
+    scan_labels: bool | None = _option(True, _switch, bool, "check the dataset's stored labels, ids and values too")
     rehearse_gpu: bool | None = _option(False, _switch, bool, "experimental: on a CPU, foresee GPU placement faults")
     eager_audit: bool | None = _option(False, _switch, bool, "run compiled code eagerly in the audited step")
     report_path: str | os.PathLike[str] | None = _option(None, _file_path, str, "write the report as JSON", "--report")
     enabled: bool | None = _option(True, _switch, bool, "whether to audit at all")
 
     def __post_init__(self) -> None:
-        given_options(self)
+        """A subclass that knows the rules checks the values here."""
 
 
 DEFINITIONS: dict[str, Definition] = {option.name: option.metadata["definition"] for option in fields(Options)}
 
 
-def checked_options(values: Mapping[str, Any], where: str = "") -> dict[str, Any]:
-    """The values in their canonical form. `where` opens an error message."""
-    checked = {}
-    for key, value in values.items():
+def lists_options(holder: _Holder) -> _Holder:
+    """Add the options to the class's docstring."""
+    rows = [f"    {name}: {option.help} (default: {option.default!r})" for name, option in DEFINITIONS.items()]
+    heading = "Keyword Args:"
+    holder.__doc__ = "\n".join([inspect.cleandoc(holder.__doc__ or ""), "", heading, *rows])
+    return holder
+
+
+def canonical_names(values: Mapping[str, Any], where: str = "") -> dict[str, str]:
+    """Each option's name, with the way it was spelt."""
+    names: dict[str, str] = {}
+    for key in values:
         name = key.strip().lower().replace("-", "_")
         if name not in DEFINITIONS:
             raise ConfigError(f"{where}unknown option {key!r}; {nearest(name, DEFINITIONS)}")
-        if name in checked:
+        if names.setdefault(name, key) != key:
             raise ConfigError(f"{where}option {name!r} is given twice, in two spellings")
+    return names
+
+
+def checked_options(values: Mapping[str, Any], rule_codes: RuleCodes, where: str = "") -> dict[str, Any]:
+    """The values in their canonical form. `where` opens an error message."""
+    checked = {}
+    for name, key in canonical_names(values, where).items():
         try:
-            checked[name] = DEFINITIONS[name].check(value)
+            checked[name] = DEFINITIONS[name].check(values[key])
+            for code in checked[name] if name == "ignore" else ():
+                if code not in rule_codes():
+                    raise ConfigError(f"has the unknown rule code {code!r}; {nearest(code, rule_codes())}")
         except ConfigError as error:
             raise ConfigError(f"{where}option {key!r} {error}") from None
     return checked
 
 
-def given_options(options: Options) -> dict[str, Any]:
-    return checked_options({name: value for name in DEFINITIONS if (value := getattr(options, name)) is not None})
+def given_options(options: Options, rule_codes: RuleCodes) -> dict[str, Any]:
+    given = {name: value for name in DEFINITIONS if (value := getattr(options, name)) is not None}
+    return checked_options(given, rule_codes)
+
+
+def is_off(options: Options) -> bool:
+    """Whether the audit is off whatever else is set. Nothing is then read or checked, so nothing can raise."""
+    return options.enabled is False or SWITCH_WORDS.get(os.environ.get(SWITCH_VARIABLE, "").strip().lower()) is False
