@@ -1,0 +1,62 @@
+"""What an audit found, as plain data that reads well in a terminal, a notebook and a file."""
+
+from typing import Any
+
+from sanity_callbacks.report import html, table, tracebacks
+from sanity_callbacks.report.contents import FORMAT_VERSION, Contents
+from sanity_callbacks.report.finding import Finding, Severity, Skipped
+from sanity_callbacks.report.summary_line import summary
+
+__all__ = [
+    "FORMAT_VERSION",
+    "OWN_BUG",
+    "Finding",
+    "Report",
+    "SanityError",
+    "SanityWarning",
+    "Severity",
+    "Skipped",
+    "summary",
+]
+
+OWN_BUG = "a bug in sanity_callbacks"  # opens the reason of a check that crashed
+
+Finding.__module__ = Skipped.__module__ = __name__  # pickles name this module, wherever a class is written
+
+
+class Report(Contents):
+    """The outcome of one fit, validate, test or predict call, or of one `audit()` or `watch()` block."""
+
+    def __str__(self) -> str:
+        return "\n\n".join(filter(None, [*map(str, self.findings), table.as_text(self), summary(self)]))
+
+    def _repr_html_(self) -> str:
+        return html.page(self)
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """IPython shows this where it cannot show HTML."""
+        printer.text(str(self))
+
+
+class SanityError(RuntimeError):
+    """The audit found a mistake. The text holds every finding, since only text gets out of some worker processes."""
+
+    def __init__(self, report: Report | str) -> None:
+        if isinstance(report, Report):
+            findings = "\n\n".join(map(str, report.findings))
+            super().__init__(f"{findings}\n{summary(report)}".lstrip())
+            self.report = report
+        else:  # torch rebuilds a worker's exception from its text alone
+            super().__init__(report)
+            self.report = Report()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self),), vars(self)
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines in place of its own traceback."""
+        return tracebacks.for_notebook(self)
+
+
+class SanityWarning(UserWarning):
+    """A finding that is below `fail_on`, or a part of the audit that could not be done as configured."""

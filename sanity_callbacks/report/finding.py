@@ -1,0 +1,73 @@
+"""One mistake, and one thing that the audit could not see."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, NamedTuple
+
+from sanity_callbacks import render
+
+Severity = Literal["error", "warning"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One mistake: what it is, where it is, and the edit that mends it."""
+
+    code: str
+    severity: Severity
+    message: str
+    help: str
+    notes: tuple[str, ...] = ()
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+    layer: str | None = None
+    stage: str | None = None
+    dataloader: int | None = None
+    batch: int | None = None
+    rank: int | None = None
+    # Findings with the same code and cause are repeats of each other.
+    cause: str = field(default="", compare=False, repr=False)
+    epoch: int | None = None  # of a crash outside the audited step, counted as the framework does
+
+    def to_dict(self) -> dict[str, Any]:
+        omitted = ("cause", "epoch") if self.epoch is None else ("cause",)
+        return {name: value for name, value in asdict(self).items() if name not in omitted} | {"notes": [*self.notes]}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Finding":
+        known = {part.name: stored[part.name] for part in fields(cls) if part.name in stored}
+        known["notes"] = tuple(stored["notes"])
+        return cls(**known)
+
+    @property
+    def where(self) -> str:
+        """As in "train.py:42 (epoch 1, train batch 5)", with as much as is known."""
+        parts = [
+            self.epoch is not None and f"epoch {self.epoch}",
+            self.stage and (self.stage if self.batch is None else f"{self.stage} batch {self.batch}"),
+            self.dataloader and f"dataloader {self.dataloader}",
+            self.rank is not None and f"rank {self.rank}",
+        ]
+        moment = ", ".join(part for part in parts if isinstance(part, str))
+        place = render.place(self.file, self.line) if self.file else ""
+        return f"{place} ({moment})".lstrip() if moment else place
+
+    def __str__(self) -> str:
+        lines = [f"{self.severity}[{self.code}]: {self.message}"]
+        if self.where:
+            lines.append(f"  --> {self.where}")
+        if self.source:
+            lines.append(f"   | {self.source}")
+        lines += [f"   = note: {note}" for note in self.notes]
+        lines.append(f"   = help: {self.help}")
+        return "\n".join(map(render.printable, lines))
+
+
+class Skipped(NamedTuple):
+    """Something that the audit could not see."""
+
+    what: str
+    why: str
+
+    def __str__(self) -> str:
+        return f"{self.what} ({self.why})"

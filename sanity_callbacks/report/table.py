@@ -1,0 +1,99 @@
+"""The facts of the first step as a table, and that table as text."""
+
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
+from typing import NamedTuple
+
+from sanity_callbacks import render
+from sanity_callbacks.report import phrases
+from sanity_callbacks.report.contents import Contents, FirstStep
+from sanity_callbacks.report.facts import LossFacts, ModelFacts
+
+_MOST_CLASSES_LISTED = 12
+_WIDEST_COLUMN = 40  # a longer cell shifts its own row, and no other
+
+
+class Section(NamedTuple):
+    """Rows that share their columns. Each row has as many cells as the others."""
+
+    title: str
+    rows: list[tuple[str, ...]]
+
+
+def of_first_step(step: FirstStep | None) -> Iterator[Section]:
+    if step is None:
+        return
+    if step.tensors:
+        rows: list[tuple[str, ...]] = [
+            (name, str(shape), dtype, device, phrases.value_range(low, high))
+            for name, shape, dtype, device, low, high in step.tensors
+        ]
+        if step.unlisted_tensors:
+            rows.append((f"and {step.unlisted_tensors:,} more", "", "", "", ""))
+        yield Section(f"first {render.printable(step.stage)} batch" if step.stage else "first batch", rows)
+    if step.model:
+        yield Section("model", [(", ".join(step.model.devices), ", ".join(step.model.dtypes), _parameters(step.model))])
+    if rows := list(_loss_rows(step)):
+        yield Section("first loss", rows)
+
+
+def of_gaps(report: Contents) -> Iterator[Section]:
+    if ignored := phrases.ignored(report):
+        yield Section("ignored", [(ignored,)])
+    if report.skipped:
+        yield Section("skipped", [(str(entry),) for entry in report.skipped])
+
+
+def class_total(counts: Mapping[int, int]) -> str:
+    return f"{sum(counts.values()):,} labels in {render.counted(len(counts), 'class', 'classes')}"
+
+
+def as_text(report: Contents) -> str:
+    counts = [(split, class_total(counts), _class_list(counts)) for split, counts in report.class_counts.items()]
+    sections = [*of_first_step(report.first_step), Section("class counts", [*counts]), *of_gaps(report)]
+    sections = [section for section in sections if section.rows]
+    title_width = max((len(section.title) for section in sections), default=0)
+    lines = []
+    for section in sections:
+        for title, row in zip_longest([section.title], _aligned(section.rows), fillvalue=""):
+            lines.append(f"{title:<{title_width}}  {row}".rstrip())
+    return "\n".join(lines)
+
+
+def _aligned(rows: list[tuple[str, ...]]) -> Iterator[str]:
+    cells = [[render.printable(cell) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width)
+
+
+def _parameters(model: ModelFacts) -> str:
+    counts = {
+        "trainable parameters": model.trainable,
+        "frozen": model.frozen,
+        "without a gradient": model.without_gradient,
+        "in no optimizer": model.in_no_optimizer,
+    }
+    return ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count is not None)
+
+
+def _loss_rows(step: FirstStep) -> Iterator[tuple[str, ...]]:
+    for loss in step.losses:
+        yield loss.name, phrases.against_chance(loss), _labels(loss), loss.place
+    shown = [phrases.loss_value(loss.value) for loss in step.losses if loss.value is not None]
+    if step.loss is not None and shown != [phrases.loss_value(step.loss)]:
+        yield "the step's loss", phrases.loss_value(step.loss), "", ""
+
+
+def _labels(loss: LossFacts) -> str:
+    ignored = "" if loss.ignore_index is None else f"ignore_index={loss.ignore_index}"
+    return ", ".join(filter(None, (phrases.labels_against_classes(loss), ignored)))
+
+
+def _class_list(counts: Mapping[int, int]) -> str:
+    if len(counts) <= _MOST_CLASSES_LISTED:
+        return "  ".join(f"{label}: {count:,}" for label, count in counts.items())
+    rarest, commonest = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+    if counts[rarest] == counts[commonest]:
+        return f"{counts[rarest]:,} of each"
+    return f"from {counts[rarest]:,} of class {rarest} to {counts[commonest]:,} of class {commonest}"
