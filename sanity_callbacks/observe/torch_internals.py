@@ -1,12 +1,15 @@
 """Every use of torch's private API, so that a new torch has one file to break."""
 
 import sys
-from collections.abc import Iterator
-from types import FunctionType
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.data import DataLoader
 
 # The frame of this code has the called module in `self`, and holds nothing but that call's arguments.
 MODULE_CALL_CODE = nn.Module._wrapped_call_impl.__code__
@@ -20,16 +23,23 @@ unobserved = torch._C.DisableTorchFunction
 
 
 class OffTheRecord:
-    """Our own calls reach no mode, and record no gradient, which would upset activation checkpointing's count."""
+    """Our own calls reach no mode and record no gradient. Activation checkpointing would replay them as the user's."""
 
     def __enter__(self) -> None:
         self._unobserved, self._had_grad = unobserved(), torch.is_grad_enabled()
         self._unobserved.__enter__()
         torch._C._set_grad_enabled(False)
+        self._undispatched = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+        self._undispatched.__enter__()
 
     def __exit__(self, *exception: object) -> None:
+        self._undispatched.__exit__(None, None, None)
         torch._C._set_grad_enabled(self._had_grad)
         self._unobserved.__exit__(None, None, None)
+
+
+def without_compilation(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
 
 
 def mode_stack() -> list[Any]:
@@ -67,6 +77,16 @@ def without_wrappers(qualified_name: str) -> str:
     return ".".join(part for part in qualified_name.split(".") if part not in wrappers)
 
 
+def registered_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """The module's own parameters and buffers, past any `named_parameters` that it overrides."""
+    held = (*module._parameters.items(), *module._buffers.items())
+    return [(name, tensor) for name, tensor in held if tensor is not None]
+
+
+def own_parameters(module: nn.Module) -> list[Tensor]:
+    return [parameter for parameter in module._parameters.values() if parameter is not None]
+
+
 def plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """What a module holds besides its registered parameters, buffers and children."""
     return ((name, value) for name, value in vars(module).items() if name not in _MODULE_BOOKKEEPING)
@@ -78,6 +98,10 @@ _MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 def moves_its_attributes(module: nn.Module) -> bool:
     """Whether `.to()` may reach more than parameters and buffers here, as it does in torchmetrics."""
     return type(module)._apply is not nn.Module._apply
+
+
+def is_module_move(frame: FrameType) -> bool:
+    return frame.f_code is nn.Module._apply.__code__
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -98,6 +122,16 @@ def local_part(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    """Rises with each edit in place of the tensor or of a view of it."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_custom_backward(node: object) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
@@ -108,3 +142,37 @@ def is_elementwise(name: str) -> bool:
     except (AttributeError, RuntimeError):
         return False
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads())
+
+
+def pose_as_worker(loader: Any) -> None:
+    """Make this process look like the loader's only worker to its dataset."""
+    worker: Any = torch.utils.data._utils.worker
+    worker._worker_info = SimpleNamespace(id=0, num_workers=1, seed=0, dataset=loader.dataset)
+    if loader.worker_init_fn:
+        loader.worker_init_fn(0)
+
+
+def iterates_plainly(loader: Any) -> bool:
+    """Whether the loader serves its batches with `DataLoader`'s own code."""
+    kind = type(loader)
+    return all(getattr(kind, name, None) is getattr(DataLoader, name) for name in ("__iter__", "_get_iterator"))
+
+
+def serve_instead(loader: Any, batches: Callable[[], Iterator[Any]]) -> None:
+    """For good, so only in a throwaway process: whatever iterates a DataLoader gets these batches."""
+    # A wrapper may hold an iterator whose queues and stop signal are shared with the training process's workers.
+    iterators: Any = torch.utils.data.dataloader
+    iterators._MultiProcessingDataLoaderIter._shutdown_workers = lambda self: None
+    iterators._MultiProcessingDataLoaderIter._reset = iterators._BaseDataLoaderIter.__next__ = None
+    vars(loader).update(persistent_workers=False, _iterator=None)
+    DataLoader._get_iterator = lambda self: batches()  # type: ignore[method-assign,assignment,return-value]
+
+
+def stored_values(sparse: Tensor) -> Tensor:
+    """Those of a sparse tensor, coalesced or not."""
+    return sparse._values() if sparse.is_sparse else sparse.values()
+
+
+def norms_at_once(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
+    """The length of each, in one call. They share a device and a dtype."""
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype) if dtype else torch._foreach_norm(tensors, 2))

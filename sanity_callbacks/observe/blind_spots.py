@@ -1,0 +1,81 @@
+"""Finds the code that the observer would change or cannot see into, so that it can be switched off there.
+
+Any torch function mode turns attention's fused inference path off, and gets traced into compiled graphs. Hooks
+would do both as well, and would stick to copies of the model. So these callables are patched for the audited step.
+"""
+
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from sanity_callbacks.observe import torch_internals
+from sanity_callbacks.observe.sites import is_users
+
+ATTENTION, COMPILED, SCRIPTED = "attention", "compiled", "scripted"
+
+
+class BlindSpot(NamedTuple):
+    """A callable that has to run with the observer switched off."""
+
+    owner: Any  # a class, a layer or a Python module
+    attribute: str
+    kind: str
+
+
+def in_torch() -> list[BlindSpot]:
+    attention = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+    found = [BlindSpot(layer, "forward", ATTENTION) for layer in attention]
+    return found + [BlindSpot(scripted, "__call__", SCRIPTED) for scripted in torch_internals.SCRIPT_CALLABLES]
+
+
+def compiled_in(modules: list[nn.Module]) -> list[BlindSpot]:
+    """Compiled modules, and compiled functions on these modules, on their classes or beside those."""
+    compiled_module = torch_internals.compiled_module_class()
+    if compiled_module is None:
+        return []
+    classes = _users_classes(modules)
+    homes = {sys.modules[cls.__module__] for cls in classes if cls.__module__ in sys.modules}
+    found = [BlindSpot(compiled_module, "__call__", COMPILED)]
+    for owner in (*modules, *classes, *homes):
+        for name, value in vars(owner).items():
+            if type(value) is FunctionType and torch_internals.is_compiled_function(value):
+                found.append(BlindSpot(owner, name, COMPILED))
+    return found
+
+
+def _users_classes(modules: Iterable[nn.Module]) -> set[type]:
+    classes = (cls for cls in set(map(type, modules)) if not cls.__module__.startswith("torch.nn.modules."))
+    return {base for cls in classes for base in cls.__mro__ if is_users(base)}
+
+
+def takes_fused_path(layer: nn.Module) -> bool:
+    """Whether the layer could: it must be in eval mode, with no gradient wanted."""
+    return not layer.training and not (torch.is_grad_enabled() and any(p.requires_grad for p in layer.parameters()))
+
+
+_eager_users: set[object] = set()
+_eager_stance = ExitStack()
+_eager_lock = threading.Lock()
+
+
+@contextmanager
+def running_eagerly() -> Iterator[None]:
+    """The compiler's stance is the whole process's, so audits that overlap in threads share one change of it."""
+    user = object()
+    try:
+        with _eager_lock:
+            _eager_users.add(user)
+            if len(_eager_users) == 1:
+                _eager_stance.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+    finally:
+        with _eager_lock:
+            _eager_users.discard(user)
+            if not _eager_users:
+                _eager_stance.close()

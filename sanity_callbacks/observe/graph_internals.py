@@ -1,0 +1,35 @@
+"""Every use of the private parts of autograd's graph."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+def nodes_made() -> int:
+    """This thread numbers its nodes as it makes them."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def number_of(node: Any) -> int:
+    """A leaf's node has a greater one than any other."""
+    return int(node._sequence_nr())
+
+
+def shape_of_output(node: Any, position: int) -> tuple[int, ...] | None:
+    described = getattr(node, "_input_metadata", ())
+    return tuple(described[position].shape) if position < len(described) else None
+
+
+def complaints_about_saved_tensors(node: Any) -> Iterator[str]:
+    """What autograd says on taking out each tensor that the node has saved and that is gone or overwritten."""
+    for name in dir(node):
+        if not name.startswith("_raw_saved_"):
+            continue
+        try:
+            saved = getattr(node, name)
+            parts = saved if isinstance(saved, tuple) else (saved,)
+            if all(getattr(part, "unpack_hook", True) is None for part in parts):  # a hook could run the model again
+                getattr(node, name.removeprefix("_raw"))
+        except RuntimeError as error:
+            yield str(error)

@@ -1,0 +1,31 @@
+"""Reads torch's private lists of hooks."""
+
+from itertools import dropwhile
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.utils.hooks import RemovableHandle
+
+
+def has_gradient_hook(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def step_hooks(optimizer: Any) -> list[Any]:
+    """Those of this optimizer alone that run before its step."""
+    return list(getattr(optimizer, "_optimizer_step_pre_hooks", {}).values())
+
+
+def is_last(handle: RemovableHandle) -> bool:
+    """Only the last hook of a list may be removed while torch runs through that list."""
+    hooks = handle.hooks_dict_ref()
+    return not hooks or next(reversed(hooks)) == handle.id
+
+
+def has_later_pre_hooks(optimizer: Optimizer, ours: object) -> bool:
+    """Whether somebody else's hook runs between this global one and the optimizer's work."""
+    later = dropwhile(lambda hook: hook is not ours, _global_optimizer_pre_hooks.values())
+    is_foreign = (not str(getattr(hook, "__module__", "")).startswith("sanity_callbacks.") for hook in later)
+    return bool(optimizer._optimizer_step_pre_hooks) or any(is_foreign)
