@@ -6,20 +6,25 @@ from functools import cached_property
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
-from sanity_callbacks.containers import leaves
-from sanity_callbacks.observe.sites import Author, author_of, outward
-from sanity_callbacks.torch_internals import plain_attributes, without_wrappers
+from sanity_callbacks.observe.best_effort import best_effort
+from sanity_callbacks.observe.containers import leaves
+from sanity_callbacks.observe.sites import Author, author_of, outward, variables
+from sanity_callbacks.observe.torch_internals import plain_attributes, registered_tensors, without_wrappers
 
 
 class Keeping(Enum):
+    """How firmly the model holds a layer or a tensor."""
+
     REGISTERED = 1  # `.to()`, `.parameters()` and `.state_dict()` reach it
     ATTRIBUTE = 2  # on the model, but in a plain attribute, list, dict or object
     VARIABLE = 3  # a local, a closure or a global
 
 
 class Holder(NamedTuple):
+    """The attribute or variable that holds a layer or a tensor."""
+
     value: Any
     name: str  # as code would spell it
     keeping: Keeping
@@ -32,6 +37,8 @@ class Holder(NamedTuple):
 
 
 class Names:
+    """Looks up what the user calls a layer or a tensor."""
+
     def __init__(self, roots: Mapping[str, Any]) -> None:
         """`roots` are what the framework moves and trains, each under its name; the main model's is empty."""
         self.roots = roots
@@ -39,7 +46,7 @@ class Names:
     def registered_modules(self) -> Iterator[tuple[str, nn.Module]]:
         for prefix, root in self.roots.items():
             if isinstance(root, nn.Module):
-                yield from root.named_modules(prefix=prefix)
+                yield from nn.Module.named_modules(root, prefix=prefix)
 
     @cached_property
     def holders(self) -> dict[int, Holder]:
@@ -48,7 +55,7 @@ class Names:
         modules = [(without_wrappers(name), module) for name, module in self.registered_modules()]
         for name, module in modules:
             found.setdefault(id(module), Holder(module, name or type(module).__name__, Keeping.REGISTERED, module))
-            for key, tensor in _registered_tensors(module):
+            for key, tensor in registered_tensors(module):
                 found.setdefault(id(tensor), Holder(tensor, f"{name}.{key}".lstrip("."), Keeping.REGISTERED, module))
         for name, module in modules:
             for key, value in plain_attributes(module):
@@ -61,20 +68,23 @@ class Names:
         """Forget what was looked up: the step may have changed the model, and the lookup holds its tensors."""
         vars(self).pop("holders", None)
 
+    @best_effort(None)
     def holder(self, value: Any, frame: FrameType | None = None) -> Holder | None:
         """Where the model keeps `value`, or else which variable of the user's does, from `frame` outward."""
         if id(value) in self.holders:
             return self.holders[id(value)]
+        return next((holder for holder in self.variables(frame) if holder.value is value), None)
+
+    def variables(self, frame: FrameType | None) -> Iterator[Holder]:
+        """The tensors and layers that the user's variables hold, from `frame` outward."""
         for caller in outward(frame):
             if author_of(caller) is Author.USER:
                 used = {name: caller.f_globals[name] for name in caller.f_code.co_names if name in caller.f_globals}
                 found: dict[int, Holder] = {}
-                for name, variable in (used | dict(caller.f_locals)).items():
+                for name, variable in (used | variables(caller)).items():
                     if id(variable) not in self.holders:
                         _add(found, Holder(variable, name, Keeping.VARIABLE, None, name))
-                if id(value) in found:
-                    return found[id(value)]
-        return None
+                yield from found.values()
 
     def layer(self, module: nn.Module | None) -> str | None:
         """The qualified name, or the class for a layer that the model does not hold."""
@@ -84,16 +94,13 @@ class Names:
         return holder.name if holder else type(module).__name__
 
 
-def _registered_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-
-
 def _add(found: dict[int, Holder], start: Holder) -> None:
-    for leaf in leaves(start.value, start.name, depth=3):
-        if id(leaf.value) in found:
-            continue
-        holder = found[id(leaf.value)] = start._replace(value=leaf.value, name=leaf.name)
-        if isinstance(leaf.value, nn.Module):
-            module = leaf.value
-            for key, part in (*_registered_tensors(module), *module.named_children(), *plain_attributes(module)):
-                _add(found, holder._replace(value=part, name=f"{leaf.name}.{key}", module=module))
+    pending = [start]
+    for outer in pending:
+        for leaf in leaves(outer.value, outer.name, depth=3):
+            if id(leaf.value) in found:
+                continue
+            holder = found[id(leaf.value)] = outer._replace(value=leaf.value, name=leaf.name)
+            if isinstance(module := leaf.value, nn.Module):
+                for key, part in (*registered_tensors(module), *module.named_children(), *plain_attributes(module)):
+                    pending.append(holder._replace(value=part, name=f"{leaf.name}.{key}", module=module))

@@ -1,238 +1,293 @@
-"""The torch function mode. It records origins, hands calls to a listener, and changes no result."""
+"""The torch function mode. It records origins, hands calls to its listeners, and changes no result."""
 
 import os
 import sys
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from sanity_callbacks import torch_internals
-from sanity_callbacks.containers import leaves
-from sanity_callbacks.observe import detours
-from sanity_callbacks.observe.calls import Call, Op, op_of, tensors_in
+from sanity_callbacks.observe import blind_spots, torch_internals
+from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.observe.containers import leaves
 from sanity_callbacks.observe.names import Names
-from sanity_callbacks.observe.origins import Origin, Origins
-from sanity_callbacks.observe.rehearsal import DEVICE_READS, Rehearsal
-from sanity_callbacks.observe.sites import Author, Site, author_of, layer_under_construction, locate, outward
+from sanity_callbacks.observe.ops import Op, op_of
+from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, SAME_VALUES, Edit, Origin, Origins
+from sanity_callbacks.observe.patches import Patches
+from sanity_callbacks.observe.sites import Author, FrameKey, Site, author_of, locate, module_of, running_frames
 
-_METADATA = DEVICE_READS | {
-    "shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "hash", "dtype", "layout", "stride",
-    "requires_grad", "grad_fn", "is_leaf", "is_nested", "is_sparse", "is_meta", "is_floating_point", "is_complex",
-    "is_contiguous", "data_ptr", "element_size", "storage_offset", "untyped_storage", "_version", "_set_grad_enabled",
-    "_record_function_enter_new", "_record_function_exit",
+MOST_CALLS = 20_000  # of one step, that are recorded in full
+
+DEVICE_READS = frozenset({"device", "is_cuda", "is_cpu", "is_mps", "get_device"})
+SIZE_READS = frozenset({"shape", "size", "len", "numel", "nelement"})
+_METADATA = DEVICE_READS | SIZE_READS | {
+    "dim", "ndim", "ndimension", "hash", "dtype", "layout", "stride", "requires_grad", "grad_fn", "is_leaf",
+    "is_nested", "is_sparse", "is_meta", "is_floating_point", "is_complex", "is_contiguous", "data_ptr", "element_size",
+    "storage_offset", "untyped_storage", "_version", "_set_grad_enabled", "_record_function_enter_new",
+    "_record_function_exit",
 }  # fmt: skip
-# Calls that let Python, or a shape, depend on a tensor's values.
-_VALUE_READS = frozenset({
-    "bool", "int", "float", "index", "item", "tolist", "numpy", "array", "contains", "equal", "allclose", "is_nonzero",
-    "nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount",
-})  # fmt: skip
-_GRADIENT_USES = frozenset({"grad", "register_hook", "register_post_accumulate_grad_hook"})
-_PLAIN_INDEX = (slice, int, type(None), type(Ellipsis))
+EDITS_NO_VALUE = SAME_VALUES | {"requires_grad", "set_requires_grad", "set_grad"}
+_NUMBERS = (int, type(None), type(Ellipsis))
+_SLICE = op_of(Tensor.__getitem__)._replace(is_slice=True)
 
 
-class Listener(Protocol):
-    def wants(self, op: Op) -> bool: ...
-    def before(self, call: Call) -> None: ...
-    def after(self, call: Call) -> None: ...
+class Listener:
+    """Hears of what an observer sees. Each method is optional."""
+
+    def attached(self, origins: Origins, names: Names) -> None:
+        pass
+
+    def detached(self) -> None:
+        pass
+
+    def wants(self, op: Op) -> bool:
+        """Whether to hear of this op's calls. Asked once, and again when a step grows too long to record."""
+        return False
+
+    def before(self, call: Call) -> None:
+        pass
+
+    def ran(self, call: Call) -> None:
+        """The call has run, and its result is not yet recorded."""
+
+    def after(self, call: Call) -> None:
+        pass
+
+    def metadata_read(self, op: Op, args: tuple[Any, ...], result: Any, caller: FrameType, /) -> None:
+        pass
+
+    def made_out_of_sight(self, kind: str, sources: tuple[Origin, ...], made: list[Origin]) -> None:
+        pass
+
+    def let_go(self, tensor: Any) -> None:
+        """Drop any weak reference to the tensor."""
 
 
 class Observer(TorchFunctionMode):
-    def __init__(
-        self, names: Names, contain: Callable[[str, Exception], None], rehearsal: Rehearsal | None, eager: bool
-    ) -> None:
+    """Sees each torch call of its thread while it is attached. `contain` gets any error of its own."""
+
+    def __init__(self, names: Names, contain: Callable[[str, Exception], None], eager: bool = False) -> None:
         super().__init__()
-        self.names, self.contain, self.rehearsal, self.eager = names, contain, rehearsal, eager
-        self._listener: Listener | None = None
-        self.origins = Origins()
+        self.names, self.origins = names, Origins()
         self.modules = [module for _, module in names.registered_modules()]
-        self.detours = detours.find(self.modules, around_compiled=not eager)
         self.seen: Counter[str] = Counter()
         self.unseen: dict[str, None] = {}  # the kinds of code that ran out of sight, in order
-        self.read: set[Origin] = set()  # tensors whose values Python has had
-        self.built: dict[int, Site] = {}  # layers whose weights were initialised in the step, by id
-        self.tended: set[Origin] = set()  # tensors whose gradient the step asks for, or hooks into
-        self.unsettled_fields = 0  # tensors of the batch that the step has rewritten, or may have branched on
+        self.outer_frames: set[FrameKey] = set()  # those that were running before the step
+        self.patches = Patches()
+        self._contain, self._eager = contain, eager
+        self._listeners: Sequence[Listener] = ()
+        self._audiences: dict[Op, list[Listener]] = {}
+        self._calls = 0
         self._exit: ExitStack | None = None
 
-    def attach(self, listener: Listener | None) -> None:
-        self._listener = listener
-        with ExitStack() as stack:
-            if self.rehearsal:
-                self.rehearsal.begin(self.origins, self.names)
-                stack.callback(self.rehearsal.end)
-            if self.eager:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.callback(detours.uninstall, self.detours)
-            detours.install(self.detours, _take_detour)
-            stack.callback(self._leave, torch_internals.compiled_graph_count())
-            torch_internals.set_mode_stack([*torch_internals.mode_stack(), self])
-            self._exit = stack.pop_all()
+    def attach(self, listeners: Sequence[Listener]) -> None:
+        self._listeners, self.outer_frames = listeners, running_frames()
+        self._exit = stack = ExitStack()
+        for listener in listeners:
+            stack.callback(listener.detached)
+            listener.attached(self.origins, self.names)
+        if self._eager:
+            stack.enter_context(blind_spots.running_eagerly())
+        stack.enter_context(self.patches)
+        self.patches.add(weakref, "getweakrefs", self._let_go_first)
+        self._avoid(blind_spots.in_torch())
+        self.avoid_compiled(self.modules)
+        stack.callback(self._leave, torch_internals.compiled_graph_count())
+        torch_internals.set_mode_stack([*torch_internals.mode_stack(), self])
 
     def detach(self) -> None:
-        stack, self._exit, self._listener = self._exit, None, None
+        stack, self._exit = self._exit, None
         if stack:
             stack.close()
+        self._listeners, self._audiences = (), {}
+
+    def avoid_compiled(self, modules: list[nn.Module]) -> None:
+        if not self._eager:
+            self._avoid(blind_spots.compiled_in(modules))
+
+    def _avoid(self, spots: list[blind_spots.BlindSpot]) -> None:
+        for spot in spots:
+            self.patches.add(spot.owner, spot.attribute, partial(_run_blind, spot.kind))
+
+    def _let_go_first(self, getweakrefs: Callable[[Any], Any], value: Any) -> Any:
+        """`torch.utils.swap_tensors` asks this, and refuses a tensor that is weakly referenced."""
+        self.origins.forget(value)
+        for listener in self._listeners:
+            listener.let_go(value)
+        return getweakrefs(value)
 
     def _leave(self, graphs_before: int) -> None:
         torch_internals.set_mode_stack([mode for mode in torch_internals.mode_stack() if mode is not self])
         if torch_internals.compiled_graph_count() != graphs_before:
-            self.unseen[detours.COMPILED] = None
+            self.unseen[blind_spots.COMPILED] = None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self._exit is None:
+        if is_compiling() or self._exit is None:
             return func(*args, **kwargs)
-        op = op_of(func)
-        if op.name in _METADATA and not op.in_place:
-            result = func(*args, **kwargs)
-            if self.rehearsal and op.name in DEVICE_READS and args and isinstance(args[0], Tensor):
-                self.rehearsal.note_device_read(args[0], result, sys._getframe(1))
-            return result
-        caller = sys._getframe(1)
-        if op.label == ".grad" and not op.in_place and author_of(caller) is Author.PLUMBING and func(*args) is None:
-            return None  # `zero_grad` asks every parameter
-        return self.observe(op, func, args, kwargs, caller)
-
-    def observe(
-        self, op: Op, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
-    ) -> Any:
+        op, caller = op_of(func), sys._getframe(1)
+        is_metadata = op.name in _METADATA and not op.in_place
+        is_update = not torch.is_grad_enabled() and _is_optimizers(caller)
+        if op.label == ".grad" and not op.in_place and (is_update or author_of(caller) is Author.PLUMBING):
+            gradient = func(*args)
+            if gradient is None or is_update or _is_optimizers(caller):  # `zero_grad` and `step` ask every parameter
+                return gradient
+        if op.name == "getitem" and _is_slice(args[1]):
+            op = _SLICE
+        audience = None if is_metadata or is_update else self._audience(op)
         # If the call fails and the error escapes the step, `call` is read back from this frame of the traceback.
-        call = Call(op, args, kwargs, locate(outward(frame)), frame, func)
-        self.seen[op.name] += 1
-        listener = self._listener if self._listener and self._listener.wants(op) else None
-        if listener:
-            listener.before(call)
+        call = None if audience is None else Call(op, args, kwargs, locate(caller), caller, func)
+        if call and audience:
+            for listener in audience:
+                listener.before(call)
         try:
-            call.result = func(*args, **kwargs)
+            result = func(*args, **kwargs)
         except Exception:
+            call = call or Call(op, args, kwargs, locate(caller), caller, func)
             call.autocast = call.is_under_autocast()  # it will be off by the time that the error is explained
             raise
-        if op.name == "backward":  # it makes nothing
-            return call.result
-        try:
-            with torch_internals.unobserved():
-                self._record(call)
-        except Exception as error:
-            self.contain(f"the origin of {op.label}", error)
-        if listener:
-            listener.after(call)
+        if is_metadata and not is_update:
+            for listener in self._listeners:
+                listener.metadata_read(op, args, result, caller)
+        elif is_update and op.in_place:
+            self._note_update(op, args, caller)
+        if call is None or audience is None or op.name == "backward":  # which makes nothing
+            return result
+        call.result = result
+        with torch_internals.unobserved():
+            try:
+                self._record(call, audience)
+            except Exception as error:
+                self._contain(f"the origin of {op.label}", error)
         return call.result
 
-    def _record(self, call: Call) -> None:
+    def _audience(self, op: Op) -> list[Listener] | None:
+        """None for a call that goes unrecorded: in a very long step, all but edits and what a listener asks for."""
+        self.seen[op.name] += 1
+        self._calls += 1
+        if self._calls == MOST_CALLS + 1:
+            self.origins.is_complete = False
+            self._audiences.clear()
+        if (audience := self._audiences.get(op)) is None:
+            audience = self._audiences[op] = [listener for listener in self._listeners if listener.wants(op)]
+        return audience if audience or op.in_place or self._calls <= MOST_CALLS else None
+
+    def _record(self, call: Call, audience: list[Listener]) -> None:
         op, site, origins = call.op, call.site, self.origins
-        operands = tensors_in(call.args) + tensors_in([*call.kwargs.values()])
-        is_new = op.in_place and bool(operands) and origins.find(operands[0]) is None
-        parents = tuple([origins.of(tensor, site) for tensor in operands])
-        if op.name in _GRADIENT_USES and not call.is_part_of_module_move:
-            self.tended.update(parents)
-        if _reads_values(call, operands) and not site.is_within("torchmetrics"):
-            self.read.update(parents)
-            self._unsettle(parents)
-            if op.name == "bool" and site.issuer is None and self._depends_on_flags(parents[0]):
-                self.unsettled_fields = -1  # a flag such as `has_label` may decide which rows reach the loss
-        if self.rehearsal:
-            self.rehearsal.prepare(call)
-        written = _written(call, operands)
+        operands = tensors_in((*call.args, *call.kwargs.values()) if call.kwargs else call.args)
+        call.sources = sources = tuple([origins.of(tensor, site) for tensor in operands])
+        for listener in audience:
+            listener.ran(call)
+        if (op.in_place or call.kwargs) and call.written:
+            call.made = self._record_edits(call)
+        else:
+            call.made = made = []
+            for at, tensor in enumerate(tensors_in(call.result)):
+                known = origins.find(tensor)
+                if known is None or not (known in sources or op.name == "grad"):
+                    parents = sources[at : at + 1] if op.name == "broadcast_tensors" else sources
+                    made.append(origins.add_result(tensor, op, parents, site))
+            if op.is_slice and made:
+                made[0].index = call.args[1]
+        for listener in audience:
+            listener.after(call)
+
+    def _record_edits(self, call: Call) -> list[Origin]:
         made = []
-        is_pairwise = op.name == "broadcast_tensors"
-        for at, tensor in enumerate(written or tensors_in(call.result)):
-            if written:
-                self._unsettle([origins.of(tensor)])
-                if isinstance(tensor, nn.Parameter):  # it stays the same parameter
-                    if is_new and (layer := layer_under_construction(call.frame)) is not None:
-                        self.built.setdefault(id(layer), site._replace(layer=layer))
-                    continue
-            elif (known := origins.find(tensor)) and (known in parents or op.name == "grad"):
+        for tensor in call.written:
+            self._note_edit(call, tensor)
+            if isinstance(tensor, nn.Parameter):  # it stays the same parameter
                 continue
-            made.append(origins.add_result(tensor, op, parents[at : at + 1] if is_pairwise else parents, site))
-        if op.name == "getitem" and made and _is_plain_index(call.args[1]):
-            made[0].index = call.args[1]
-        if self.rehearsal:
-            self.rehearsal.place(call, made)
+            made.append(self.origins.add_result(tensor, call.op, call.sources, call.site))
+            base = None if call.name in EDITS_NO_VALUE else torch_internals.base_of(tensor)
+            if base is not None and (before := self.origins.find(base)) and before.op is not PARAMETER:
+                whole = self.origins.add_result(base, call.op._replace(name="setitem"), (before, made[-1]), call.site)
+                whole.place = before.place
+        return made
 
-    def _unsettle(self, origins: Iterable[Origin]) -> None:
-        for origin in origins:
-            if not origin.from_model:
-                self.unsettled_fields |= origin.fields
+    def _note_edit(self, call: Call, tensor: Tensor) -> None:
+        before = self.origins.of(tensor)
+        is_sought_later = before.grad or torch.is_grad_enabled() or before.op is OUTSIDE
+        if is_sought_later and call.name not in EDITS_NO_VALUE:
+            version = torch_internals.version_of(tensor)
+            self.origins.edits.append(Edit(call.op, call.site, before, version, _is_optimizers(call.frame)))
 
-    def _depends_on_flags(self, origin: Origin) -> bool:
-        field = self.origins.field_of(origin)
-        return field is not None and len(field.origin.shape) == 1 and not field.origin.dtype.is_floating_point
+    def _note_update(self, op: Op, args: tuple[Any, ...], caller: FrameType) -> None:
+        """An optimizer's calls are many, and all but the one that it makes on a parameter concern its own state."""
+        edited = next(iter(tensors_in(args[:1])), None)
+        if not isinstance(edited, nn.Parameter) or op.name in EDITS_NO_VALUE:
+            return
+        with torch_internals.unobserved():
+            try:
+                site, version = locate(caller), torch_internals.version_of(edited)
+                self.origins.edits.append(Edit(op, site, self.origins.of(edited, site), version, is_optimizers=True))
+            except Exception as error:
+                self._contain("an optimizer's step", error)
 
-    def note_unseen(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, site: Site) -> None:
+    def note_unseen(self, kind: str, arguments: Any, result: Any, site: Site) -> None:
         """Link the results of code that ran out of sight to its arguments."""
-        if reason != detours.ATTENTION:
-            self.unseen[reason] = None
+        if kind != blind_spots.ATTENTION:
+            self.unseen[kind] = None
         try:
             with torch_internals.unobserved():
-                given = leaves((args, kwargs), "", kinds=(Tensor, nn.Module))
-                parents = tuple(self.origins.of(leaf.value, site) for leaf in given if isinstance(leaf.value, Tensor))
+                given = [leaf.value for leaf in leaves(arguments, "") if isinstance(leaf.value, Tensor)]
+                sources = tuple(self.origins.of(tensor, site) for tensor in given)
+                made = []
                 for leaf in leaves(result, "", kinds=(Tensor,)):
                     if self.origins.find(leaf.value) is None:
-                        origin = self.origins.add_result(leaf.value, Op(reason, f"{reason} code"), parents, site)
-                        origin.from_model = True
-                        if self.rehearsal:
-                            origin.place = None
-                if reason != detours.ATTENTION:
-                    self._unsettle(parents)
+                        made.append(self.origins.add_result(leaf.value, Op(kind, f"{kind} code"), sources, site))
+                        made[-1].from_model = True
+                for listener in self._listeners:
+                    listener.made_out_of_sight(kind, sources, made)
         except Exception as error:
-            self.contain(f"the origin of {reason} code's results", error)
+            self._contain(f"the origin of {kind} code's results", error)
 
 
-def _reads_values(call: Call, operands: list[Tensor]) -> bool:
-    name = call.op.name
-    if name == "getitem":
-        return any(index.dtype is torch.bool for index in operands[1:])
-    if name in ("bool", "int", "float"):  # `bool(y)` reads, and `y.bool()` casts
-        return not isinstance(call.result, Tensor)
-    return name in _VALUE_READS or (name == "where" and len(call.args) == 1 and not call.kwargs)
+def _is_optimizers(frame: FrameType | None) -> bool:
+    module = module_of(frame) if frame else ""
+    return module.startswith("torch.optim.") and module != "torch.optim.swa_utils"  # which runs the model
 
 
-def _written(call: Call, operands: list[Tensor]) -> list[Tensor]:
-    if call.op.in_place or call.kwargs.get("inplace"):
-        return operands[:1]
-    return tensors_in(call.kwargs.get("out")) if call.kwargs else []
-
-
-def _is_plain_index(index: Any) -> bool:
-    parts = index if isinstance(index, tuple) else (index,)
-    bounds = (bound for part in parts if isinstance(part, slice) for bound in (part.start, part.stop, part.step))
-    return all(isinstance(part, _PLAIN_INDEX) for part in (*parts, *bounds))
+def _is_slice(index: Any) -> bool:
+    for part in index if isinstance(index, tuple) else (index,):
+        for number in (part.start, part.stop, part.step) if isinstance(part, slice) else (part,):
+            if not isinstance(number, _NUMBERS):
+                return False
+    return True
 
 
 @contextmanager
-def _stepped_aside(observers: list[Observer]) -> Iterator[None]:
-    modes = torch_internals.mode_stack()
+def switched_off() -> Iterator[list[Observer]]:
+    """Run a block as if this thread had no observer."""
+    modes, observers = torch_internals.mode_stack(), _observers()
     try:
         torch_internals.set_mode_stack([mode for mode in modes if not isinstance(mode, Observer)])
         for observer in observers:
-            detours.uninstall(observer.detours)
-        yield
+            observer.patches.lift()
+        yield observers
     finally:
         for observer in observers:
-            detours.install(observer.detours, _take_detour)
+            observer.patches.restore()
         torch_internals.set_mode_stack(modes)
 
 
-def _take_detour(
-    detour: detours.Detour, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    observers = _observers()
-    if not observers or (detour.reason == detours.ATTENTION and not detours.takes_fused_path(args[0])):
+def _run_blind(kind: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not _observers() or (kind == blind_spots.ATTENTION and not blind_spots.takes_fused_path(args[0])):
         return function(*args, **kwargs)
-    with _stepped_aside(observers):
+    with switched_off() as observers:
         result = function(*args, **kwargs)
-    site = locate(outward(sys._getframe()))
     for observer in observers:
-        observer.note_unseen(detour.reason, args, kwargs, result, site)
+        observer.note_unseen(kind, (args, kwargs), result, locate(sys._getframe()))
     return result
 
 
@@ -246,7 +301,7 @@ def _leave_forked_child() -> None:
         observer._exit = None
 
 
-OBSERVE_CODE = Observer.observe.__code__
-DETOUR_CODE = _take_detour.__code__
+OBSERVE_CODE = Observer.__torch_function__.__code__
+BLIND_SPOT_CODE = _run_blind.__code__
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_forked_child)

@@ -5,22 +5,24 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
+from inspect import CO_OPTIMIZED
 from itertools import islice
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from sanity_callbacks.render import short_path
-from sanity_callbacks.torch_internals import MODULE_CALL_CODE
+from sanity_callbacks.observe.torch_internals import MODULE_CALL_CODE
+from sanity_callbacks.render import place
 
-FRAMEWORK_PACKAGES = frozenset({"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "skorch"})
 SCALER_MODULE = "torch.amp.grad_scaler"
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 class Author(IntEnum):
+    """Who wrote a file."""
+
     USER = 1
     LIBRARY = 2
     FRAMEWORK = 3
@@ -41,6 +43,8 @@ class Issuer(NamedTuple):
 
 
 class Site(NamedTuple):
+    """Where a call was made: the user's innermost line, and the layer that was running."""
+
     file: str | None = None
     line: int | None = None
     layer: nn.Module | None = None
@@ -55,11 +59,20 @@ class Site(NamedTuple):
 
     def __str__(self) -> str:
         if self.issuer and (self.issuer.author is Author.LIBRARY or not self.file):
-            return f"{short_path(self.issuer.file)}:{self.issuer.line}"
-        return f"{short_path(self.file)}:{self.line}" if self.file else "an unknown line"
+            return place(self.issuer.file, self.issuer.line)
+        return place(self.file, self.line) if self.file else "an unknown line"
 
 
 _authors: dict[str, Author] = {}
+_framework_prefixes: tuple[str, ...] = ()
+
+
+def add_framework(packages: Iterable[str]) -> None:
+    """Code in these packages or modules runs the loop, and is neither the user's nor a model library's."""
+    global _framework_prefixes
+    if new := {f"{package}." for package in packages}.difference(_framework_prefixes):
+        _framework_prefixes += tuple(new)
+        _authors.clear()
 
 
 def author(file: str, module: str) -> Author:
@@ -72,6 +85,12 @@ def author_of(frame: FrameType) -> Author:
     return _authors.get(frame.f_code.co_filename) or author(frame.f_code.co_filename, module_of(frame))
 
 
+def author_of_file(file: str) -> Author:
+    """For a frame of which only the text is known."""
+    modules = (name for name, module in list(sys.modules.items()) if vars(module or sys).get("__file__") == file)
+    return _authors.get(file) or _judge_author(file, next(modules, ""))
+
+
 def is_users(definition: Any) -> bool:
     """Whether the user wrote this class or function."""
     module = str(getattr(definition, "__module__", ""))
@@ -80,7 +99,7 @@ def is_users(definition: Any) -> bool:
 
 
 def is_frameworks(definition: Any) -> bool:
-    return str(getattr(definition, "__module__", "")).partition(".")[0] in FRAMEWORK_PACKAGES
+    return f"{getattr(definition, '__module__', '')}.".startswith(_framework_prefixes)
 
 
 def module_of(frame: FrameType) -> str:
@@ -89,11 +108,13 @@ def module_of(frame: FrameType) -> str:
 
 def _judge_author(file: str, module: str) -> Author:
     package = module.partition(".")[0]
-    if package in FRAMEWORK_PACKAGES:
+    if f"{module}.".startswith(_framework_prefixes):
         return Author.FRAMEWORK
     if package in ("torch", "sanity_callbacks") and module != SCALER_MODULE:
         return Author.PLUMBING
-    if f"-packages{os.sep}" in file or module == SCALER_MODULE:
+    # A library may write code into the temp folder, so the home of its package counts too.
+    home = getattr(sys.modules.get(package), "__file__", None) if "." in module else None
+    if f"-packages{os.sep}" in f"{file} {home}" or module == SCALER_MODULE:
         return Author.LIBRARY
     return Author.PLUMBING if file.startswith((_STANDARD_LIBRARY, "<frozen", "<eval_with_key")) else Author.USER
 
@@ -104,6 +125,23 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+FrameKey = tuple[int, CodeType]  # tells a frame apart without keeping its variables alive
+
+
+def running_frames() -> set[FrameKey]:
+    return {(id(frame), frame.f_code) for frame in outward(sys._getframe()) if author_of(frame) is not _PLUMBING}
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A copy of the frame's local variables that leaves the frame holding nothing more than before."""
+    snapshot = frame.f_locals
+    copied = dict(snapshot)
+    # Before Python 3.13 a function's frame keeps this dict, and with it activations, unless `locals()` has it too.
+    if type(snapshot) is dict and frame.f_code.co_flags & CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
+        snapshot.clear()
+    return copied
+
+
 def layer_under_construction(frame: FrameType | None) -> nn.Module | None:
     for caller in islice(outward(frame), 8):
         if caller.f_code.co_name == "__init__" and isinstance(layer := caller.f_locals.get("self"), nn.Module):
@@ -111,18 +149,32 @@ def layer_under_construction(frame: FrameType | None) -> nn.Module | None:
     return None
 
 
+def frames_of(error: BaseException) -> list[FrameType]:
+    """Those that the error has passed through and their callers, innermost first."""
+    return list(traceback_lines(error.__traceback__))
+
+
+def entries_of(traceback: TracebackType | None) -> Iterator[TracebackType]:
+    """Outermost first. A tensor subclass's dispatch is a kernel that happens to be in Python, and is left out."""
+    while traceback is not None and traceback.tb_frame.f_code.co_name != "__torch_dispatch__":
+        yield traceback
+        traceback = traceback.tb_next
+
+
 def traceback_lines(traceback: TracebackType | None) -> dict[FrameType, int]:
     """The frames of a traceback and of its callers, innermost first, each with the line that was running."""
-    lines: list[tuple[FrameType, int]] = []
-    while traceback is not None:
-        lines.append((traceback.tb_frame, traceback.tb_lineno))
-        traceback = traceback.tb_next
+    lines = [(entry.tb_frame, entry.tb_lineno) for entry in entries_of(traceback)]
     callers = outward(lines[0][0].f_back) if lines else ()
     return dict(reversed(lines)) | {frame: frame.f_lineno for frame in callers}
 
 
-def locate(frames: Iterable[FrameType], lines: Mapping[FrameType, int] | None = None) -> Site:
-    """`lines` stands in for frames that have moved on since."""
+def locate(frame: FrameType | None) -> Site:
+    """The site of the call that `frame` is making."""
+    return locate_in(outward(frame))
+
+
+def locate_in(frames: Iterable[FrameType], lines: Mapping[FrameType, int] | None = None) -> Site:
+    """`frames` go outward, and `lines` stands in for those that have moved on since."""
     file = line = layer = issuer = None
     in_step = True
     for frame in frames:
