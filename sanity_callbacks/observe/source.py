@@ -1,33 +1,40 @@
-"""Questions that only the user's source can answer. Each gives "no" where the source cannot be had."""
+"""Questions that only the user's source can answer. An answer may reword a finding or withhold one, never make one."""
 
 import ast
 import dis
 import inspect
+import itertools
 import linecache
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
 from torch import nn
 
+from sanity_callbacks.config.options import rule_code
+from sanity_callbacks.observe.best_effort import best_effort
 from sanity_callbacks.observe.sites import Site, is_users
-from sanity_callbacks.options import rule_code
 
 _IGNORE_COMMENT = re.compile(r"#\s*sanity:\s*ignore\s*\[([^]]*)]", re.IGNORECASE)
 _UNSEEN_CONSTRUCTOR = re.compile(r"(from_numpy|Tensor)\(")
-_DEVICE_TEST = re.compile(r"device|cuda|gpu|is_cpu|mps", re.IGNORECASE)
-_IN_PLACE = re.compile(r"\w*[a-z]_|shuffle|pop|setdefault|next")
+_DEVICE_WORD = re.compile(r"(n|use|num|multi|on|is)?(devices?|cuda|gpus?|mps|cpu)")
+_LOGGING = re.compile(r"^[\w.]*\b(log\w*|print|info|debug|add_scalar|set_postfix)\(")
 _MOVE = re.compile(r"\.(to|cuda|cpu|type_as|type)\(|device=")
 
 
+@best_effort("")
 def line_text(file: str | None, line: int | None) -> str:
     return linecache.getline(file, line).strip() if file and line else ""
 
 
 def ignored_codes(text: str) -> set[str]:
     return {rule_code(code) for listed in _IGNORE_COMMENT.findall(text) for code in listed.split(",")}
+
+
+def words_of(text: str) -> list[str]:
+    """In lower case, with `snake_case` and `camelCase` taken apart."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)]
 
 
 def _tree(file: str) -> ast.AST:
@@ -46,18 +53,7 @@ def _function_around(tree: ast.AST, line: int) -> ast.AST:
     return around[-1] if around else tree
 
 
-def catches_errors(file: str, line: int) -> bool:
-    """Whether the line is in the body of a `try` with a handler that could swallow an index error."""
-    for node in ast.walk(_tree(file)):
-        if isinstance(node, ast.Try) and any(_spans(statement, line) for statement in node.body):
-            for handler in node.handlers:
-                caught = ast.unparse(handler.type) if handler.type else "Exception"
-                rethrows = isinstance(handler.body[-1], ast.Raise)
-                if not rethrows and re.search(r"IndexError|LookupError|RuntimeError|Exception", caught):
-                    return True
-    return False
-
-
+@best_effort(None)
 def constructor_before(site: Site, anywhere_in_file: bool) -> Site | None:
     """The nearest call of `from_numpy` or a legacy constructor, neither of which reaches a torch function mode."""
     if not site.file or not site.line:
@@ -68,6 +64,23 @@ def constructor_before(site: Site, anywhere_in_file: bool) -> Site | None:
     return Site(site.file, nearby[-1]) if nearby else None
 
 
+@best_effort(())
+def edits_in_place_after(site: Site) -> tuple[Site, ...]:
+    """The later lines of the same function that may overwrite a tensor."""
+    if not site.file or not site.line:
+        return ()
+    nodes = ast.walk(_function_around(_tree(site.file), site.line))
+    lines = {node.lineno for node in nodes if isinstance(node, ast.stmt | ast.expr) and _may_edit_in_place(node)}
+    return tuple(Site(site.file, line) for line in sorted(lines) if line > site.line)
+
+
+def _may_edit_in_place(node: ast.AST) -> bool:
+    if isinstance(node, ast.Attribute):
+        return node.attr.endswith("_") and not node.attr.startswith("_")
+    return isinstance(node, ast.AugAssign) or (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
+
+
+@best_effort(None)
 def assignment_of(owner: nn.Module | None, attribute: str) -> Site | None:
     """The first line of the owner's class that assigns `self.name`."""
     for cls in type(owner).__mro__:
@@ -79,6 +92,7 @@ def assignment_of(owner: nn.Module | None, attribute: str) -> Site | None:
     return None
 
 
+@best_effort(True)
 def moved_behind_device_test(sites: Iterable[Site], attribute: str | None) -> bool:
     """Whether code that runs only on a GPU moves the attribute, or a variable that one of these lines names."""
     for file, line in {(site.file, site.line) for site in sites}:
@@ -97,23 +111,13 @@ def moved_behind_device_test(sites: Iterable[Site], attribute: str | None) -> bo
 def _guarded_names(scope: ast.AST) -> Iterator[str]:
     """The last name in each `name.to(...)` or `name = ...` under a test of the device."""
     for branch in ast.walk(scope):
-        if isinstance(branch, ast.If | ast.IfExp) and _DEVICE_TEST.search(ast.unparse(branch.test)):
+        test = ast.unparse(branch.test) if isinstance(branch, ast.If | ast.IfExp) else ""
+        if any(map(_DEVICE_WORD.fullmatch, words_of(test))):
             for node in ast.walk(branch):
                 if isinstance(node, ast.Assign) and _MOVE.search(ast.unparse(node.value)):
                     yield from (name for target in node.targets for name in re.findall(r"\w+$", ast.unparse(target)))
                 elif isinstance(node, ast.Attribute) and _MOVE.fullmatch(f".{node.attr}("):
                     yield from re.findall(r"\w+$", ast.unparse(node.value))
-
-
-def passes_keyword(function: Any, keyword: str) -> bool:
-    def within(code: CodeType) -> bool:
-        return any(
-            within(constant) if isinstance(constant, CodeType) else isinstance(constant, tuple) and keyword in constant
-            for constant in code.co_consts
-        )
-
-    code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
-    return code is not None and is_users(function) and within(code)
 
 
 def _code_behind(owner: Any, method: str) -> list[CodeType]:
@@ -128,33 +132,62 @@ def _code_behind(owner: Any, method: str) -> list[CodeType]:
     return found
 
 
+@best_effort(())
 def words_in(owner: Any, method: str) -> tuple[str, ...]:
     """The attribute names and string constants that a method uses."""
     words = (word for code in _code_behind(owner, method) for word in (*code.co_names, *code.co_consts))
     return tuple(word for word in words if isinstance(word, str))
 
 
-def changes_state(owner: Any, method: str) -> bool:
-    """Whether a method of the user's assigns to an attribute or an item, or works in place."""
-    return is_users(type(owner)) and any(
-        instruction.opname in ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
-        or (instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("="))
-        or (instruction.opcode in dis.hasname and _IN_PLACE.fullmatch(instruction.argval))
-        for code in _code_behind(owner, method)
-        for instruction in dis.get_instructions(code)
-    )
+@best_effort(True)
+def touches_argument(method: Any, position: int, name: str) -> bool:
+    """Whether a hook's body may use the argument that it gets at this position, or under this name."""
+    code = getattr(method, "__func__", method).__code__
+    declared = code.co_varnames[inspect.ismethod(method) : code.co_argcount + code.co_kwonlyargcount]
+    starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    rest = code.co_varnames[code.co_argcount + code.co_kwonlyargcount :][:starred]
+    carriers = {name} if name in declared else {*declared[position : position + 1], *rest}
+    for instruction in dis.get_instructions(code):
+        used = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+        is_variable = any(kind in instruction.opname for kind in ("FAST", "DEREF", "CELL"))
+        if is_variable and carriers.intersection(used):
+            return True
+    return "locals" in code.co_names
 
 
-def touches_argument(method: Callable[..., Any], position: int, name: str) -> bool:
-    """Whether a hook's body uses the argument that it gets at this position, or under this name."""
-    with suppress(TypeError, ValueError, AttributeError):
-        parameters = list(inspect.signature(method).parameters.values())
-        named = [p for p in parameters if p.name == name] or parameters[position : position + 1]
-        carriers = {p.name for p in named or parameters if named or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-        for instruction in dis.get_instructions(inspect.unwrap(method).__code__):
-            used = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-            is_variable = any(kind in instruction.opname for kind in ("FAST", "DEREF", "CELL"))
-            if is_variable and carriers.intersection(used):
-                return True
+@best_effort(True)
+def is_used_under_a_condition(site: Site) -> bool:
+    """Whether a branch of the same function adds, returns or backpropagates the variable that this line assigns."""
+    if not site.file or not site.line:
         return False
-    return True
+    function = _function_around(_tree(site.file), site.line)
+    assignments = (node for node in ast.walk(function) if isinstance(node, ast.Assign) and _spans(node, site.line))
+    names = {name for node in assignments for target in node.targets for name in _names_in(target)} - {"self"}
+    for branch in ast.walk(function):
+        if isinstance(branch, ast.IfExp | ast.BoolOp) and names & _names_in(branch):
+            return True
+        if isinstance(branch, ast.If) and not _spans(branch, site.line):
+            uses = (
+                node
+                for node in ast.walk(branch)
+                if isinstance(node, ast.Assign | ast.AugAssign | ast.Return | ast.Expr)
+            )
+            if any(names & _names_in(use) and not _LOGGING.search(ast.unparse(use)) for use in uses):
+                return True
+    return False
+
+
+def _names_in(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+
+
+@best_effort(True)
+def branches_on_training(module: nn.Module) -> bool:
+    """Whether its `forward` tests `self.training`, as against handing it on to a dropout."""
+    for code in _code_behind(module, "forward"):
+        instructions = list(dis.get_instructions(code)) if "training" in code.co_names else []
+        for load, following in itertools.pairwise(instructions):
+            is_test = any(word in following.opname for word in ("JUMP", "TO_BOOL", "UNARY_NOT", "COPY"))
+            if load.argval == "training" and load.opname == "LOAD_ATTR" and is_test:
+                return True
+    return False

@@ -1,0 +1,154 @@
+"""Whether the step's code could take another way for another batch. Where that cannot be told, it could."""
+
+import ast
+import dis
+import inspect
+import re
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from types import CodeType, FrameType, FunctionType
+
+from sanity_callbacks.observe.best_effort import best_effort
+from sanity_callbacks.observe.expressions import syntax_of
+from sanity_callbacks.observe.sites import Author, FrameKey, author_of, is_users, outward, variables
+
+_NAN_WORD = re.compile(r"is_?(nan|inf|finite)|nan_to_num_?")
+_LAST_BATCH_WORD = re.compile(r"is_last_batch|num_training_batches|end_of_dataloader")
+
+
+def frames_of_step(frame: FrameType | None, outside: Collection[FrameKey]) -> Iterator[FrameType]:
+    """From `frame` outward, up to the innermost that was running before the step, which holds the loop."""
+    for caller in outward(frame):
+        yield caller
+        if (id(caller), caller.f_code) in outside:
+            return
+
+
+def mentions_nan(frame: FrameType) -> bool:
+    """Whether the user's function does, or a function or a method of theirs that it names."""
+    if author_of(frame) is not Author.USER:
+        return False
+    owner, names = type(variables(frame).get("self")), frame.f_code.co_names
+    named = [*map(frame.f_globals.get, names), *(inspect.getattr_static(owner, name, None) for name in names)]
+    helpers = [value.__code__ for value in named if type(value) is FunctionType and is_users(value)]
+    return any(_NAN_WORD.fullmatch(name) for code in (frame.f_code, *helpers) for name in code.co_names)
+
+
+@best_effort(True)
+def tests_the_mode(kind: type) -> bool:
+    """Whether a method that the user wrote for this class of layer branches on `training`."""
+    methods = [value for cls in kind.__mro__ if is_users(cls) for value in vars(cls).values()]
+    for code in (method.__code__ for method in methods if type(method) is FunctionType):
+        if "training" not in code.co_names:
+            continue
+        if (tree := syntax_of(code)) is None:
+            return True
+        tests = [node.test for node in ast.walk(tree) if isinstance(node, ast.If | ast.IfExp)]
+        if any("training" in ast.unparse(test) for test in tests):
+            return True
+    return False
+
+
+def lie_ahead(frame: FrameType | None) -> bool:
+    """Whether the function has a branch after the call that it is making, or a caller that may have one."""
+    if frame is None:
+        return True
+    is_a_users_helper = frame.f_back is not None and author_of(frame.f_back) is Author.USER
+    return frame.f_lasti < _last_branch(frame.f_code) or (is_a_users_helper and lie_ahead(frame.f_back))
+
+
+@lru_cache(maxsize=256)
+def _last_branch(code: CodeType) -> int:
+    return max(
+        (at.offset for at in dis.get_instructions(code) if "JUMP" in at.opname and "_IF_" in at.opname), default=0
+    )
+
+
+@best_effort(True)
+def tests_a_size(code: CodeType, only_rows: bool) -> bool:
+    """Whether the function does more with a tensor's size than to build shapes from it, or to refuse it."""
+    tree = syntax_of(code)
+    if tree is None or (only_rows and any(map(_LAST_BATCH_WORD.fullmatch, code.co_names))):
+        return True
+    scope = _own_scope(tree, code)
+    sizes = _Sizes(scope, only_rows)
+    return any(sizes.is_in(operand) for node in _nodes_that_run_on(scope) for operand in _tested_by(node))
+
+
+def _own_scope(tree: ast.AST, code: CodeType) -> ast.AST:
+    """A lambda or a comprehension comes with its whole file."""
+    if code.co_name == "<module>" or not code.co_name.startswith("<"):
+        return tree
+    kinds = ast.Lambda if code.co_name == "<lambda>" else ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+    found = [node for node in ast.walk(tree) if isinstance(node, kinds) and node.lineno == code.co_firstlineno]
+    return found[0] if len(found) == 1 else tree
+
+
+def _nodes_that_run_on(node: ast.AST) -> Iterator[ast.AST]:
+    """All but those of a test whose only answer is an error."""
+    if isinstance(node, ast.Assert):
+        return
+    yield node
+    refuses = isinstance(node, ast.If) and len(node.body) == 1 and isinstance(node.body[0], ast.Raise)
+    for child in node.orelse if isinstance(node, ast.If) and refuses else ast.iter_child_nodes(node):
+        yield from _nodes_that_run_on(child)
+
+
+def _tested_by(node: ast.AST) -> list[ast.expr]:
+    if isinstance(node, ast.Compare) and not isinstance(node.ops[0], ast.Is | ast.IsNot):
+        return [node.left, *node.comparators]
+    if isinstance(node, ast.If | ast.IfExp | ast.While):
+        return [node.test]
+    if isinstance(node, ast.Match):
+        return [node.subject]
+    if isinstance(node, ast.Return) and node.value:  # for the caller to test
+        return [node.value]
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub | ast.Mod):  # how much is missing, or left over
+        return [node.right] if isinstance(node.op, ast.Sub) else [node.left]
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+        is_a_test = node.func.id in ("min", "max", "divmod") or (node.func.id == "range" and len(node.args) == 3)
+        return node.args if is_a_test else []
+    return []
+
+
+class _Sizes:
+    """Tells which expressions of one function are a tensor's size, or a sum or a product of one."""
+
+    def __init__(self, scope: ast.AST, only_rows: bool) -> None:
+        self._only_rows = only_rows
+        self._names: set[str] = set()
+        assignments = [node for node in ast.walk(scope) if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr)]
+        for node in sorted(assignments, key=lambda node: node.lineno):
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                if node.value:
+                    self._assign(target, node.value)
+
+    def _assign(self, target: ast.expr, value: ast.expr) -> None:
+        if not isinstance(target, ast.Tuple):
+            self._names.update([ast.unparse(target)] if self.is_in(value) else [])
+        elif isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts):
+            for name, part in zip(target.elts, value.elts, strict=True):
+                self._assign(name, part)
+        else:
+            for name in target.elts[: 1 if self._only_rows else None]:
+                self._assign(name.value if isinstance(name, ast.Starred) else name, value)
+
+    def is_in(self, node: ast.expr) -> bool:
+        match node:
+            case ast.Call(func=ast.Name("len"), args=[counted]):
+                return not self.is_in(counted)  # the length of a shape is a rank
+            case ast.Call(func=ast.Attribute(attr="size"), args=[ast.Constant(dim)]):
+                return not (self._only_rows and dim)
+            case ast.Subscript(value=whole, slice=ast.Constant(dim)):
+                return self.is_in(whole) and not (self._only_rows and dim)
+            case ast.Call(func=ast.Attribute(attr="size" | "numel" | "nelement")) | ast.Attribute(attr="shape"):
+                return True
+            case ast.Subscript(value=inner) | ast.UnaryOp(operand=inner) | ast.NamedExpr(value=inner):
+                return self.is_in(inner)
+            case ast.Call(func=ast.Name("int"), args=parts) | ast.BoolOp(values=parts) | ast.Tuple(elts=parts):
+                return any(map(self.is_in, parts))
+            case ast.BinOp(left=first, right=second, op=operator) if not isinstance(operator, ast.Div | ast.Pow):
+                return self.is_in(first) or self.is_in(second)
+            case ast.IfExp(body=first, orelse=second):
+                return self.is_in(first) or self.is_in(second)
+        return isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) in self._names
