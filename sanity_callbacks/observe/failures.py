@@ -1,49 +1,109 @@
 """Works out which call or layer raised the exception that ended a step."""
 
+import ast
+from collections.abc import Iterator
 from itertools import takewhile
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from sanity_callbacks.observe.calls import Call, Op
-from sanity_callbacks.observe.observer import DETOUR_CODE, OBSERVE_CODE
-from sanity_callbacks.observe.sites import Author, author_of, locate, module_of, traceback_lines
-from sanity_callbacks.torch_internals import MODULE_CALL_CODE
+from sanity_callbacks.observe.calls import Call, mentions
+from sanity_callbacks.observe.expressions import expression_at
+from sanity_callbacks.observe.observer import BLIND_SPOT_CODE, OBSERVE_CODE
+from sanity_callbacks.observe.ops import Op
+from sanity_callbacks.observe.sites import (
+    Author,
+    author_of,
+    entries_of,
+    frames_of,
+    locate_in,
+    module_of,
+    traceback_lines,
+    variables,
+)
+from sanity_callbacks.observe.torch_internals import MODULE_CALL_CODE
 
 # A layer of torch's that raised before it made a call, or code that ran out of sight.
 LAYER = "<layer>"
 # Anything else: the user's own code, a library or the framework.
 PYTHON = "<python>"
+# A kernel that has asserted, out of sight and some time ago.
+DEVICE = "<device>"
 
-_BEYOND_HELP = ("out of memory", "can't allocate memory", "device-side assert", "cuda error", "hip error")
+# One of these is in each of torch's complaints about a shape.
+SHAPE_WORDS = (
+    *("shape", "size", "dimension", " dim", "0-d", "too many indices", "non-empty", "numel", "must be a matrix"),
+    *("must be a 3d", "converted to scalar", "only one element", "more than one value", "with no values"),
+    *("k out of range", "length of all samples"),
+)
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
+_DEAD_DEVICE = ("device-side assert", "cuda error", "hip error")
+
+
+def is_device_error(error: BaseException) -> bool:
+    """An earlier kernel has failed, and this call was only the first to wait for the device."""
+    is_accelerators = isinstance(error, getattr(torch, "AcceleratorError", ()))
+    return is_accelerators or (isinstance(error, RuntimeError) and mentions(error, *_DEAD_DEVICE))
+
+
+def is_no_mistake(error: BaseException) -> bool:
+    """An interrupt, or exhausted memory."""
+    is_out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or mentions(error, *_OUT_OF_MEMORY)
+    return is_out_of_memory or not isinstance(error, Exception)
 
 
 def passes_untouched(error: BaseException) -> bool:
-    """Interrupts, exhausted memory and a broken CUDA context say nothing about the call that happened to be running."""
-    if not isinstance(error, Exception) or isinstance(error, StopIteration | MemoryError | torch.OutOfMemoryError):
-        return True
-    return any(words in str(error).lower() for words in _BEYOND_HELP)
+    """Such an error says nothing about the call that happened to be running."""
+    return is_no_mistake(error) or isinstance(error, StopIteration) or is_device_error(error)
+
+
+def failed_expression(error: BaseException) -> tuple[FrameType, ast.AST | None]:
+    """The frame in which a raised error began, and the piece of its source that was running."""
+    *_, last = entries_of(error.__traceback__)
+    return last.tb_frame, expression_at(last.tb_frame.f_code, last.tb_lasti)
+
+
+def users_expression(error: BaseException) -> tuple[FrameType, ast.AST | None] | None:
+    """The user's innermost frame that the error has left, and the piece of its source that was running."""
+    entries = [entry for entry in entries_of(error.__traceback__) if author_of(entry.tb_frame) is Author.USER]
+    return next(((last.tb_frame, expression_at(last.tb_frame.f_code, last.tb_lasti)) for last in entries[-1:]), None)
+
+
+def variables_on_the_way(error: BaseException) -> Iterator[tuple[str, Any]]:
+    """Those of the frames that the error has passed through and of their callers, innermost first."""
+    for frame in frames_of(error):
+        if not _is_ours(frame):
+            yield from variables(frame).items()
+
+
+def is_raised_by_user(error: BaseException) -> bool:
+    return any(author_of(frame) is Author.USER for frame in frames_of(error)[:1])
 
 
 def failed_call(error: BaseException) -> Call:
+    """As an observer saw it, or else the layer or the Python code that raised."""
     lines = traceback_lines(error.__traceback__)
     frames = list(lines)
-    raised_by_user = bool(frames) and author_of(frames[0]) is Author.USER
-    call: Call | None = next((f.f_locals["call"] for f in frames if f.f_code is OBSERVE_CODE), None)
-    if call is None and error.__cause__ is not None and not raised_by_user:  # a library has reworded torch's error
+    call: Call | None = next((f.f_locals.get("call") for f in frames if f.f_code is OBSERVE_CODE), None)
+    if (
+        call is None and error.__cause__ is not None and not is_raised_by_user(error)
+    ):  # a library has reworded torch's error
         underlying = failed_call(error.__cause__)
         if underlying.name not in (LAYER, PYTHON):
             return underlying
     if call is None:
-        call = Call(Op(PYTHON, "Python code"), (), {}, locate(frames, lines), frames[0] if frames else None)
+        call = Call(Op(PYTHON, "Python code"), (), {}, locate_in(frames, lines), frames[0] if frames else None)
         if frames and isinstance(tensor := frames[0].f_locals.get("self"), Tensor):  # a tensor subclass's own method
             method = frames[0].f_code.co_name
-            call = Call(Op(method, method, ("input",)), (tensor,), {}, locate(frames[1:], lines), frames[1])
+            call = Call(Op(method, method, ("input",)), (tensor,), {}, locate_in(frames[1:], lines), frames[1])
         elif layer_frame := _failed_layer(frames):
             call = _as_call(layer_frame, call)
-        elif in_torch := list(takewhile(_is_torchs, frames)):  # a check in torch's Python, as distributions make
+        elif in_torch := [frame for frame in takewhile(_is_torchs, frames) if not _is_ours(frame)]:
+            # a check in torch's Python, as distributions make
             entry = in_torch[-1]
             call = Call(Op(PYTHON, entry.f_code.co_qualname), (), dict(entry.f_locals), call.site, call.frame)
     call.error = error
@@ -54,13 +114,17 @@ def _is_torchs(frame: FrameType) -> bool:
     return module_of(frame).partition(".")[0] in ("torch", "sanity_callbacks")
 
 
+def _is_ours(frame: FrameType) -> bool:
+    return module_of(frame).partition(".")[0] == "sanity_callbacks"
+
+
 def _failed_layer(frames: list[FrameType]) -> FrameType | None:
     """The innermost module call, if only torch's code or code that we could not watch ran inside it."""
-    detour = next((depth for depth, frame in enumerate(frames) if frame.f_code is DETOUR_CODE), None)
+    blind_spot = next((depth for depth, frame in enumerate(frames) if frame.f_code is BLIND_SPOT_CODE), None)
     for depth, frame in enumerate(frames):
         if frame.f_code is MODULE_CALL_CODE:
             return frame
-        if not _is_torchs(frame) and (detour is None or depth > detour):
+        if not _is_torchs(frame) and (blind_spot is None or depth > blind_spot):
             return None
     return None
 
