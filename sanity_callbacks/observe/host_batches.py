@@ -1,0 +1,140 @@
+"""Keeps references to some tensors of the last few batches as they were on the host, where an assert leaves them be."""
+
+from collections import UserDict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter, itemgetter, methodcaller
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from sanity_callbacks.observe import loader_internals, loader_watch
+from sanity_callbacks.observe.containers import Path
+from sanity_callbacks.observe.loader_watch import LoaderWatch, Pass
+from sanity_callbacks.observe.patches import Patches
+
+Getters = tuple[Callable[[Any], Any], ...]
+_Kept = tuple[Pass | None, int, Iterable[Path], Iterable[Any]]  # a HostBatch in the form that is cheapest to make
+
+_WHOLE_BATCH: dict[Path, Getters] = {(): ()}
+_PLAIN = frozenset({list, tuple, dict})
+_NO_SUCH_PART = (LookupError, AttributeError, TypeError)  # in another loader's batch
+
+
+class HostBatch(NamedTuple):
+    """What is kept of one batch."""
+
+    source: Pass | None  # None for a batch that no DataLoader served
+    number: int  # within that pass
+    parts: dict[Path, Any]
+
+
+def getters_for(path: Path, holders: Sequence[type]) -> Getters | None:
+    """Built-in functions that lead to a part of a batch. None if it would take the user's own code."""
+    getters: list[Callable[[Any], Any]] = []
+    for key, holder in zip(path, holders, strict=True):
+        if issubclass(holder, UserDict):
+            getters += [attrgetter("data"), itemgetter(key)]
+        elif issubclass(holder, dict):
+            getters.append(methodcaller("get", key))
+        elif isinstance(key, int):
+            getters.append(itemgetter(key))
+        elif issubclass(holder, Mapping):
+            return None
+        else:
+            getters.append(attrgetter(key))
+    return tuple(getters)
+
+
+def _picker_of(paths: list[Path]) -> Callable[[Any], Any] | None:
+    """Takes all these parts from a batch in one call. None if one of them is nested."""
+    if not paths or any(len(path) != 1 for path in paths):
+        return None
+    keys = [key for (key,) in paths]
+    return itemgetter(*keys, keys[0])  # the first key twice, since only several give a tuple
+
+
+class HostBatches:
+    """Whole batches until the first step has shown which parts matter, and then only those."""
+
+    def __init__(self, loaders: LoaderWatch) -> None:
+        self._loaders = loaders
+        self._kept: deque[_Kept] = deque(maxlen=loader_watch.BATCHES_REMEMBERED)
+        self._wanted = _WHOLE_BATCH
+        self._pick_all: Callable[[Any], Any] | None = None
+        self._patches = Patches()
+        self._routed: WeakKeyDictionary[Any, Callable[[], Any]] = WeakKeyDictionary()  # by iterator
+        self._sees_moves = False
+
+    @property
+    def kept(self) -> list[HostBatch]:
+        """The oldest first."""
+        return [
+            HostBatch(source, number, dict(zip(paths, parts, strict=False)))
+            for source, number, paths, parts in self._kept
+        ]
+
+    def start(self) -> None:
+        if self._loaders.when_a_pass_begins is None:
+            self._loaders.when_a_pass_begins = self._keep_loaded_batches
+            for under_way in self._loaders.latest.values():
+                self._keep_loaded_batches(under_way)
+
+    def _keep_loaded_batches(self, source: Pass) -> None:
+        """On the iterator itself: a patch of its class would cost every step four calls."""
+        iterator_of_pass: Callable[[], Any] = source.iterator
+        if (iterator := iterator_of_pass()) is None:
+            return
+        load_batch, batches_served = loader_internals.batch_loader_of(iterator), loader_internals.batches_served
+
+        def load_and_keep() -> Any:
+            iterator = iterator_of_pass()
+            batch = load_batch(iterator)
+            if self._pick_all and type(batch) in _PLAIN:
+                try:
+                    self._kept.append((source, batches_served(iterator), self._wanted, self._pick_all(batch)))
+                    return batch
+                except _NO_SUCH_PART:
+                    pass
+            self._keep(source, batches_served(iterator), batch)
+            return batch
+
+        self._routed[iterator] = load_and_keep
+        loader_internals.route_batches(iterator, load_and_keep)
+
+    def keep_moved_batches(self, owner: Any, method: str) -> None:
+        """For a source that is no DataLoader: the method takes a batch on the host first."""
+        if not self._kept and not self._sees_moves:
+            self._sees_moves = True
+            self._patches.add(owner, method, self._keep_and_move)
+
+    def stop(self) -> None:
+        self._loaders.when_a_pass_begins, self._sees_moves = None, False
+        self._patches.remove()
+        while self._routed:
+            loader_internals.unroute_batches(*self._routed.popitem())
+        self._kept.clear()
+
+    def want(self, parts: dict[Path, Getters]) -> None:
+        if self._wanted is _WHOLE_BATCH:
+            self._wanted, whole_batches = parts, self.kept
+            self._kept.clear()
+            for source, number, whole in whole_batches:
+                self._keep(source, number, whole[()])
+        else:
+            self._wanted = self._wanted | parts
+        self._pick_all = _picker_of(list(self._wanted))
+
+    def _keep_and_move(self, move: Callable[..., Any], batch: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._keep(None, 0, batch)  # first, since the move may be what raises
+        return move(batch, *args, **kwargs)
+
+    def _keep(self, source: Pass | None, number: int, batch: Any) -> None:
+        parts = {}
+        for path, getters in self._wanted.items():
+            part = batch
+            try:
+                for getter in getters:
+                    part = getter(part)
+            except _NO_SUCH_PART:
+                continue
+            parts[path] = part
+        self._kept.append((source, number, parts.keys(), parts.values()))

@@ -1,0 +1,113 @@
+"""Keeps track of the rows that each DataLoader of a run has drawn lately, with no Python call at any batch."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import chain, filterfalse
+from operator import attrgetter, itemgetter
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
+
+from sanity_callbacks.observe import loader_internals
+from sanity_callbacks.observe.best_effort import best_effort
+from sanity_callbacks.observe.patches import Patches
+
+BATCHES_REMEMBERED = 4  # an assert comes to light a batch later, and a framework may have fetched one ahead
+
+
+class Pass:
+    """One pass of a loader over its dataset."""
+
+    def __init__(self, loader: DataLoader[Any], iterator: Any) -> None:
+        self.loader, self.iterator = ref(loader), ref(iterator)
+        self.has_rows = not isinstance(loader.dataset, IterableDataset) and getattr(loader, "in_order", True)
+        self._drawn_ahead = loader.num_workers * (loader.prefetch_factor or 0)
+        self._latest: deque[tuple[int, Any]] = deque(maxlen=self._drawn_ahead + BATCHES_REMEMBERED)
+        self._is_drawn_out = False
+
+    def noting(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The same lists of rows. `append` returns None, so the filter lets each one through."""
+        noted = map(itemgetter(1), filterfalse(self._latest.append, enumerate(batches)))
+        rows = _NotedRows(noted, iter(self._end, None))
+        rows.source = self
+        return rows
+
+    def _end(self) -> None:
+        self._is_drawn_out = True
+
+    @property
+    def latest_served(self) -> int | None:
+        """The number of that batch. Once all rows are drawn, it cannot be told."""
+        number = self._latest[-1][0] - self._drawn_ahead if self._latest and not self._is_drawn_out else -1
+        return number if number >= 0 else None
+
+    @best_effort(False)
+    def ends_with(self, batch: int) -> bool:
+        return len(self.loader()) == batch + 1  # type: ignore[arg-type]
+
+    def rows(self, batch: int) -> list[int] | None:
+        """Those of one of the latest batches."""
+        drawn = dict(self._latest).get(batch) if self.has_rows else None
+        try:
+            return [int(row) for row in drawn]  # type: ignore[union-attr]
+        except (TypeError, ValueError):  # the dataset takes other keys, or makes its own batches
+            return None
+
+
+def rows_in_order(loader: Any, batch: int) -> list[int] | None:
+    """Those of a batch that nobody saw drawn. None unless the loader takes its rows as they are stored."""
+    batches = loader.batch_sampler if type(loader) is DataLoader else None
+    if type(batches) is not BatchSampler or type(batches.sampler) is not SequentialSampler:
+        return None
+    return list(range(len(batches.sampler))[batch * batches.batch_size :][: batches.batch_size])
+
+
+class _NotedRows(chain[Any]):
+    """What a loader's iterator draws its rows from."""
+
+    source: Pass
+
+
+pass_of = attrgetter(f"{loader_internals.ROWS}.source")  # raises AttributeError for an iterator that is not followed
+
+
+class LoaderWatch:
+    """The latest pass of each loader that this thread iterates between `start` and `stop`."""
+
+    def __init__(self) -> None:
+        self.latest: WeakKeyDictionary[DataLoader[Any], Pass] = WeakKeyDictionary()
+        self.when_a_pass_begins: Callable[[Pass], None] | None = None
+        self._patches = Patches()
+        self._thread: int | None = None
+
+    def start(self) -> None:
+        if self._thread is None:
+            self._thread = threading.get_ident()
+            self._patches.add(DataLoader, loader_internals.MAKE_ITERATOR, self._make_iterator)
+            self._patches.add(loader_internals.BASE_ITERATOR, loader_internals.START_PASS, self._start_pass)
+
+    def stop(self) -> None:
+        self._patches.remove()
+        self._thread = None
+        self.latest.clear()
+
+    def _make_iterator(self, make: Callable[[Any], Any], loader: Any) -> Any:
+        iterator = make(loader)
+        if type(iterator) is loader_internals.IN_PROCESS:
+            self._follow(iterator, loader)
+        return iterator
+
+    def _start_pass(self, start: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        start(iterator, loader, *args, **kwargs)
+        if type(iterator) is loader_internals.WITH_WORKERS:
+            self._follow(iterator, loader)
+
+    def _follow(self, iterator: Any, loader: Any) -> None:
+        if threading.get_ident() == self._thread and type(loader).__hash__ is not None:
+            self.latest.pop(loader, None)  # so that the newest comes last
+            begun = self.latest[loader] = Pass(loader, iterator)
+            loader_internals.route_rows(iterator, begun.noting)
+            if self.when_a_pass_begins:
+                self.when_a_pass_begins(begun)

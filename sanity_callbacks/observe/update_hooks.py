@@ -1,0 +1,238 @@
+"""Tells a listener of the backward passes and optimizer steps of one thread, and changes neither."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from sanity_callbacks.observe import hook_internals
+from sanity_callbacks.observe.patches import Patches
+from sanity_callbacks.observe.sites import Site, locate, outward
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class StepCall(NamedTuple):
+    """One call of an optimizer's `step`."""
+
+    optimizer: Optimizer
+    site: Site
+    is_inner: bool  # a wrapping optimizer, a layer or a backward pass makes it
+    gradients_are_final: bool  # no hook is left to run before the optimizer reads them
+
+
+class UpdateListener:
+    """Hears of what changes gradients and weights. Each method is optional."""
+
+    def optimizer_built(self, optimizer: Optimizer, site: Site) -> None:
+        pass
+
+    def before_backward(self, losses: Any, caller: FrameType) -> None:
+        pass
+
+    def after_backward(self) -> None:
+        pass
+
+    def gradients_cleared(self, site: Site) -> None:
+        """Some `zero_grad` has run."""
+
+    def before_update(self, call: StepCall) -> object:
+        """The gradients are ready, so a closure has run once. What this returns goes to `after_update`."""
+        return None
+
+    def after_update(self, token: Any) -> None:
+        pass
+
+
+class UpdateHooks:
+    """`attach` hooks the optimizers, `follow_gradients` adds the rest, and `detach` may be called from any event."""
+
+    def __init__(self, listener: UpdateListener) -> None:
+        self._listener = listener
+        self._patches = Patches()
+        self._steps: dict[int, _RunningStep] = {}  # by their id
+        self._thread: tuple[int, int] | None = None
+        self._in_backward = False
+
+    def attach(self) -> None:
+        if self._thread is None:
+            self._patches.add(Optimizer, "__init__", self._build)
+        self._thread = _this_thread()
+        _SHARED_HOOK.add(self)
+
+    def follow_gradients(self) -> None:
+        self.attach()
+        self._patches.remove()
+        self._patches.add(torch.autograd, "backward", self._backward)
+        for owner in (Optimizer, nn.Module):
+            self._patches.add(owner, "zero_grad", self._zero_grad)
+
+    def detach(self) -> None:
+        self._thread = None
+        try:
+            self._patches.remove()
+        finally:
+            _SHARED_HOOK.discard(self)
+            for step in [*self._steps.values()]:
+                step.unhook()
+
+    def _is_ours(self) -> bool:
+        return self._thread == _this_thread()
+
+    def _build(self, build: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        build(optimizer, *args, **kwargs)
+        if self._is_ours():
+            self._listener.optimizer_built(optimizer, locate(sys._getframe())._replace(layer=None))
+
+    def _backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._in_backward or not self._is_ours():  # a reentrant checkpoint runs one pass inside another
+            return backward(*args, **kwargs)
+        self._listener.before_backward(args[0] if args else kwargs.get("tensors"), sys._getframe(1))
+        try:
+            self._in_backward = True
+            result = backward(*args, **kwargs)
+        finally:
+            self._in_backward = False
+        self._listener.after_backward()
+        return result
+
+    def _zero_grad(self, zero_grad: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = zero_grad(*args, **kwargs)
+        if self._is_ours() and not self._in_backward:
+            self._listener.gradients_cleared(locate(sys._getframe()))
+        return result
+
+    def step_begins(self, optimizer: Optimizer, arguments: Arguments, frame: FrameType) -> Arguments:
+        """`frame` is that of torch's wrapper around `step`."""
+        if not (self._is_ours() or self._in_backward):  # an accelerator runs backward in a thread of its own
+            return arguments
+        for earlier in [*self._steps.values()]:
+            if earlier.is_over or earlier.key == id(frame):  # or has failed
+                earlier.unhook()
+        site = locate(frame)
+        is_inner = self._in_backward or site.layer is not None or _is_inside_a_step(frame)
+        args, kwargs = arguments
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        has_closure = callable(closure) and not isinstance(closure, nn.Module)
+        are_final = has_closure or not hook_internals.has_later_pre_hooks(optimizer, _before_step)
+        step = _RunningStep(self._listener, StepCall(optimizer, site, is_inner, are_final), frame, self._steps)
+        if not has_closure:
+            step.gradients_are_ready()
+            return arguments
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": _Closure(closure, step)}
+        return (args[0], _Closure(closure, step), *args[2:]), kwargs
+
+
+class _RunningStep:
+    """Hooks the end of one step. It does so on the optimizer, where no global list is in use and all can be removed."""
+
+    _midway: ClassVar[set[int]] = set()  # the optimizers whose hooks torch is going through, with more to come
+
+    def __init__(
+        self, listener: UpdateListener, call: StepCall, frame: FrameType, steps: dict[int, "_RunningStep"]
+    ) -> None:
+        self.key, self.is_over = id(frame), False
+        self._listener, self._steps, self._optimizer = listener, steps, id(call.optimizer)
+        self._call: StepCall | None = call
+        self._token: object = None
+        self._handle = call.optimizer.register_step_post_hook(self._ended)
+        steps[id(self)] = self
+
+    def gradients_are_ready(self) -> None:
+        call, self._call = self._call, None
+        if call:
+            self._token = self._listener.before_update(call)
+
+    def unhook(self) -> None:
+        """Where that would break torch's loop, as beside another audit's hook, it waits for the next chance."""
+        if self._optimizer not in self._midway:
+            self._handle.remove()
+            self._steps.pop(id(self), None)
+
+    def _ended(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if is_compiling() or self.is_over or id(sys._getframe(1)) != self.key:
+            return
+        token, self._token, self._call, self.is_over = self._token, None, None, True
+        try:
+            if not hook_internals.is_last(self._handle):
+                self._midway.add(self._optimizer)
+            self.unhook()
+            if token is not None:
+                self._listener.after_update(token)
+        finally:
+            self._midway.discard(self._optimizer)
+
+
+class _Closure:
+    """Stands for the closure of one step."""
+
+    def __init__(self, closure: Any, step: _RunningStep) -> None:
+        self.__wrapped__, self._running_step = closure, step
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.__wrapped__(*args, **kwargs)
+        if not is_compiling():
+            self._running_step.gradients_are_ready()
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+
+_CLOSURE_CODE: CodeType = _Closure.__call__.__code__
+
+
+def _is_inside_a_step(wrapper: FrameType) -> bool:
+    """Whether another optimizer's own work makes this call. What its closure does is the user's."""
+    for frame in outward(wrapper.f_back):
+        if frame.f_code is wrapper.f_code or frame.f_code is _CLOSURE_CODE:
+            return frame.f_code is wrapper.f_code
+    return False
+
+
+def _this_thread() -> tuple[int, int]:
+    return os.getpid(), threading.get_ident()
+
+
+class _SharedHook:
+    """One global hook for all audits: a change of torch's list breaks any thread that is halfway through it."""
+
+    def __init__(self) -> None:
+        self.users: tuple[UpdateHooks, ...] = ()
+        self._handle: RemovableHandle | None = None
+        self._lock = threading.RLock()
+
+    def add(self, user: UpdateHooks) -> None:
+        with self._lock:
+            if user not in self.users:
+                self.users = (*self.users, user)
+            self._handle = self._handle or register_optimizer_step_pre_hook(_before_step)
+
+    def discard(self, user: UpdateHooks) -> None:
+        with self._lock:
+            self.users = tuple(other for other in self.users if other is not user)
+            if self._handle and not self.users:
+                self._handle.remove()
+                self._handle = None
+
+
+_SHARED_HOOK = _SharedHook()
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    if is_compiling():
+        return None
+    arguments = args, kwargs
+    for user in _SHARED_HOOK.users:
+        arguments = user.step_begins(optimizer, arguments, sys._getframe(1))
+    return arguments
