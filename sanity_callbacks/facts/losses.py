@@ -1,16 +1,12 @@
 """One view of every loss in `torch.nn.functional`, for the rules that judge a loss's arguments."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sanity_callbacks.observe.calls import CONVOLUTIONS, Call
+from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import Origin, Origins
-from sanity_callbacks.report import Finding
-from sanity_callbacks.rules.registry import When, on_call
-from sanity_callbacks.rules.step import SeenLoss, Step
 
 CROSS_ENTROPIES = frozenset({"cross_entropy", "linear_cross_entropy"})
 CLASS_LOSSES = CROSS_ENTROPIES | {"nll_loss", "multi_margin_loss"}
@@ -21,12 +17,6 @@ SIGNED_LOSSES = frozenset({"soft_margin_loss", "hinge_embedding_loss", "cosine_e
 INDEX_LIST_LOSSES = frozenset({"ctc_loss", "multilabel_margin_loss"})
 _COUNT_CLASSES = CLASS_LOSSES | INDEX_LIST_LOSSES
 LOSSES = CLASS_LOSSES | BINARY_LOSSES | REGRESSION_LOSSES | SIGNED_LOSSES | INDEX_LIST_LOSSES | {"kl_div"}
-
-# Calls whose results are unbounded scores.
-SCORING_LAYERS = frozenset({"linear", "bilinear", "addmm", *CONVOLUTIONS})
-SOFTMAXES = frozenset({"softmax", "special_softmax", "gumbel_softmax"})
-LOG_SOFTMAXES = frozenset({"log_softmax", "special_log_softmax"})
-SIGMOIDS = frozenset({"sigmoid", "special_expit"})
 
 
 class Loss:
@@ -107,36 +97,10 @@ def loss_arguments(call: Call) -> tuple[Any, Any]:
     return call.get(call.op.parameters[0]), call.get("target", call.get("targets"))
 
 
-def loss_of(step: Step, call: Call) -> Loss | None:
+def loss_of(origins: Origins, call: Call) -> Loss | None:
     if not call.op.functional or call.name not in LOSSES:
         return None
     prediction, target = loss_arguments(call)
     if not isinstance(prediction, Tensor) or not isinstance(target, Tensor) or prediction.is_nested or target.is_nested:
         return None
-    return Loss(call, prediction, target, step.origins)
-
-
-def target_name(step: Step, loss: Loss) -> str:
-    return step.describe(loss.wanted, "the target", loss.call.frame)
-
-
-@on_call(When.AFTER, LOSSES)
-def remember_loss(step: Step, call: Call) -> Iterator[Finding]:
-    if loss := loss_of(step, call):
-        labels = loss.target if loss.name in CLASS_LOSSES and not loss.takes_probabilities else None
-        result = step.origins.of(call.result)
-        step.losses.append(
-            SeenLoss(
-                loss.name, call.site, loss.classes, loss.ignore_index, loss.reduction, loss.predicted, result, labels
-            )
-        )
-        if labels is not None and loss.classes:
-            step.note_label_use(
-                call,
-                labels,
-                loss.classes,
-                loss.ignore_index,
-                takes_ignore_index=loss.ignore_index is not None,
-                scores=loss.scores,
-            )
-    yield from ()
+    return Loss(call, prediction, target, origins)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sanity_callbacks import torch_internals
+from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.calls import Call, Operand, tensors_in
 from sanity_callbacks.observe.origins import MOVES, Origin, Origins
 
@@ -25,6 +25,8 @@ _OPERATORS = {"rsub": "sub", "rdiv": "div", "rtruediv": "div", "truediv": "div",
 
 
 class Placed(NamedTuple):
+    """An operand, with the device that it is on or would be on."""
+
     role: str
     tensor: Tensor
     origin: Origin
@@ -60,7 +62,9 @@ def bound_operands(call: Call, place_of: PlaceOf) -> list[Operand]:
 def _bound_in_indexing(call: Call, on_host: Callable[[Tensor], bool]) -> list[Operand]:
     indexed = call.operands[0]
     indices = [tensor for tensor in tensors_in(call.get("index", call.get("indices"))) if tensor.ndim]
-    bound = [indexed, *(Operand("index", index) for index in indices if not on_host(index))]
+    bound = [indexed]
+    if call.name == "getitem" or not on_host(indexed.tensor):  # a write to a host tensor moves its indices there
+        bound += [Operand("index", index) for index in indices if not on_host(index)]
     source = call.get("source", call.get("values"))
     if indices and isinstance(source, Tensor) and source.ndim:  # writing to a slice is a copy, which may cross devices
         bound.append(Operand("source", source))

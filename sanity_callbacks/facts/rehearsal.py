@@ -13,16 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sanity_callbacks import torch_internals
-from sanity_callbacks.observe import placement
+from sanity_callbacks.facts import placement
+from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.names import Holder, Keeping, Names
+from sanity_callbacks.observe.observer import DEVICE_READS, Listener
+from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.observe.origins import MOVES, Origin, Origins
 from sanity_callbacks.observe.sites import Author, author_of, is_frameworks
 
 Place = torch.device | None
 HOST, GPU = torch.device("cpu"), torch.device("cuda")
-DEVICE_READS = frozenset({"device", "is_cuda", "is_cpu", "is_mps", "get_device"})
 
 _FACTORIES = frozenset({
     "zeros", "ones", "empty", "full", "eye", "arange", "linspace", "logspace", "rand", "randn", "randint", "randperm",
@@ -56,26 +57,32 @@ def place_in_batch(holders: tuple[type, ...], transfer: Transfer) -> Place:
     return GPU
 
 
-class Rehearsal:
-    def __init__(self, run_devices: Callable[[], Iterable[Any]]) -> None:
-        """`run_devices` gives the very objects, such as `self.device`, that stand for the run's device."""
-        self._run_devices = run_devices
+class Rehearsal(Listener):
+    """Follows each tensor's foreseen device through the steps of one run."""
+
+    def __init__(self, run_devices: Callable[[], Iterable[Any]], placed_elsewhere: Iterable[nn.Module] = ()) -> None:
+        """`run_devices` gives the very objects, such as `self.device`, that stand for the run's device.
+
+        `placed_elsewhere` are models that the framework has put on a device outside this run.
+        """
+        self._run_devices, self._placed_elsewhere = run_devices, list(placed_elsewhere)
         self._origins = Origins()
         self._lasting: dict[int, tuple[Callable[[], Tensor | None], Place]] = {}
         self._devices: dict[int, tuple[Any, Origin]] = {}
         self._tested: dict[Origin, set[int]] = {}
         self._storages: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
         self._first_look = True
-        self._saw_transform = False
+        self._saw_transform = self._has_missed_a_run = False
         self._graphs_at_start = torch_internals.compiled_graph_count()
         self.saw_everything = True  # false once the run has gone on unwatched
         self.clash: list[placement.Placed] = []  # of the latest call, as things stood before it
 
-    def begin(self, origins: Origins, names: Names) -> None:
+    def attached(self, origins: Origins, names: Names) -> None:
         self._origins, origins.on_entry = origins, self._enter
         if self._first_look:
             models = [root for root in names.roots.values() if isinstance(root, nn.Module)]
             self.saw_everything = not any(model in _run_before for model in models[:1])
+            self._has_missed_a_run = not self.saw_everything
             _run_before.update(models[:1])
             self._first_look = False
         if not self.saw_everything:
@@ -85,8 +92,12 @@ class Rehearsal:
             if isinstance(holder.value, Tensor) and self._remembered(holder.value) is _STAYS:
                 self._remember(holder.value, self._place_at_rest(holder))
         names.refresh()
+        for model in self._placed_elsewhere:
+            for tensor in (*model.parameters(), *model.buffers()):
+                if self._remembered(tensor) in (_STAYS, HOST):
+                    self._remember(tensor, None)
 
-    def end(self) -> None:
+    def detached(self) -> None:
         for origin in self._origins:
             if (tensor := origin.tensor()) is not None:
                 self._remember(tensor, self._place(origin))
@@ -94,17 +105,26 @@ class Rehearsal:
         self._devices.clear()
         self.clash = []
 
+    def wants(self, op: Op) -> bool:
+        return self._origins.is_complete
+
+    def made_out_of_sight(self, kind: str, sources: tuple[Origin, ...], made: list[Origin]) -> None:
+        for origin in made:
+            origin.place = None
+
     def place_of(self, tensor: Tensor) -> Place:
         return self._place(self._origins.of(tensor))
 
-    def note_device_read(self, tensor: Tensor, device: Any, caller: FrameType) -> None:
+    def metadata_read(self, op: Op, args: tuple[Any, ...], device: Any, caller: FrameType) -> None:
         """A device that is read and never handed to torch was tested, and a move may hide behind that test."""
-        origin = self._origins.of(tensor)
+        if op.name not in DEVICE_READS or not args or not isinstance(args[0], Tensor):
+            return
+        origin = self._origins.of(args[0])
         self._devices[id(device)] = device, origin
         if author_of(caller) is not Author.PLUMBING:
             self._tested.setdefault(origin, set()).add(id(device))
 
-    def prepare(self, call: Call) -> None:
+    def ran(self, call: Call) -> None:
         """Note any clash, and give a moved tensor an identity of its own, as a real move would."""
         for value in (*call.args, *call.kwargs.values()):
             if isinstance(value, torch.device) and id(value) in self._devices:
@@ -119,11 +139,13 @@ class Rehearsal:
         if call.is_part_of_module_move:
             origin.place = destination  # `Module.to` keeps the result in place of the original
         elif type(source) is Tensor and not source.requires_grad and not vars(source):
-            call.result = source.detach()
+            with torch_internals.OffTheRecord():
+                call.result = source.detach()
         else:  # an alias would add a node to the graph, or lose what the object carries
             origin.place = None
 
-    def place(self, call: Call, made: list[Origin]) -> None:
+    def after(self, call: Call) -> None:
+        made = call.made
         if call.name == "set_data":
             for value in tensors_in(call.args[1:]):
                 self._origins.of(call.args[0]).place = self.place_of(value)
@@ -135,7 +157,9 @@ class Rehearsal:
                 if (storage := _storage(origin.tensor())) is not None:
                     self._storages[storage] = place
 
-    def _inherited_place(self, call: Call, made: list[Origin]) -> Place:
+    def _inherited_place(self, call: Call, made: Sequence[Origin]) -> Place:
+        if isinstance(call.kwargs.get("out"), Tensor) and made[0].parents:
+            return self._place(made[0].parents[-1])
         if call.name in _FACTORIES:
             copied = call.args[0] if call.args and call.name.endswith(("tensor", "array")) else None
             return self.place_of(copied) if isinstance(copied, Tensor) else HOST
@@ -186,6 +210,8 @@ class Rehearsal:
             unknowable = (
                 tensor.grad_fn is not None
                 or self._saw_transform
+                or not self._origins.is_complete
+                or self._has_missed_a_run
                 or torch_internals.compiled_graph_count() != self._graphs_at_start
                 or type(tensor) not in (Tensor, nn.Parameter)
             )
@@ -195,8 +221,15 @@ class Rehearsal:
         origin.place = place
 
     def _remember(self, tensor: Tensor, place: Place) -> None:
-        is_parameter = isinstance(tensor, nn.Parameter)
-        self._lasting[id(tensor)] = (lambda: tensor) if is_parameter else weakref.ref(tensor), place
+        self._lasting[id(tensor)] = weakref.ref(tensor), place
+
+    def let_go(self, tensor: Any) -> None:
+        self._lasting.pop(id(tensor), None)
+
+    def lose_sight(self) -> None:
+        """The run goes on unwatched, and may move anything."""
+        self.saw_everything, self._has_missed_a_run = False, True
+        self._lasting.clear()
 
     def _remembered(self, tensor: Tensor) -> Any:
         reference, place = self._lasting.get(id(tensor), (lambda: None, None))

@@ -1,0 +1,1 @@
+"""What the observed calls show about losses, lookups, placement and values. Knows no rule."""

@@ -1,0 +1,29 @@
+"""Where a tensor took on its dtype, and how torch words a complaint about one."""
+
+import torch
+
+from sanity_callbacks.observe.ops import EMBEDDINGS, NORMS, WEIGHTED
+from sanity_callbacks.observe.origins import BATCH, Origin
+
+DTYPE_WORDS = (
+    *("dtype", "scalar type", "not implemented for", "input type", "result type", "same type", "have the type"),
+    "floating point",
+)
+
+
+def unusualness(dtype: torch.dtype) -> int:
+    return 0 if dtype is torch.float32 else 2 if dtype is torch.float64 else 1
+
+
+def first_of_dtype(origin: Origin) -> Origin:
+    """Where the data took on this dtype. A layer that works in it is as far back as that can be mended."""
+    same, starts = [origin], []
+    seen = {origin}
+    for earlier in same:
+        sources = [parent for parent in earlier.parents if parent.dtype == origin.dtype]
+        if not sources or earlier.op.name in WEIGHTED | NORMS | EMBEDDINGS:
+            starts.append(earlier)
+        else:
+            same += [parent for parent in sources if parent not in seen]
+            seen.update(sources)
+    return max(starts, key=lambda earlier: (bool(earlier.shape), earlier.op is BATCH))
