@@ -1,0 +1,54 @@
+"""The state of an optimizer whose own step has failed."""
+
+from collections.abc import Iterator
+from itertools import dropwhile
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sanity_callbacks.observe.sites import Author, Site, author_of, frames_of, locate_in, traceback_lines, variables
+from sanity_callbacks.observe.torch_internals import MODULE_CALL_CODE
+
+# These have their parameter's shape. Others need not: Adafactor's, or a quantised optimizer's.
+_LIKE_THE_PARAMETER = ("grad", "exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf")
+
+
+class Misfit(NamedTuple):
+    """A tensor of an optimizer's state, or a gradient, that differs from its parameter."""
+
+    optimizer: Optimizer
+    parameter: Tensor
+    key: str
+    tensor: Tensor
+    aspect: str  # "device", "dtype" or "shape"
+
+
+def misfits(error: BaseException | None) -> Iterator[Misfit]:
+    optimizer = _failed_optimizer(error) if error else None
+    for group in optimizer.param_groups if optimizer else ():
+        for parameter in group["params"]:
+            assert optimizer is not None
+            for key, tensor in {**optimizer.state.get(parameter, {}), "grad": parameter.grad}.items():
+                is_tensor = isinstance(tensor, Tensor) and key != "step"
+                if is_tensor and (key in _LIKE_THE_PARAMETER or tensor.shape == parameter.shape):
+                    aspects = (
+                        one for one in ("device", "shape", "dtype") if getattr(tensor, one) != getattr(parameter, one)
+                    )
+                    yield from (Misfit(optimizer, parameter, key, tensor, aspect) for aspect in aspects)
+
+
+def _failed_optimizer(error: BaseException) -> Optimizer | None:
+    """A framework may run the whole training step as the optimizer's closure, which does not count."""
+    for frame in frames_of(error):
+        if frame.f_code is MODULE_CALL_CODE or author_of(frame) is Author.FRAMEWORK:
+            return None
+        if isinstance(owner := variables(frame).get("self"), Optimizer):
+            return owner
+    return None
+
+
+def site_of_step(error: BaseException) -> Site:
+    """The line that made the optimizer step."""
+    lines = traceback_lines(error.__traceback__)
+    return locate_in(dropwhile(lambda frame: not isinstance(variables(frame).get("self"), Optimizer), lines), lines)
