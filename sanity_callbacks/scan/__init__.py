@@ -1,1 +1,1 @@
-"""Looks for a bad label in the rows that the first batch did not hold. Needs NumPy, which both frameworks bring."""
+"""Finds the stored rows that match a predicate. Knows no rule, and needs NumPy, which every framework brings."""

@@ -1,136 +1,211 @@
-"""Finds where a dataset keeps its labels. A wrong guess is harmless: only a fetched row can prove a label bad."""
+"""Finds where a dataset keeps a tensor of the batch. A wrong guess is harmless: a match still has to be proved."""
 
+import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import is_dataclass
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from sanity_callbacks.containers import Path, attributes
-from sanity_callbacks.observe.sites import is_frameworks
+from sanity_callbacks.observe.containers import Path, attributes
+from sanity_callbacks.observe.sites import is_frameworks, is_users
 from sanity_callbacks.observe.source import words_in
 from sanity_callbacks.scan import columns
-from sanity_callbacks.scan.columns import ArrowColumn, Column, Picked, is_arrow, is_pandas
+from sanity_callbacks.scan.columns import Column, Picked, is_arrow, is_hdf5_group, is_pandas
+from sanity_callbacks.scan.parts import parts_of
 
 LABEL_NAMES = ("targets", "labels", "y", "masks", "target", "label", "tags", "ner_tags", "ys", "mask", "class")
 PAIR_NAMES = ("samples", "imgs")
 FILE_NAMES = ("files", "paths", "filenames", "image_paths", "image_files", "images", "file", "path", "filename")
-_LABEL_WORD = re.compile(r"label|target|class|tag|annot|(^|_)(y|gt)($|_)", re.IGNORECASE)
+_LABEL_WORD = re.compile(r"label|target|class|(^|_)tag|annot|(^|_)(y|gt)($|_)", re.IGNORECASE)
+_MOST_COLUMNS = 256
 
 
 class Wanted(NamedTuple):
-    """The tensor of the batch that the labels arrive in."""
+    """A tensor of the batch, as the first batch had it."""
 
     path: Path
-    ndim: int
+    shape: tuple[int, ...]
+    is_float: bool = False
+    is_target: bool = True
 
     @property
     def key(self) -> Any:
         return self.path[-1] if self.path else None
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        return (self.key, *LABEL_NAMES) if isinstance(self.key, str) else LABEL_NAMES
-
 
 class _Store(NamedTuple):
-    attribute: str
-    key: str  # the attribute, or the column within it
-    name: str
+    """A place that may hold the tensor."""
+
+    name: str  # for messages
     contents: Any
+    key: Any  # the attribute, the column within it, or the position in each record
+    is_labelled: bool  # its name says that it holds labels
+    is_used: bool = True  # `__getitem__` mentions it
+    path: Path | None = None  # where it arrives, if none but torch's or the framework's code handles it
+
+    @property
+    def is_positional(self) -> bool:
+        """It is a part of each row's tuple, which a collate function may give in another order."""
+        return isinstance(self.contents, Picked) and isinstance(self.key, int)
 
 
-def find(dataset: Any, wanted: Wanted) -> Column | None:
-    size, held = len(dataset), attributes(dataset)
-    used = words_in(dataset, "__getitem__")
+def find(dataset: Any, wanted: Wanted) -> list[Column]:
+    """The likeliest columns. There are several if nothing tells them apart."""
 
-    def likelihood(store: _Store) -> tuple[bool, bool, bool]:
-        key = store.key.strip("_")
-        is_named = key in (*wanted.names, *PAIR_NAMES) or bool(_LABEL_WORD.search(key))
-        return key == wanted.key, is_named, store.attribute in used
+    def likelihood(store: _Store) -> tuple[bool, bool, bool, bool]:
+        is_keyed = isinstance(wanted.key, str) and str(store.key).strip("_") == wanted.key
+        has_role = store.is_labelled == wanted.is_target
+        return is_keyed or store.path == wanted.path, has_role, store.key == wanted.key, store.is_used
 
-    ranked = sorted(_stores(dataset, held, wanted, used), key=likelihood, reverse=True)
-    for (_, is_named, _), equals in groupby(ranked, likelihood):
-        readable = filter(None, (columns.over(store.name, store.contents) for store in equals))
-        found = [column for column in readable if column.rows_shown == size]
-        if not is_named:  # then it must be the only one that could hold these class indices
-            found = [c for c in found if c.ndim == wanted.ndim and c.read(slice(0, 1)).values.dtype.kind in "iu"]
-        if found and (is_named or len(found) == 1):
-            best = max(found, key=lambda column: column.ndim == wanted.ndim)
-            best.file_of = partial(_file_of, held, size)
-            return best
-    return None
+    ranked = sorted(_stores(dataset, attributes(dataset)), key=likelihood, reverse=True)
+    for (is_keyed, has_role, _, is_used), group in groupby(ranked, likelihood):
+        is_named, equals = is_keyed or (has_role and wanted.is_target), list(group)
+        may_have_role = is_keyed or has_role or wanted.is_target or all(store.is_positional for store in equals)
+        if not (may_have_role and (is_named or is_used)):
+            continue
+        found = _columns_over(equals, dataset, wanted, is_named)
+        if alike := [column for column in found if column.ndim == len(wanted.shape)]:
+            return alike[: 1 if is_named else None]
+        if found and is_named:
+            return found[:1]
+        if found and found[0].is_of_table and len(found) < math.prod(wanted.shape[1:]):  # the rest is picked unnamed
+            others = [store for store in ranked if not (store.is_used or store.is_labelled)]
+            found += [column for column in _columns_over(others, dataset, wanted, False) if column.is_of_table]
+        if found:
+            return found
+    return []
 
 
-def wrapped_dataset(dataset: Any) -> Any:
-    """The dataset that this one only transforms, row for row."""
-    inner = (value for value in attributes(dataset).values() if isinstance(value, Dataset) or is_arrow(value))
-    return next((value for value in inner if hasattr(value, "__len__") and len(value) == len(dataset)), None)
+def _columns_over(stores: list[_Store], dataset: Any, wanted: Wanted, is_named: bool) -> list[Column]:
+    size, class_map = len(dataset), attributes(dataset).get("class_to_idx")
+    found = []
+    for store in stores:
+        column = columns.over(store.name, store.contents, any_array=wanted.is_target)
+        if column and column.rows_shown > size and store.path is None and len(wanted.shape) > 1:
+            column = columns.in_windows(column, size, wanted.shape[1])
+        if column and column.rows_shown == size and ((is_named and not store.is_positional) or _fits(column, wanted)):
+            column.is_direct = store.path == wanted.path and column.kind_of_rows is not list
+            column.file_of = partial(file_of, dataset)
+            if isinstance(class_map, dict):
+                column.class_map = class_map
+            found.append(column)
+    return found
 
 
-def _stores(dataset: Any, held: dict[str, Any], wanted: Wanted, used: tuple[str, ...]) -> Iterator[_Store]:
-    """Each place that may hold the labels. No property is evaluated."""
-    kind = type(dataset).__name__
+def _fits(column: Column, wanted: Wanted) -> bool:
+    """A table's column may be one of several that make up a row of the tensor."""
+    has_shape = column.ndim == len(wanted.shape) or (column.ndim == 1 and column.is_of_table)
+    is_single = column.ndim == 1 and wanted.shape[1:] == (1,)
+    if wanted.is_float:
+        return has_shape or is_single or column.ndim > 1
+    is_in_a_bag = len(wanted.shape) == 1 and column.ndim == 2 and not wanted.is_target  # rows laid end to end
+    return column.is_whole and (has_shape or is_single or is_in_a_bag)
+
+
+def _stores(dataset: Any, held: dict[str, Any]) -> Iterator[_Store]:
+    """No property is evaluated."""
+    kind, size = type(dataset).__name__, len(dataset)
     if isinstance(dataset, TensorDataset):
-        tensors = dataset.tensors
-        at = wanted.key if isinstance(wanted.key, int) and wanted.key < len(tensors) else len(tensors) - 1
-        yield _Store("tensors", "targets", f"`{kind}.tensors[{at}]`", tensors[at])
+        for at, tensor in enumerate(dataset.tensors):
+            path = (at,) if type(dataset) is TensorDataset else None
+            yield _Store(f"`{kind}.tensors[{at}]`", tensor, at, 0 < at == len(dataset.tensors) - 1, path=path)
+    elif any(map(is_frameworks, type(dataset).__mro__)) and {"X", "y"} <= held.keys():
+        for at, name in enumerate(("X", "y")):
+            path = (at,) if is_frameworks(type(dataset)) else None
+            value = dict(enumerate(held[name])) if _is_bundle(held[name], size) else held[name]
+            yield from _stores_in(value, _Store(name, held[name], name, name == "y", path=path), ())
+    else:
+        used = words_in(dataset, "__getitem__")
+        words = (*used, *_strings_in(held.values()))
+        whole = _Store(kind, dataset, "", False, path=() if type(dataset) in (list, tuple) else None)
+        if whole.path == () or _is_table(dataset) or columns.is_array(dataset):
+            yield from _stores_in(dataset, whole, ())
+            return
+        for attribute, value in held.items():
+            store = _Store(f"{kind}.{attribute}", value, attribute, _is_label_name(attribute), attribute in used)
+            yield from _stores_in(dict(enumerate(value)) if _is_bundle(value, size) else value, store, words)
+
+
+def _stores_in(value: Any, whole: _Store, words: tuple[str, ...]) -> Iterator[_Store]:
+    """The columns of a table or of a list of records, or else the value itself."""
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    keys = list(islice(_column_names(value) if _is_table(value) else _keys_of_record(first), _MOST_COLUMNS))
+    if not keys:
+        yield whole._replace(name=f"`{whole.name}`")
         return
-    if is_frameworks(type(dataset)) and "y" in held:  # skorch's, whose X is not for the loss
-        held, kind = {"y": held["y"]}, ""
-    words = (*wanted.names, *used, *(value for value in held.values() if isinstance(value, str)))
-    for attribute, value in [("", dataset), *held.items()]:
-        name, is_named = f"{kind}.{attribute}".strip("."), attribute.strip("_") in wanted.names
+    is_any_mentioned = any(key in words and not _is_label_name(key) for key in keys if isinstance(key, str))
+    for key in keys:
         if _is_table(value):
-            keys = value.column_names if is_arrow(value) else value.keys()
-            for key in _label_keys(value, keys, words, is_named):
-                contents = ArrowColumn(value, key) if is_arrow(value) else value[key]
-                yield _Store(attribute, attribute if is_named else str(key), f'`{name}["{key}"]`', contents)
-        elif is_named:
-            yield _Store(attribute, attribute, f"`{name}`", value)
-        elif not attribute or attribute in used or attribute.strip("_") in PAIR_NAMES or _LABEL_WORD.search(attribute):
-            first = value[0] if isinstance(value, list | tuple) and value else None
-            if (key := _row_key(first, wanted, words)) is not None:
-                shown = f"`{name}`" if attribute else "the list of rows"
-                yield _Store(attribute, key if isinstance(key, str) else attribute or "y", shown, Picked(value, key))
-            elif attribute:
-                yield _Store(attribute, attribute, f"`{name}`", value)
+            name, contents = f"`{whole.name}[{_spelt(key)}]`", columns.of_table(value, key)
+        else:
+            name, contents = "the list of rows" if whole.path == () else f"`{whole.name}`", Picked(value, key)
+        is_last = isinstance(first, tuple | list) and 0 < key == len(keys) - 1
+        is_labelled = is_last or (isinstance(key, str) and _is_label_name(key)) or (whole.is_labelled and first is None)
+        is_used = whole.is_used and (key in words or not is_any_mentioned)
+        yield _Store(name, contents, key, is_labelled, is_used, None if whole.path is None else (*whole.path, key))
+
+
+def _strings_in(held: Iterable[Any]) -> Iterator[str]:
+    """As in `self.target = "price"` or `self.features = ["age", "size"]`."""
+    for value in held:
+        entries = value[:_MOST_COLUMNS] if type(value) in (list, tuple) else [value]
+        yield from (entry for entry in entries if type(entry) is str)
+
+
+def _spelt(key: Any) -> str:
+    return f'"{key}"' if isinstance(key, str) else str(key)
+
+
+def _column_names(table: Any) -> Iterable[Any]:
+    if (entries := columns.as_dict(table)) is not None:
+        return dict.keys(entries)
+    names: Iterable[Any] = table.column_names if is_arrow(table) else table.keys()
+    return names
+
+
+def _keys_of_record(row: Any) -> Iterable[Any]:
+    if isinstance(row, tuple) or (isinstance(row, list) and len(set(map(type, row[:8]))) > 1):
+        return range(len(row))
+    is_record = columns.as_dict(row) is not None or is_dataclass(type(row)) or is_users(type(row))
+    keys: Iterable[Any] = columns.entries_of(row) if is_record else ()
+    return keys
+
+
+def _is_bundle(value: Any, size: int) -> bool:
+    """As in `self.arrays = (x, y)`."""
+    is_short = isinstance(value, list | tuple) and 0 < len(value) < min(size, _MOST_COLUMNS)
+    return is_short and all(columns.is_array(part) and part.shape[:1] == (size,) for part in value)
+
+
+def _is_label_name(name: str) -> bool:
+    return name.strip("_") in LABEL_NAMES or bool(_LABEL_WORD.search(name))
 
 
 def _is_table(value: Any) -> bool:
-    return isinstance(value, dict) or is_arrow(value) or (is_pandas(value) and hasattr(value, "columns"))
+    is_frame = is_pandas(value) and hasattr(value, "columns")
+    return columns.as_dict(value) is not None or is_frame or is_arrow(value) or is_hdf5_group(value)
 
 
-def _label_keys(table: Any, keys: Any, words: tuple[str, ...], is_named: bool) -> list[Any]:
-    named = [word for word in dict.fromkeys(words) if word in keys]
-    if named or not is_pandas(table):
-        return named
-    return [key for key, dtype in table.dtypes.items() if dtype.kind in "iu" or is_named][:2]
-
-
-def _row_key(row: Any, wanted: Wanted, words: tuple[str, ...]) -> Any:
-    """Where the label is in each row of a list, if its rows are records."""
-    if isinstance(row, Mapping):
-        keys = [word for word in words if word in row]
-        return next((key for key in keys if key in wanted.names or _LABEL_WORD.search(key)), None)
-    is_record = isinstance(row, tuple) or (isinstance(row, list) and len({type(entry) for entry in row[:8]}) > 1)
-    if is_record and len(row) > 1:
-        return wanted.key if isinstance(wanted.key, int) and wanted.key < len(row) else 1
-    return None
-
-
-def _file_of(held: dict[str, Any], size: int, row: int) -> str | None:
-    for attribute, value in held.items():
+def file_of(dataset: Any, row: int) -> str | None:
+    """The file of a row, where the dataset that holds the row lists files."""
+    if isinstance(dataset, Subset | ConcatDataset):
+        for part in parts_of(dataset, lambda holder: True):
+            outer, own = part.view.shown
+            if (is_it := outer == row).any():
+                return file_of(part.dataset, int(own[is_it][0]))
+        return None
+    for attribute, value in attributes(dataset).items():
         if is_pandas(value) and hasattr(value, "columns"):
             value = next((value[name].to_numpy() for name in FILE_NAMES if name in value.columns), ())
-        elif attribute.lstrip("_") not in (*PAIR_NAMES, *FILE_NAMES):
-            continue
-        if isinstance(value, list | tuple | np.ndarray) and len(value) == size:
-            entry = value[row][0] if isinstance(value[row], tuple | list) else value[row]
-            if isinstance(entry, str | os.PathLike):
-                return os.fspath(entry)
+        if isinstance(value, list | tuple | np.ndarray) and row < len(value) == len(dataset):
+            entry = value[row][0] if isinstance(value[row], tuple | list) and value[row] else value[row]
+            is_listed = attribute.lstrip("_") in (*PAIR_NAMES, *FILE_NAMES) or isinstance(entry, os.PathLike)
+            if isinstance(entry, str | os.PathLike) and (is_listed or re.search(r"\w\.\w{2,5}$", str(entry))):
+                return str(os.fspath(entry))
     return None
