@@ -3,7 +3,7 @@
 import pkgutil
 from importlib import import_module
 
-from sanity_callbacks.rules.registry import RULES
+from sanity_callbacks.checking.registry import RULES
 
 __all__ = ["RULES"]
 

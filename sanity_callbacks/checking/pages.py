@@ -2,7 +2,7 @@
 
 import textwrap
 
-from sanity_callbacks.rules.registry import RULES, Rule
+from sanity_callbacks.checking.registry import RULES, Rule
 
 PREAMBLE = """\
 model = nn.Linear(6, 4)
@@ -27,7 +27,7 @@ def page(rule: Rule) -> str:
 
 
 def listing() -> str:
-    return "\n".join(f"{code:<21}{RULES[code].summary}" for code in sorted(RULES))
+    return "\n".join(f"{code:<23}{RULES[code].summary}" for code in sorted(RULES))
 
 
 def manual() -> str:

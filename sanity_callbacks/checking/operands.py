@@ -1,0 +1,68 @@
+"""Describes the tensors of a call that has failed, as far as its frame or the first step shows them."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.origins import Origin
+from sanity_callbacks.observe.rebuilding import Freed
+
+_ORDINALS = ("first", "second", "third", "fourth")
+
+
+class Described(NamedTuple):
+    """One operand. If it is freed, the origin is that of its counterpart in the first step."""
+
+    name: str
+    origin: Origin
+    is_freed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.origin.shape
+
+
+def operands_of(step: Step, call: Call) -> list[Described]:
+    given = [part for value in (*call.args, *call.kwargs.values()) for part in _tensors(value)]
+    places = [
+        f"the {_ORDINALS[at]} operand" if at < len(_ORDINALS) else f"operand {at + 1}" for at in range(len(given))
+    ]
+    places = ["its input"] if len(given) == 1 else places
+    return [described(step, call, value, place) for value, place in zip(given, places, strict=True)]
+
+
+def _tensors(value: Any) -> list[Tensor | Freed]:
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return [value] if isinstance(value, Tensor | Freed) else []
+
+
+def described(step: Step, call: Call, value: Tensor | Freed, fallback: str) -> Described:
+    if isinstance(value, Freed):
+        return Described(step.describe(value.in_first_step, fallback), value.in_first_step, is_freed=True)
+    origin, holder = step.origins.of(value), step.names.holder(value, call.frame)
+    name = step.name_of(origin, call.frame)
+    is_reshaped = bool(origin.parents) and origin.shape != origin.maker().shape
+    if holder and (name is None or is_reshaped):
+        return Described(str(holder), origin)
+    return Described(f"{fallback}, from {name}," if name and is_reshaped else name or fallback, origin)
+
+
+def shape_note(step: Step, operand: Described) -> str:
+    name = operand.name.removesuffix(",") if operand.name.count(",") == 1 else operand.name
+    shape = f"had shape {operand.shape} in the first batch" if operand.is_freed else f"has shape {operand.shape}"
+    maker = operand.origin.maker()
+    return f"{name} {shape}" + (f", and comes from {step.made_by(maker)}" if maker.parents else "")
+
+
+def failed_in(step: Step, call: Call) -> str:
+    """As in "`torch.cat` in `decoder` (Up)"."""
+    layer = call.site.layer
+    is_inside = layer is not None and layer is not step.info.roots.get("")
+    return f"`{call.op.label}`" + (f" in {step.layer(layer)}" if is_inside else "")
+
+
+def torch_says(call: Call) -> str:
+    return f"torch says: {str(call.error).strip().partition(chr(10))[0][:200]}"

@@ -1,0 +1,142 @@
+"""What a check may know about the step that it judges, and how it words a finding."""
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, TypeVar
+
+from torch import nn
+
+from sanity_callbacks.checking.adapter import Adapter, StepInfo
+from sanity_callbacks.checking.libraries import LIBRARY_ADVICE
+from sanity_callbacks.config.settings import Settings
+from sanity_callbacks.facts.history import History
+from sanity_callbacks.facts.losses import Loss, loss_of
+from sanity_callbacks.facts.record import Objective, StepRecord
+from sanity_callbacks.facts.rehearsal import Rehearsal
+from sanity_callbacks.observe import source
+from sanity_callbacks.observe.best_effort import best_effort
+from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.names import Names
+from sanity_callbacks.observe.origins import SAME_VALUES, Origin, Origins
+from sanity_callbacks.observe.sites import Author, Site, locate
+from sanity_callbacks.report import Finding, Severity
+
+_State = TypeVar("_State")
+
+
+@dataclass
+class Step:
+    """A check's view of a step. A check reads it, and writes only to its own `state`, `skip` and `complain`."""
+
+    settings: Settings
+    adapter: Adapter
+    info: StepInfo
+    record: StepRecord
+    skip: Callable[[str, str], None]  # lists what could not be seen, and why
+    rehearsal: Rehearsal | None = None
+    has_trained: bool = False  # earlier in this run
+    history: History = field(default_factory=History)
+    objective: Objective | None = None  # the latest, while the LOSS checks run
+    complaints: list[str] = field(default_factory=list)
+    checks: int = 0
+    _states: dict[type, Any] = field(default_factory=dict)
+
+    @property
+    def origins(self) -> Origins:
+        return self.record.origins
+
+    @property
+    def names(self) -> Names:
+        return self.record.observer.names
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return self.record.observer.modules
+
+    @property
+    def may_train(self) -> bool:
+        return self.info.stage in (None, "train")
+
+    @property
+    def is_validation_of_a_fit(self) -> bool:
+        return self.info.stage == "validation" and bool(self.info.optimizers)
+
+    def state(self, kind: type[_State]) -> _State:
+        """What a rule keeps between its checks of this step: one instance of a class of its own."""
+        if kind not in self._states:
+            self._states[kind] = kind()
+        state: _State = self._states[kind]
+        return state
+
+    def complain(self, text: str) -> None:
+        """An option does not fit this run."""
+        self.complaints.append(text)
+
+    def count_check(self) -> None:
+        """Something other than a call was looked at."""
+        self.checks += 1
+
+    def loss(self, call: Call) -> Loss | None:
+        return loss_of(self.origins, call)
+
+    def advice(self, edit: str, default: str, site: Site | None = None, **values: object) -> str:
+        """The words for a named edit: those of the library that made the call at `site`, or the framework's."""
+        library = site.issuer.module.partition(".")[0] if site and site.issuer else ""
+        wording = LIBRARY_ADVICE.get(library, {}).get(edit) or self.adapter.advice.get(edit)
+        return wording.format(**values) if wording else default
+
+    def layer(self, module: nn.Module | None) -> str:
+        name, kind = self.names.layer(module), type(module).__name__
+        return "the model" if name is None else f"`{name}`" if name == kind else f"`{name}` ({kind})"
+
+    @best_effort(None)
+    def name_of(self, origin: Origin, frame: FrameType | None = None) -> str | None:
+        """The batch entry, attribute or variable that holds these numbers."""
+        if field := self.origins.field_behind(origin):
+            return f"`{field.name}`"
+        for candidate in (origin.maker(), *origin.lineage(SAME_VALUES)):
+            tensor = candidate.tensor()
+            if tensor is not None and (holder := self.names.holder(tensor, None if candidate.parents else frame)):
+                return str(holder)
+        return None
+
+    def describe(self, origin: Origin, fallback: str, frame: FrameType | None = None) -> str:
+        return self.name_of(origin, frame) or fallback
+
+    def made_by(self, origin: Origin) -> str:
+        """As in "`F.softmax` in `net.head` at model.py:12"."""
+        layer = origin.site.layer
+        inside = f" in {self.layer(layer)}" if layer is not None and layer is not self.info.roots.get("") else ""
+        return f"`{origin.op.label}`{inside} at {origin.site}"
+
+    def finding(
+        self,
+        code: str,
+        site: Site | None,
+        message: str,
+        help: str,
+        notes: Iterable[str | None] = (),
+        severity: Severity = "error",
+        cause: object = None,
+    ) -> Finding:
+        """Without a site, the finding points at the line that started the run."""
+        if site is None or site == Site():
+            site = locate(sys._getframe())._replace(layer=None, issuer=None)
+        all_notes = [note for note in notes if note]
+        if site.issuer and site.issuer.author is Author.LIBRARY:
+            all_notes.append(f"the call is in {site}: `{source.line_text(site.issuer.file, site.issuer.line)}`")
+        layer = self.names.layer(site.layer)
+        return Finding(
+            code,
+            severity,
+            message,
+            help,
+            tuple(all_notes),
+            site.file,
+            site.line,
+            source.line_text(site.file, site.line) or None,
+            layer,
+            cause=str((site.file, site.line, layer, site.issuer) if cause is None else cause),
+        )

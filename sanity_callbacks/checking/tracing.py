@@ -1,0 +1,123 @@
+"""Traces NaN or inf back to where it began."""
+
+import math
+
+import torch
+from torch import nn
+
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import FILL_OR_DROP
+from sanity_callbacks.facts import values
+from sanity_callbacks.facts.losses import LOSSES
+from sanity_callbacks.observe.origins import BATCH, OUTSIDE, PARAMETER, UNTRACED, Origin, ancestry
+from sanity_callbacks.observe.sites import Site
+from sanity_callbacks.report import Finding, Severity
+
+NAN = 2
+_STEEP = frozenset(
+    {"sqrt", "rsqrt", "log", "log2", "log10", "exp", "pow", "acos", "asin", "atanh", "std", "reciprocal"}
+)
+_MASKS = ("masked_fill", "index_fill")
+# Calls that can turn finite numbers into others, the likeliest first.
+_RISKY = (
+    *("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "div", "rdiv", "rtruediv", "reciprocal", "acos", "asin"),
+    *("atanh", "logit", "exp", "pow", "std", "var", *_MASKS, "softmax", "log_softmax", "mean"),
+)
+
+
+def non_finite(step: Step, last: Origin, site: Site, fact: str, severity: Severity) -> Finding:
+    first, unseen = _beginning(step, last)
+    if first.op in (OUTSIDE, UNTRACED) and not step.names.holders.get(id(first.tensor())):
+        first = broken_source(step) or first
+    name = step.name_of(first)
+    tensor = first.tensor()
+    notes = []
+    if not first.parents and tensor is not None and (name or first.op in (BATCH, PARAMETER)):
+        broken = ~values.readable(tensor).isfinite().cpu()
+        at = tuple(broken.nonzero()[0].tolist()) if broken.any() else ()
+        notes.append(f"{int(broken.sum())} of its {broken.numel()} values are not finite, first at index {at}")
+        is_target = any(
+            first is loss.result.parents[1].maker() for loss in step.record.losses if loss.result.parents[1:]
+        )
+        role = "the weights" if first.op is PARAMETER else "the target" if is_target else "the input"
+        if first.op is PARAMETER and step.has_trained:
+            notes += filter(None, [risky_calls(step, step.record.results, first)])
+        advice = _weights_advice(step) if first.op is PARAMETER else FILL_OR_DROP
+        return step.finding("non-finite", site, f"{fact}; it began in {role}, {name}", advice, notes, severity, name)
+    # A framework divides the loss by the number of accumulated batches.
+    suspects = [one for one in (first, *unseen) if not (one.site.by_framework and one.op.name == "div")] or [first]
+    risky = sorted((one for one in suspects if one.op.name in _RISKY), key=lambda one: _RISKY.index(one.op.name))
+    culprit = (risky or suspects)[0]
+    if unseen and (len(risky) != 1):
+        notes.append("some results before it were already freed, so it may have begun a little earlier")
+    if culprit.op.name == "ctc_loss":
+        advice = "a transcript may be longer than its input: drop such rows, or pass `zero_infinity=True`"
+    elif culprit.op.name in (*LOSSES, *_MASKS):
+        advice = "check what reaches the loss: no label on a masked score, no row masked whole, no empty batch"
+    else:
+        advice = "keep that call's input inside its domain, for example with `clamp(min=1e-8)`, and scale large inputs"
+    began = f"; it began in {step.made_by(culprit)}" if culprit.parents else ""
+    return step.finding(
+        "non-finite", culprit.site if culprit.site.file else site, fact + began, advice, notes, severity
+    )
+
+
+def risky_calls(step: Step, results: list[Origin], weight: Origin | None = None) -> str | None:
+    """Those on the way to these results, and from this weight, whose gradient a finite input can make NaN."""
+    behind = (origin for origin in ancestry(results, lambda origin: origin.grad) if origin.op.name in _STEEP)
+    calls = [step.made_by(origin) for origin in behind if weight is None or weight in ancestry([origin])]
+    return (
+        f"calls that can give a gradient that is not finite: {'; '.join([*dict.fromkeys(calls)][:3])}"
+        if calls
+        else None
+    )
+
+
+def broken_source(step: Step) -> Origin | None:
+    """Where the calls were not watched, the batch and the weights can still be looked at."""
+    weights = (holder.value for holder in step.names.holders.values() if isinstance(holder.value, nn.Parameter))
+    tensors = [*(field.origin.tensor() for field in step.origins.fields), *weights]
+    return next((step.origins.of(tensor) for tensor in tensors if tensor is not None and damage_of(tensor)), None)
+
+
+def _weights_advice(step: Step) -> str:
+    in_training = "look for NaN or inf in the training data, or lower the learning rate and clip the gradients"
+    if step.has_trained:
+        return f"an earlier update did this: {in_training}"
+    return f"check the initialisation, or the checkpoint that was loaded; if it has been trained since, {in_training}"
+
+
+def _beginning(step: Step, last: Origin) -> tuple[Origin, list[Origin]]:
+    """The earliest tensor known to be broken, and the freed ones between it and those known to be sound.
+
+    Nothing is kept for this: autograd still holds most of what it will need, and the batch and weights are alive.
+    """
+    verdicts: dict[Origin, int | None] = {}
+
+    def damage(origin: Origin) -> int | None:
+        """0 if finite, 1 if infinite, 2 if NaN, None if it cannot be told any more."""
+        if origin not in verdicts:
+            tensor = origin.tensor()
+            if not origin.dtype.is_floating_point:
+                verdicts[origin] = 0
+            elif tensor is None or step.origins.find(tensor) is not origin or tensor.layout is not torch.strided:
+                verdicts[origin] = None
+            else:
+                verdicts[origin] = damage_of(tensor)
+        return verdicts[origin]
+
+    while True:
+        unseen = list(ancestry(last.parents, lambda origin: damage(origin) is None))
+        broken = [parent for origin in (last, *unseen) for parent in origin.parents if damage(parent)]
+        if not broken:
+            return last, unseen
+        last = max(broken, key=lambda origin: damage(origin) or 0)
+
+
+def damage_of(tensor: torch.Tensor) -> int | None:
+    """0 if finite, 1 if infinite, `NAN`, or None if it cannot be read."""
+    try:
+        span = values.span(tensor)
+    except values.UnreadableError:
+        return None
+    return NAN if span.has_nan else int(not span.is_empty and not all(map(math.isfinite, span)))
