@@ -1,0 +1,1 @@
+"""Runs the checks of one run at their moments, and passes their findings on."""

@@ -1,0 +1,63 @@
+"""Gives our words a line of their own beside the bars of tqdm and Rich. Neither is imported here."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+_STREAM_ERRORS = (OSError, ValueError, AttributeError)  # of one that is closed, or is not there
+
+
+@contextmanager
+def cleared() -> Iterator[None]:
+    with _tqdm_cleared(), _logging_through_rich():
+        yield
+
+
+@contextmanager
+def _tqdm_cleared() -> Iterator[None]:
+    """`tqdm.external_write_mode` would make a lock even with no bar, and so fix multiprocessing's start method."""
+    tqdm = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+    bars = []
+    with suppress(RuntimeError):  # another thread has just opened one
+        bars = [bar for bar in getattr(tqdm, "_instances", ()) if _is_drawn_as_text(bar)]
+    with suppress(*_STREAM_ERRORS):
+        for bar in bars:
+            bar.clear()
+        if bars and not bars[0].fp.isatty():  # in a log file, a carriage return begins no line
+            print(file=bars[0].fp, flush=True)
+    try:
+        yield
+    finally:
+        with suppress(*_STREAM_ERRORS):
+            for bar in bars:
+                sys.stdout.flush()
+                bar.refresh()
+
+
+def _is_drawn_as_text(bar: Any) -> bool:
+    """A bar that has no `start_t` is still being made. A notebook's is a widget, in a `container`."""
+    return hasattr(bar, "start_t") and not bar.disable and not hasattr(bar, "container")
+
+
+@contextmanager
+def _logging_through_rich() -> Iterator[None]:
+    """While Rich draws, it prints what `sys.stderr` gets above its bars. Logging's handlers hold the older stream."""
+    proxies: list[Any] = [stream for stream in (sys.stdout, sys.stderr) if hasattr(stream, "rich_proxied_file")]
+    with ExitStack() as stack:
+        for proxy in proxies:
+            for handler in _stream_handlers():
+                if handler.stream is proxy.rich_proxied_file:
+                    stack.callback(handler.setStream, handler.setStream(proxy))
+        if proxies:  # it would break the line at the terminal's width
+            console = sys.modules["rich"].get_console()
+            stack.callback(setattr, console, "soft_wrap", console.soft_wrap)
+            console.soft_wrap = True
+        yield
+
+
+def _stream_handlers() -> list["logging.StreamHandler[Any]"]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    handlers = (handler for logger in loggers for handler in getattr(logger, "handlers", ()))
+    return [handler for handler in handlers if isinstance(handler, logging.StreamHandler)]

@@ -1,0 +1,145 @@
+"""Keeps the report of one run, and tells the outputs of it."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+import torch
+
+from sanity_callbacks.checking.adapter import StepInfo
+from sanity_callbacks.checking.registry import Check
+from sanity_callbacks.config.settings import Settings
+from sanity_callbacks.engine import short_tracebacks
+from sanity_callbacks.engine.findings import Found, ToldFindings, run_checks
+from sanity_callbacks.engine.outputs import Output
+from sanity_callbacks.facts.values import UnreadableError
+from sanity_callbacks.observe.failures import is_device_error
+from sanity_callbacks.report import OWN_BUG, Finding, Report, SanityError, Skipped
+from sanity_callbacks.report.facts import ModelFacts, Run
+
+# The project's own tests set this, so that a bug in a rule fails them and is not contained.
+STRICT_VARIABLE = "SANITY_CALLBACKS_RAISE_BUGS"
+
+_RAISING = {"warning": ("warning", "error"), "error": ("error",), "never": ()}
+
+
+class Reporter:
+    """The one writer of a run's report."""
+
+    def __init__(self, settings: Settings, report: Report, outputs: Sequence[Output], task: str | None = None) -> None:
+        self.settings, self.report, self._outputs = settings, report, outputs
+        self._told, self._ignored = ToldFindings(), ToldFindings()
+        self._complaints: set[str] = set()
+        self._saved: object = None
+        self._summarized_codes: list[str] | None = None
+        started = datetime.now().astimezone().isoformat(timespec="seconds")
+        report.run = Run(started, task, torch=str(torch.__version__))
+        report.ignored_rules = list(settings.ignore)
+
+    def count_batch(self, stage: str | None) -> None:
+        name = stage or "audited"
+        self.report.batches[name] = self.report.batches.get(name, 0) + 1
+
+    def count_classes(self, split: str, counts: Mapping[int, int]) -> None:
+        """How many stored labels each class has. A later call for the same split replaces an earlier one."""
+        if counts:
+            self.report.class_counts[split] = {int(label): int(count) for label, count in sorted(counts.items())}
+
+    def count_parameters(
+        self, trainable: int, frozen: int, without_gradient: int | None = None, in_no_optimizer: int | None = None
+    ) -> None:
+        """In numbers, not tensors. The last two are among the trainable ones, and None if they are not known."""
+        if step := self.report.first_step:
+            devices, dtypes, *_ = step.model or ModelFacts()
+            step.model = ModelFacts(devices, dtypes, trainable, frozen, without_gradient, in_no_optimizer)
+            self.save()
+
+    def run_checks(self, checks: Sequence[Check], arguments: tuple[Any, ...], has_error: bool = False) -> list[Found]:
+        """Counts what is ignored, and contains a check that raises."""
+        return run_checks(checks, arguments, self.settings.ignore, self.contain, has_error, self.count_ignored)
+
+    def count_ignored(self, finding: Finding) -> None:
+        """The repeats of one cause count once."""
+        if self._ignored.new_among([finding]):
+            ignored = self.report.ignored_findings
+            ignored[finding.code] = ignored.get(finding.code, 0) + 1
+
+    def skip(self, what: str, why: str) -> None:
+        if Skipped(what, why) not in self.report.skipped:
+            self.report.skipped.append(Skipped(what, why))
+
+    def unskip(self, what: str) -> None:
+        self.report.skipped[:] = [skipped for skipped in self.report.skipped if skipped.what != what]
+
+    def contain(self, what: str, error: Exception) -> None:
+        """A check has raised. That must not end the user's run."""
+        if is_device_error(error):  # the user's own, which our read was the first to meet
+            raise error
+        if isinstance(error, UnreadableError):
+            self.skip("some value checks", f"tensors could not be read: {error}")
+        elif os.environ.get(STRICT_VARIABLE):
+            raise error
+        else:
+            self.skip(what, f"{OWN_BUG}: {type(error).__name__}: {error}"[:200])
+
+    def complain(self, text: str) -> None:
+        if text not in self._complaints:
+            self._complaints.add(text)
+            self.save(always=True)
+            for output in self._outputs:
+                output.complained(self.report, text)
+
+    def publish(self, findings: Sequence[Finding], info: StepInfo, may_raise: bool = True) -> SanityError | None:
+        """Add the findings to the report. Gives the error for the caller to raise, if one is due."""
+        if not findings:
+            return None
+        new = self._add(findings, info)
+        is_fatal = may_raise and any(finding.severity in _RAISING[self.settings.fail_on] for finding in findings)
+        for output in self._outputs:
+            output.found(self.report, new, is_fatal)
+        if may_raise and not is_fatal and self._summarized_codes is not None:
+            self.summarize()
+        return SanityError(self.report) if is_fatal else None
+
+    def crashed(self, error: BaseException, findings: Sequence[Finding], info: StepInfo) -> None:
+        """The run ends with this error, which stays what it is."""
+        new = self._add(findings, info)
+        for output in self._outputs:
+            output.explained(self.report, new, error)
+
+    def _add(self, findings: Sequence[Finding], info: StepInfo) -> list[Finding]:
+        new = []
+        for finding in self._told.new_among(findings):
+            if finding.stage is None:  # a finding about stored data has a stage of its own, and no batch
+                finding = replace(finding, stage=info.stage, batch=info.batch_index, dataloader=info.dataloader)
+            new.append(replace(finding, rank=self.report.rank))
+        self.report.findings += new
+        self.save()
+        return new
+
+    def save(self, always: bool = False) -> None:
+        """Further batches of one stage add only counts, which can wait."""
+        report = self.report
+        model = report.first_step.model if report.first_step else None
+        state = len(report.findings), len(report.skipped), len(report.batches), report.scanned_rows, model
+        if always or state != self._saved:
+            self._saved = state
+            for output in self._outputs:
+                output.changed(report)
+
+    def summarize(self) -> None:
+        """Once, and again only for a code that the line has not named."""
+        if self.report.batches and self._summarized_codes != self.report.codes:
+            self._summarized_codes = self.report.codes
+            for output in self._outputs:
+                output.summarized(self.report)
+
+    def close(self) -> None:
+        if isinstance(error := sys.exception(), SanityError) and error.report is self.report:
+            short_tracebacks.trim(error)
+        self.save(always=True)
+        for output in self._outputs:
+            output.closed(self.report)
