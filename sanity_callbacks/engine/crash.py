@@ -1,0 +1,226 @@
+"""Explains an exception that ends a run outside the audited step."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from sanity_callbacks import render
+from sanity_callbacks.checking import registry
+from sanity_callbacks.checking.adapter import Adapter, StepInfo
+from sanity_callbacks.checking.registry import When
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.engine import late_steps
+from sanity_callbacks.engine.first_steps import FirstStep
+from sanity_callbacks.engine.followers import StepFollower
+from sanity_callbacks.engine.late_asserts import LateAsserts, StepKey
+from sanity_callbacks.engine.reporter import Reporter
+from sanity_callbacks.facts import asserting
+from sanity_callbacks.facts.history import History, Served, layouts_of
+from sanity_callbacks.facts.record import StepRecord
+from sanity_callbacks.observe import failures, graph_internals, torch_internals
+from sanity_callbacks.observe.calls import Call, mentions
+from sanity_callbacks.observe.loader_watch import LoaderWatch, rows_in_order
+from sanity_callbacks.observe.names import Names
+from sanity_callbacks.observe.observer import Observer
+from sanity_callbacks.observe.ops import Op
+from sanity_callbacks.observe.sites import Site
+from sanity_callbacks.report import Finding, SanityError
+from sanity_callbacks.scan import failed_load
+
+_RERUN = "rerun with `batches=-1`, which checks every batch before its kernels"
+
+
+class CrashExplainer(StepFollower):
+    """Keeps what the first steps showed, for the crash that may come."""
+
+    def __init__(self, reporter: Reporter, adapter: Adapter) -> None:
+        self._reporter, self._adapter = reporter, adapter
+        self._first_steps: dict[StepKey, FirstStep] = {}
+        self._loaders = LoaderWatch()
+        self._asserts: LateAsserts | None = None
+        self._explained: BaseException | None = None
+
+    def begin(self, info: StepInfo) -> None:
+        """The model is known, and no batch has been loaded."""
+        self._loaders.start()
+        if info.device is not None and info.device.type != "cpu":
+            self.keep_host_batches()
+
+    def keep_host_batches(self) -> None:
+        self._asserts = self._asserts or LateAsserts(self._reporter, self._loaders)
+        self._asserts.batches.start()
+
+    def batches_in_hand(self) -> list[tuple[Any, int]]:
+        """Each loader that is in the middle of a pass, with the number of its latest batch. The newest comes first."""
+        passes = reversed(list(self._loaders.latest.items()))
+        return [(loader, number) for loader, latest in passes if (number := latest.latest_served) is not None]
+
+    def close(self) -> None:
+        """The run is over."""
+        self._loaders.stop()
+        self._explained = None
+        if self._asserts:
+            self._asserts.batches.stop()
+
+    def step_opened(self, step: Step) -> None:
+        step.history = self._history(step.info)
+        step.history.first_node = graph_internals.nodes_made()
+
+    def step_ended(self, step: Step, error: BaseException | None) -> None:
+        key = step.info.stage, step.info.dataloader
+        if error is None and key not in self._first_steps:
+            first = self._first_steps[key] = FirstStep(step)
+            if step.info.stage and _is_on_an_accelerator(step):
+                self.keep_host_batches()  # a plain loop shows its device only now
+            if self._asserts:
+                self._asserts.learn(step, first)
+        elif error is not None and not failures.passes_untouched(error):
+            self._explained = error
+        step.history = History()  # it leads to the batch
+
+    def explain(self, error: BaseException, info: StepInfo) -> None:
+        """The error keeps its type, and gains each finding as a note."""
+        is_told = any(isinstance(cause, SanityError) or cause is self._explained for cause in _causes(error))
+        if is_told or _has_a_finding(error) or failures.is_no_mistake(error) or error.__traceback__ is None:
+            return
+        self._explained, findings = error, []
+        try:
+            with torch_internals.OffTheRecord():
+                refusal = self._refusal(error, info)
+                findings = [] if refusal else self._findings(error, info)
+        except Exception as bug:
+            refusal = []
+            if not failures.is_device_error(bug):  # the device has died since, and the error at hand came first
+                self._reporter.contain("the explanation of the crash", bug)
+        finally:
+            for first in self._first_steps.values():
+                first.record.release_tensors()
+        if raised := self._reporter.publish(refusal, info):
+            raise raised from error
+        for finding in findings:
+            error.add_note(str(replace(finding, rank=self._reporter.report.rank)))
+        self._reporter.crashed(error, findings, replace(info, stage=None, batch_index=None))
+
+    def _refusal(self, error: BaseException, info: StepInfo) -> list[Finding]:
+        """Arrays that the framework cannot even batch are a fault of the first step."""
+        if self._first_steps or info.data[0] is None or info.stage == "predict":
+            return []
+        checks = registry.checks_for(When.REFUSED, None, self._reporter.settings.ignore)
+        return [
+            found.finding
+            for found in self._reporter.run_checks(checks, (self._step(info), failures.failed_call(error)))
+        ]
+
+    def _findings(self, error: BaseException, info: StepInfo) -> list[Finding]:
+        if failures.is_device_error(error):
+            return self._explain_assert(error, info) if mentions(error, "assert", "out of bounds") else []
+        if (batch := failed_load.batch_number(error)) is not None:
+            info = replace(info, batch=None, batch_index=batch)
+        findings = late_steps.explain(self._step(info), self._first_step(info), error, self._reporter)
+        return [_at(finding, info) for finding in findings]
+
+    def _explain_assert(self, error: BaseException, info: StepInfo) -> list[Finding]:
+        foretold = [finding for finding in self._reporter.report.findings if finding.severity == "error"]
+        if foretold or self._asserts is None:  # under `fail_on="never"` the run has gone on to its assert
+            return foretold[-1:]
+
+        def step_for(key: StepKey) -> Step:
+            return self._step(replace(info, stage=key[0], dataloader=key[1], batch=None))
+
+        step = step_for((info.stage, info.dataloader))
+        surfaced = f"the assert came to light {_moment(info) or 'later'}; the device was not read"
+        findings = self._asserts.findings(info, step_for, is_enforced=True)
+        if not findings and asserting.fed_by_the_model(step.record):
+            findings = self._asserts.findings(info, step_for, is_enforced=False)
+        if not findings:
+            call = Call(Op(failures.DEVICE, "a kernel"), (), {}, Site(), error=error)
+            checks = registry.checks_for(When.ASSERTED, call.name, step.settings.ignore)
+            findings = [_at(found.finding, info) for found in self._reporter.run_checks(checks, (step, call))]
+        if not findings:
+            error.add_note(_nothing_to_go_on(step, info))
+        return [replace(finding, notes=(*finding.notes, surfaced)) for finding in findings]
+
+    def _first_step(self, info: StepInfo) -> FirstStep | None:
+        """That of the same loader, or else of training, or else any."""
+        first_steps = self._first_steps
+        return (
+            first_steps.get((info.stage, info.dataloader))
+            or first_steps.get(("train", 0))
+            or next(iter(first_steps.values()), None)
+        )
+
+    def _step(self, info: StepInfo) -> Step:
+        reporter, first = self._reporter, self._first_step(info)
+        record = first.record if first else StepRecord(Observer(Names(info.roots), reporter.contain))
+        has_trained = ("train", 0) in self._first_steps
+        return Step(
+            reporter.settings, self._adapter, info, record, reporter.skip, None, has_trained, self._history(info)
+        )
+
+    def _history(self, info: StepInfo) -> History:
+        first = self._first_step(info)
+        known = History(served=partial(self._served, info))
+        if first:
+            known.first_batch, known.nodes_of_first_step = first.batch, first.nodes
+            known.is_still_first_step = first.is_about(info)
+            known.is_of_this_loader = (info.stage, info.dataloader) in self._first_steps
+        return known
+
+    def _served(self, info: StepInfo) -> Served | None:
+        """None unless exactly one loader of the stage has lately drawn a batch of that number and size."""
+        if info.batch_index is None or info.batch is None:
+            return None
+        sizes = {size for layout in layouts_of(info.batch).values() for size in layout.shape[:2]}
+        of_stage = [known.loader for known in self._adapter.all_loaders() if known.stage == info.stage]
+        datasets = {id(getattr(loader, "dataset", None)) for loader in of_stage}
+        found = []
+        for loader, latest in self._loaders.latest.items():
+            drawn = latest.rows(info.batch_index)
+            if drawn and len(drawn) in sizes and (not of_stage or id(loader.dataset) in datasets):
+                found.append(Served(drawn, loader, latest.ends_with(info.batch_index)))
+        if not self._loaders.latest:  # the run was not watched before its crash
+            for loader in of_stage:
+                drawn = rows_in_order(loader, info.batch_index)
+                if drawn and len(drawn) in sizes:
+                    found.append(Served(drawn, loader, len(loader) == info.batch_index + 1))
+        exact = [served for served in found if any(served.loader is loader for loader in of_stage)]
+        return (exact or found)[0] if len(exact or found) == 1 else None
+
+
+def _is_on_an_accelerator(step: Step) -> bool:
+    places = () if step.rehearsal else (weight.place for weight in step.origins.parameters)
+    return any(place is not None and place.type != "cpu" for place in places)
+
+
+def _has_a_finding(error: BaseException) -> bool:
+    """An audit further in has explained it."""
+    return any(str(note).startswith("error[") for note in getattr(error, "__notes__", ()))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
+
+
+def _at(finding: Finding, info: StepInfo) -> Finding:
+    return replace(finding, stage=info.stage, dataloader=info.dataloader, batch=info.batch_index, epoch=info.epoch)
+
+
+def _moment(info: StepInfo) -> str:
+    if info.batch_index is None:
+        return "" if info.epoch is None else f"outside the steps of epoch {info.epoch}"
+    return f"in {info.stage or ''} batch {info.batch_index}".replace("  ", " ")
+
+
+def _nothing_to_go_on(step: Step, info: StepInfo) -> str:
+    lines = [
+        f"sanity_callbacks: the assert came to light {_moment(info) or 'here'}, and may stem from the batch before"
+    ]
+    if suspects := asserting.unchecked_calls(step.record):
+        lines.append(f"  calls that could have asserted: {'; '.join(map(step.made_by, suspects[:4]))}")
+    lines.append(f"  to name it, {_RERUN}")
+    return "\n".join(map(render.printable, lines))

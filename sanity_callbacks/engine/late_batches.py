@@ -1,0 +1,56 @@
+"""Tests a later batch against the contract of the first step, and says where in the dataset a bad value lies."""
+
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sanity_callbacks.checking import registry
+from sanity_callbacks.checking.registry import When
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.engine.first_steps import Term
+from sanity_callbacks.engine.reporter import Reporter
+from sanity_callbacks.facts.contract import Breach, Need
+from sanity_callbacks.observe.containers import Path
+from sanity_callbacks.report import Finding
+
+_ABOUT_SIZES = (Need.LENGTH, Need.ROWS)
+
+
+def offenders(term: Term, tensor: Any) -> list[float]:
+    if not isinstance(tensor, Tensor) or not find_spec("numpy"):
+        return []
+    from sanity_callbacks.engine.breaches import offenders_in  # it needs NumPy
+
+    return offenders_in(term.requirement, term.route, tensor.detach().cpu())
+
+
+def bad_positions(term: Term, tensor: Tensor) -> list[int]:
+    """Along the first dimension."""
+    if term.requirement.need in _ABOUT_SIZES or not tensor.ndim:
+        return []
+    return [at for at, row in enumerate(tensor.detach().cpu().split(1)) if offenders(term, row)]
+
+
+def breaches(terms: list[Term], tensors: Mapping[Path, Any], subject: str) -> Iterator[tuple[Breach, list[int]]]:
+    """Each with the positions in the batch that break it."""
+    for term in terms:
+        field = term.route.field
+        tensor: Any = tensors.get(field.path)
+        if not (found := offenders(term, tensor)):
+            continue
+        breach, positions = Breach(term.requirement, subject, found), bad_positions(term, tensor)
+        if positions:
+            count = f"{len(positions)} of its {len(tensor)} rows {'is' if len(positions) == 1 else 'are'} affected"
+            breach.evidence.append(f"in `{field.name}`, {count}, first at position {positions[0]}")
+        if term.requirement.need is Need.CLASSES:
+            labels = torch.atleast_1d(tensor.detach().cpu()).double()
+            breach.least, breach.total = float(labels.clamp(min=0).min()), labels.numel()
+        yield breach, positions
+
+
+def findings_of(step: Step, breach: Breach, reporter: Reporter) -> list[Finding]:
+    checks = registry.checks_for(When.BREACH, breach.requirement.need, step.settings.ignore)
+    return [found.finding for found in reporter.run_checks(checks, (step, breach))]
