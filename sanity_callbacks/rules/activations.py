@@ -1,19 +1,20 @@
 """Logits, probabilities and log-probabilities, each where another is expected."""
 
+import math
 from collections.abc import Iterator
 
 from torch import Tensor
 
-from sanity_callbacks import values
+from sanity_callbacks.checking.registry import IfTrained, Rule, When, on_call, on_step, register
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.tracing import non_finite
+from sanity_callbacks.facts import values
+from sanity_callbacks.facts.heads import LOG_SOFTMAXES, SCORING_LAYERS, SIGMOIDS, SOFTMAXES
+from sanity_callbacks.facts.losses import BINARY_LOSSES
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES, SAME_VALUES, Origin, ancestry
 from sanity_callbacks.observe.sites import Site
 from sanity_callbacks.report import Finding, Severity
-from sanity_callbacks.rules.finite import non_finite
-from sanity_callbacks.rules.loss_arguments import is_swapped, swapped
-from sanity_callbacks.rules.losses import BINARY_LOSSES, LOG_SOFTMAXES, SCORING_LAYERS, SIGMOIDS, SOFTMAXES, loss_of
-from sanity_callbacks.rules.registry import IfTrained, Rule, When, on_call, on_step, register
-from sanity_callbacks.rules.step import Step
 
 WRONG_ACTIVATION = register(
     Rule(
@@ -21,7 +22,9 @@ WRONG_ACTIVATION = register(
         "The loss gets probabilities where it expects logits, or the reverse.",
         "Cross-entropy applies the softmax itself, so a second one flattens the gradients: a warning, since the run "
         "still learns something. skorch's default criterion takes the log of the module's output, so logits or "
-        "log-probabilities give NaN. The rule goes by which call made the tensor, or by values that break the loss.",
+        "log-probabilities give NaN. The code also covers a softmax over the rows of the batch (`dim=0`) or over a "
+        "single score, which always gives 1. The rule goes by which call made the tensor, or by values that break "
+        "the loss.",
         (
             "all elements of input should be between 0 and 1",
             "Assertion `input_val >= zero && input_val <= one` failed",
@@ -42,20 +45,35 @@ _TAKES_LOGITS = (
 )
 _WITH_LOGITS = "use `nn.BCEWithLogitsLoss` on the raw scores, with no sigmoid before it"
 _KEEPS_KIND = SAME_VALUES | {"getitem", "dropout", "interpolate", "clamp", "clip", "mean"}
-_ASKEW = "softmaxes that are not over the classes"
+_JOINS = ("cat", "stack")
+_KINDS = {
+    **dict.fromkeys(SOFTMAXES | SIGMOIDS, PROBABILITIES),
+    **dict.fromkeys(LOG_SOFTMAXES, LOG_PROBABILITIES),
+    **dict.fromkeys(SCORING_LAYERS, LOGITS),
+}
+
+
+class _AskewSoftmaxes(set[Origin]):
+    """Those that are not over the classes."""
 
 
 def _kind(origin: Origin) -> tuple[str | None, Origin]:
-    """What a tensor holds, going by the call that made it, and that call."""
-    maker = origin.maker(_KEEPS_KIND)
-    while maker.op.name == "add" and len(maker.parents) == 1:  # an epsilon
-        maker = maker.parents[0].maker(_KEEPS_KIND)
-    name = maker.op.name
-    if name in ("cat", "stack") and len({(found := _kind(part))[0] for part in maker.parents}) == 1:
-        return found
-    if name in SOFTMAXES | SIGMOIDS:
-        return PROBABILITIES, maker
-    return LOG_PROBABILITIES if name in LOG_SOFTMAXES else LOGITS if name in SCORING_LAYERS else None, maker
+    """What a tensor holds, going by the call that made it, and that call. Parts that were joined must agree."""
+    pending, seen = [origin], {origin}
+    makers: dict[str | None, Origin] = {}
+    while pending and len(makers) < 2:
+        part = pending.pop()
+        name = part.op.name
+        is_epsilon = name == "add" and len(part.parents) == 1
+        if part.parents and (name in _KEEPS_KIND or is_epsilon or name in _JOINS):
+            sources = [
+                parent for parent in (part.parents if name in _JOINS else part.parents[:1]) if parent not in seen
+            ]
+            seen.update(sources)
+            pending += sources
+        else:
+            makers.setdefault(_KINDS.get(name), part)
+    return next(iter(makers.items())) if len(makers) == 1 else (None, origin.maker(_KEEPS_KIND))
 
 
 def _finding(
@@ -70,17 +88,21 @@ def _finding(
         advice,
         [f"they come from {step.made_by(maker)}" if maker.parents else None, note],
         severity,
-        cause=id(layer) if type(layer).__module__.startswith("torch.") else str(maker.site),
+        cause=step.names.layer(layer) if step.names.holder(layer) and _is_torchs(layer) else str(maker.site),
     )
 
 
+def _is_torchs(layer: object) -> bool:
+    return type(layer).__module__.startswith("torch.")
+
+
 def _unless_only_logged(step: Step, finding: Finding) -> Finding | IfTrained:
-    return IfTrained(finding) if step.scene.stage == "train" else finding
+    return IfTrained(finding) if step.info.stage == "train" else finding
 
 
-@on_call(When.AFTER, (*_TAKES_LOGITS, "nll_loss", "binary_cross_entropy"))
+@on_call(When.AFTER, (*_TAKES_LOGITS, "nll_loss", "binary_cross_entropy"), codes=WRONG_ACTIVATION)
 def flag_second_squashing(step: Step, call: Call) -> Iterator[Finding | IfTrained]:
-    loss = loss_of(step, call)
+    loss = step.loss(call)
     if loss is None or not loss.predicted.from_model:
         return
     label, scores = loss.label, loss.predicted
@@ -98,8 +120,8 @@ def flag_second_squashing(step: Step, call: Call) -> Iterator[Finding | IfTraine
         yield _unless_only_logged(step, _finding(step, call.site, label, LOGITS, scores, advice, "warning"))
 
 
-@on_call(When.AFTER, SOFTMAXES | LOG_SOFTMAXES)
-def remember_askew_softmax(step: Step, call: Call) -> Iterator[Finding]:
+@on_call(When.AFTER, SOFTMAXES | LOG_SOFTMAXES, codes=WRONG_ACTIVATION)
+def remember_askew_softmax(step: Step, call: Call) -> None:
     given, dim = call.get("input"), call.get("dim", call.get("argument 2"))
     if (
         isinstance(given, Tensor)
@@ -109,16 +131,15 @@ def remember_askew_softmax(step: Step, call: Call) -> Iterator[Finding]:
     ):
         head = step.origins.of(given).maker(MOVES | CASTS | COPIES | {"dropout"})
         if head.op.name == "linear" and (dim % 2 == 0) != (given.shape[1] == 1):
-            step.memory.setdefault(_ASKEW, set()).add(step.origins.of(call.result))
-    yield from ()
+            step.state(_AskewSoftmaxes).add(step.origins.of(call.result))
 
 
-@on_call(When.AFTER, ("nll_loss", "binary_cross_entropy"))
+@on_call(When.AFTER, ("nll_loss", "binary_cross_entropy"), codes=WRONG_ACTIVATION)
 def flag_askew_softmax(step: Step, call: Call) -> Iterator[Finding | IfTrained]:
     """Over the rows of the batch, or over a single score, which always gives 1."""
-    loss = loss_of(step, call) if _ASKEW in step.memory else None
+    loss = step.loss(call) if step.state(_AskewSoftmaxes) else None
     softmax = loss and loss.predicted.maker(MOVES | CASTS | {"log", "add", "squeeze", "getitem"})
-    if loss and softmax and softmax in step.memory[_ASKEW] and step.origins.field_of(loss.wanted):
+    if loss and softmax and softmax in step.state(_AskewSoftmaxes) and step.origins.field_of(loss.wanted):
         is_lone = softmax.shape[1] == 1
         fault = "over 1 score, which always gives 1" if is_lone else "over the rows of the batch, not over the classes"
         advice = "use `sigmoid` for a single score" if is_lone else "pass `dim=1`"
@@ -128,10 +149,10 @@ def flag_askew_softmax(step: Step, call: Call) -> Iterator[Finding | IfTrained]:
         )
 
 
-@on_call(When.AFTER, ("nll_loss", "ctc_loss", "kl_div"))
+@on_call(When.AFTER, ("nll_loss", "ctc_loss", "kl_div"), codes=WRONG_ACTIVATION)
 def flag_missing_log(step: Step, call: Call) -> Iterator[Finding | IfTrained]:
-    loss = loss_of(step, call)
-    if loss is None or is_swapped(loss):
+    loss = step.loss(call)
+    if loss is None:
         return
     kind, maker = _kind(loss.predicted)
     # `nll_loss` also serves to pick one score from each row: under "none", or beside a `logsumexp`.
@@ -140,23 +161,27 @@ def flag_missing_log(step: Step, call: Call) -> Iterator[Finding | IfTrained]:
         yield _unless_only_logged(step, _missing_log(step, call.site, loss.label, loss.predicted))
     elif maker.op.name == "log":
         yield from _log_of_negatives(step, call, maker)
-    if loss.name == "kl_div":
-        given, _ = _kind(loss.wanted)
-        wanted = LOG_PROBABILITIES if call.get("log_target") else PROBABILITIES
-        if given not in (None, wanted):
-            advice = f"make the target with `{'log_softmax' if call.get('log_target') else 'softmax'}`"
-            yield _finding(step, call.site, f"the target of {loss.label}", wanted, loss.wanted, advice, "error")
 
 
-@on_step(When.LOSS)
+@on_call(When.AFTER, ("kl_div",), codes=WRONG_ACTIVATION, hides="target-range")
+def flag_divergence_target(step: Step, call: Call) -> Iterator[Finding]:
+    loss = step.loss(call)
+    wanted = LOG_PROBABILITIES if call.get("log_target") else PROBABILITIES
+    if loss and _kind(loss.wanted)[0] not in (None, wanted):
+        advice = f"make the target with `{'log_softmax' if call.get('log_target') else 'softmax'}`"
+        yield _finding(step, call.site, f"the target of {loss.label}", wanted, loss.wanted, advice, "error")
+
+
+@on_step(When.LOSS, codes=WRONG_ACTIVATION)
 def flag_logits_into_nll(step: Step) -> Iterator[Finding]:
-    for loss in step.losses:
-        if loss.name == "nll_loss" and loss.reduction != "none" and _kind(loss.prediction)[0] is LOGITS:
-            assert step.objective is not None
-            earlier = list(ancestry([step.objective.origin]))
-            if loss.result in earlier and not any(
-                origin.op.name in ("logsumexp", "exp", "softplus") for origin in earlier
-            ):
+    picks = [loss for loss in step.record.losses if loss.name == "nll_loss" and loss.reduction != "none"]
+    picks = [loss for loss in picks if _kind(loss.prediction)[0] is LOGITS]
+    if not picks or step.objective is None or not step.origins.is_complete:
+        return
+    earlier = set(ancestry([step.objective.origin]))
+    if not any(origin.op.name in ("logsumexp", "exp", "softplus") for origin in earlier):
+        for loss in picks:
+            if loss.result in earlier:
                 yield _missing_log(step, loss.site, "`F.nll_loss`", loss.prediction)
 
 
@@ -171,10 +196,10 @@ def _log_of_negatives(step: Step, call: Call, log: Origin) -> Iterator[Finding]:
     if logged.op.name == "add" and len(logged.parents) == 1:  # an epsilon
         logged = logged.parents[0]
     kind, maker = _kind(logged)
-    tensor = logged.tensor()
+    tensor, default = logged.tensor(), f"{step.adapter.name}'s default criterion"
     if log.site.by_framework and maker.op.name in (*SIGMOIDS, "relu"):  # every score can then rise without harm
         advice = f"end the module with `nn.Softmax(dim=-1)` in place of the `{maker.op.label}`"
-        message = "skorch's default criterion expects probabilities that sum to 1, but got independent scores"
+        message = f"{default} expects probabilities that sum to 1, but got independent scores"
         notes = [f"they come from {step.made_by(maker)}"]
         yield step.finding(WRONG_ACTIVATION, call.site, message, advice, notes, "warning")
         return
@@ -184,34 +209,35 @@ def _log_of_negatives(step: Step, call: Call, log: Origin) -> Iterator[Finding]:
     if span and not span.low < 0:
         return
     if log.site.by_framework:
-        label = "skorch's default criterion"
-        advice = "pass `criterion=nn.CrossEntropyLoss` to the net, or end the module with `nn.Softmax(dim=-1)`"
-        note = "`NeuralNetClassifier` takes the log of the module's output before `NLLLoss`, which gives NaN here"
+        label, advice = default, step.advice("give-probabilities", "end the module with `nn.Softmax(dim=-1)`")
+        note = step.advice("log-is-taken", "it takes the log of the module's output, which gives NaN here")
     else:
         label, advice = f"the `log` at {log.site}", "use `log_softmax` on the logits, in place of the `log`"
         note = "the log of a negative number is NaN"
     yield _finding(step, call.site, label, PROBABILITIES, logged, advice, "error", note)
 
 
-@on_call(When.GUARD, ("binary_cross_entropy", "bernoulli", "multinomial"))
+@on_call(When.GUARD, ("binary_cross_entropy", "bernoulli", "multinomial"), codes=(WRONG_ACTIVATION, "non-finite"))
 def check_probabilities(step: Step, call: Call) -> Iterator[Finding]:
-    given, loss = call.get("input"), loss_of(step, call)
-    if not isinstance(given, Tensor) or not given.is_floating_point() or call.op.in_place:
-        return
-    if call.name == "bernoulli" and (len(call.args) > 1 or "p" in call.kwargs):  # the tensor lends only its shape
-        return
-    if loss and is_swapped(loss):
-        yield from [swapped(step, loss)] if not call.error else []
+    given, loss = call.get("input"), step.loss(call)
+    if call.name == "bernoulli" and (call.op.in_place or "p" in call.arguments):  # the input lends only its shape
+        given = call.get("p")
+    if not isinstance(given, Tensor) or not given.is_floating_point() or not given.numel():
         return
     span, origin, label = values.span(given), step.origins.of(given), f"`{call.op.label}`"
-    if span.has_nan:
-        yield non_finite(step, origin, call.site, f"the input of {label} holds NaN", "error")
+    if span.has_nan or (call.name == "multinomial" and span.high == math.inf):
+        fact = f"the input of {label} holds {'NaN' if span.has_nan else 'inf'}"
+        yield non_finite(step, origin, call.site, fact, "error")
+    elif call.name == "multinomial" and span.low == 0 and values.span(given.amax(-1)).low == 0:
+        advice = "leave each row a weight above 0: check the mask or the threshold before it"
+        message = f"{label} got a row of weights that are all 0, and so has nothing to draw"
+        yield step.finding(WRONG_ACTIVATION, call.site, message, advice)
     elif span.low < 0 or (span.high > 1 and call.name != "multinomial"):
         advice = _WITH_LOGITS if loss else "turn the scores into probabilities with `sigmoid` or `softmax` first"
         yield _finding(step, call.site, label, PROBABILITIES, origin, advice, "error", f"they span {span}")
 
 
-@on_call(When.FAILED, ("binary_cross_entropy",))
+@on_call(When.FAILED, ("binary_cross_entropy",), codes=WRONG_ACTIVATION)
 def explain_autocast_refusal(step: Step, call: Call) -> Iterator[Finding]:
     if call.error_mentions("unsafe to autocast"):
         message = "`F.binary_cross_entropy` cannot run under autocast, which needs the logits"

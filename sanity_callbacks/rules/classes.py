@@ -4,25 +4,15 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from sanity_callbacks import values
-from sanity_callbacks.observe.calls import CONVOLUTIONS, Call
-from sanity_callbacks.observe.origins import SAME_VALUES, Origin, ancestry
-from sanity_callbacks.observe.sites import Site
+from sanity_callbacks.checking.registry import Rule, When, on_call, on_step, register
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import disagreement, head_name, target_name
+from sanity_callbacks.facts import values
+from sanity_callbacks.facts.heads import SCORING_LAYERS, head_of, head_width
+from sanity_callbacks.facts.losses import BINARY_LOSSES, CLASS_LOSSES, CROSS_ENTROPIES, Loss
+from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.origins import ancestry
 from sanity_callbacks.report import Finding
-from sanity_callbacks.rules.losses import (
-    BINARY_LOSSES,
-    CLASS_LOSSES,
-    CROSS_ENTROPIES,
-    LOG_SOFTMAXES,
-    SCORING_LAYERS,
-    SIGMOIDS,
-    SOFTMAXES,
-    Loss,
-    loss_of,
-    target_name,
-)
-from sanity_callbacks.rules.registry import Rule, When, on_call, on_step, register
-from sanity_callbacks.rules.step import Step
 
 NUM_CLASSES = register(
     Rule(
@@ -40,40 +30,10 @@ NUM_CLASSES = register(
     )
 )
 
-_TO_HEAD = (
-    SAME_VALUES | SOFTMAXES | LOG_SOFTMAXES | SIGMOIDS | {"getitem", "log", "add", "mul", "div", "mean", "dropout"}
-)
 
-
-def head_of(prediction: Origin) -> Origin | None:
-    maker = prediction.maker(_TO_HEAD)
-    return maker if maker.op.name in SCORING_LAYERS else None
-
-
-def head_width(head: Origin) -> int:
-    return head.shape[1 if head.op.name in CONVOLUTIONS and len(head.shape) > 1 else -1]
-
-
-def head_name(step: Step, prediction: Origin | None) -> str:
-    head = head_of(prediction) if prediction else None
-    name = step.names.layer(head.site.layer) if head else None
-    return f"the head `{name}`" if name else "the head"
-
-
-def disagreement(step: Step, site: Site, prediction: Origin | None, width: int, other: str, count: int) -> Finding:
-    head = head_name(step, prediction)
-    return step.finding(
-        NUM_CLASSES,
-        site,
-        f"the model scores {width} classes, but {other} {count}",
-        f"if there are {count} classes, give {head} {count} outputs; if there are {width}, correct the other count",
-        cause=(width, count),
-    )
-
-
-def has_one_logit(loss: Loss) -> bool:
-    head = head_of(loss.scores) if loss.scores else None
-    if loss.name not in CLASS_LOSSES or head is None:
+def _has_one_logit(loss: Loss) -> bool:
+    head = head_of(loss.scores)
+    if head is None:
         return False
     if len(loss.shape) > 1:
         return loss.classes == 1 and head_width(head) == 1
@@ -83,61 +43,79 @@ def has_one_logit(loss: Loss) -> bool:
     return not loss.takes_probabilities or abs(values.span(loss.target.sum()).low - 1) > 0.02
 
 
-def has_other_width(loss: Loss) -> bool:
+def _has_other_width(loss: Loss) -> bool:
     """Rows of class probabilities, as many as there are rows of scores, but of another width."""
     shape = loss.target.shape
     is_table = loss.name in CROSS_ENTROPIES and loss.target.is_floating_point() and len(shape) == len(loss.shape) == 2
     return is_table and shape[0] == loss.shape[0] and shape[1] not in (1, loss.classes)
 
 
-def one_logit(step: Step, loss: Loss) -> Finding:
+def _one_logit(step: Step, loss: Loss) -> Finding:
+    advice = "give the head one output for each class, 2 for a binary task; or keep 1 and use `nn.BCEWithLogitsLoss`"
     return step.finding(
         NUM_CLASSES,
         loss.call.site,
         f"{head_name(step, loss.predicted)} gives 1 score for each row, but {loss.label} needs one for each class",
-        "give the head one output for each class, 2 for a binary task; or keep 1 and use `nn.BCEWithLogitsLoss`",
+        step.advice("two-outputs", advice, loss.call.site),
     )
 
 
-@on_call(When.FAILED, CLASS_LOSSES)
-@on_call(When.AFTER, CLASS_LOSSES)
-def check_class_count(step: Step, call: Call) -> Iterator[Finding]:
-    loss = loss_of(step, call)
-    if loss is None or loss.classes is None or loss.is_reversed or not loss.prediction.is_floating_point():
-        return
-    weight = call.get("weight")
-    if has_one_logit(loss):
-        yield one_logit(step, loss)
-    elif call.error and has_other_width(loss):
+def _class_loss(step: Step, call: Call) -> Loss | None:
+    loss = step.loss(call)
+    is_usable = loss and loss.classes is not None and not loss.is_reversed and loss.prediction.is_floating_point()
+    return loss if is_usable else None
+
+
+@on_call(When.FAILED, CLASS_LOSSES, codes=NUM_CLASSES, hides=("label-range", "target-shape"))
+@on_call(When.AFTER, CLASS_LOSSES, codes=NUM_CLASSES, hides="target-range")
+def check_one_logit(step: Step, call: Call) -> Iterator[Finding]:
+    if (loss := _class_loss(step, call)) and _has_one_logit(loss):
+        yield _one_logit(step, loss)
+
+
+@on_call(When.GUARD, CLASS_LOSSES, codes=NUM_CLASSES, hides="label-range")
+def guard_one_logit(step: Step, call: Call) -> Iterator[Finding]:
+    loss = _class_loss(step, call)
+    if loss and loss.has_index_shape and _has_one_logit(loss) and values.outliers(loss.target, 0, 1, loss.ignore_index):
+        yield _one_logit(step, loss)
+
+
+@on_call(When.FAILED, CLASS_LOSSES, codes=NUM_CLASSES, hides="target-shape")
+def explain_rows_of_another_width(step: Step, call: Call) -> Iterator[Finding]:
+    if (loss := _class_loss(step, call)) and loss.classes and _has_other_width(loss) and not _has_one_logit(loss):
         other = f"the rows of {target_name(step, loss)} have"
         yield disagreement(step, call.site, loss.scores, loss.classes, other, loss.target.shape[1])
-    elif (
-        isinstance(weight, Tensor)
-        and weight.numel() != loss.classes
-        and (loss.has_index_shape or loss.has_scores_shape)
-    ):
+
+
+@on_call(When.FAILED, CLASS_LOSSES, codes=NUM_CLASSES)
+def explain_class_weights(step: Step, call: Call) -> Iterator[Finding]:
+    loss, weight = _class_loss(step, call), call.get("weight")
+    if loss is None or not loss.classes or not isinstance(weight, Tensor) or _has_one_logit(loss):
+        return
+    if weight.numel() != loss.classes and (loss.has_index_shape or loss.has_scores_shape):
         yield disagreement(step, call.site, loss.scores, loss.classes, "the class weights are for", weight.numel())
 
 
-@on_call(When.FAILED, ("binary_cross_entropy_with_logits",))
+@on_call(When.FAILED, ("binary_cross_entropy_with_logits",), codes=NUM_CLASSES)
 def explain_positive_weights(step: Step, call: Call) -> Iterator[Finding]:
-    loss, weight = loss_of(step, call), call.get("pos_weight")
+    loss, weight = step.loss(call), call.get("pos_weight")
     if loss and loss.has_scores_shape and isinstance(weight, Tensor) and weight.ndim == 1 and loss.shape:
         width = loss.shape[-1] if len(loss.shape) > 1 else 1
         if len(weight) not in (1, width) and call.error_mentions("size", "shape"):
             yield disagreement(step, call.site, loss.predicted, width, "`pos_weight` is for", len(weight))
 
 
-@on_step(When.END)
+@on_step(When.END, codes=NUM_CLASSES)
 def check_declared_count(step: Step) -> Iterator[Finding]:
     declared = step.settings.num_classes
     # A fit is judged by its training step: validation may use only some of the heads.
     if declared is None or step.is_validation_of_a_fit:
         return
-    heads = [loss for loss in step.losses if loss.classes is not None]
-    widths = {loss.classes for loss in heads} | {use.classes for use in step.label_uses}
+    required = step.record.class_requirements
+    heads = [loss for loss in step.record.losses if loss.classes is not None]
+    widths = {loss.classes for loss in heads} | {labels.size for labels in required}
     widths |= {loss.classes - 1 for loss in heads if loss.name == "ctc_loss" and loss.classes}
-    for loss in step.losses:
+    for loss in step.record.losses:
         if loss.name in BINARY_LOSSES:
             outputs = set(loss.prediction.shape[1:] or (1,))
             widths |= outputs | ({2} if 1 in outputs else set())
@@ -145,8 +123,8 @@ def check_declared_count(step: Step) -> Iterator[Finding]:
         return
     if heads:
         site, prediction, width = heads[0].site, heads[0].prediction, heads[0].classes
-    elif step.label_uses:
-        site, prediction, width = step.label_uses[0].site, None, step.label_uses[0].classes
+    elif required:
+        site, prediction, width = required[0].site, None, required[0].size
     else:
         return
     yield disagreement(step, site, prediction, width or 0, "`num_classes` is", declared)
@@ -154,6 +132,5 @@ def check_declared_count(step: Step) -> Iterator[Finding]:
 
 def _head_widths(step: Step) -> set[int]:
     """Of the scoring layers that feed no other. A loss that is written by hand shows no width of its own."""
-    last = [*step.trained_losses, *(loss.result for loss in step.losses)]
-    later = list(ancestry(last, lambda origin: origin.op.name not in SCORING_LAYERS))
+    later = list(ancestry(step.record.results, lambda origin: origin.op.name not in SCORING_LAYERS))
     return {head_width(parent) for origin in later for parent in origin.parents if parent.op.name in SCORING_LAYERS}

@@ -1,35 +1,30 @@
 """A loss gets its arguments in the wrong order, dtype or encoding."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from sanity_callbacks import values
-from sanity_callbacks.observe.calls import Call
-from sanity_callbacks.observe.origins import BATCH, SAME_VALUES, Origin
-from sanity_callbacks.observe.sites import Site
-from sanity_callbacks.report import Finding
-from sanity_callbacks.rules.losses import (
+from sanity_callbacks.checking.registry import IfTrained, Rule, When, on_call, register
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import ENCODE_NAMES, not_a_tensor, not_floating, target_name
+from sanity_callbacks.facts import values
+from sanity_callbacks.facts.heads import LOG_SOFTMAXES, SCORING_LAYERS, SOFTMAXES
+from sanity_callbacks.facts.losses import (
     BINARY_LOSSES,
     CLASS_LOSSES,
     CROSS_ENTROPIES,
     INDEX_LIST_LOSSES,
-    LOG_SOFTMAXES,
     LOSSES,
-    SCORING_LAYERS,
-    SOFTMAXES,
     SYMMETRIC_LOSSES,
     Loss,
     loss_arguments,
-    loss_of,
-    target_name,
 )
-from sanity_callbacks.rules.probes import fails_in_backward
-from sanity_callbacks.rules.registry import IfTrained, Rule, When, on_call, register
-from sanity_callbacks.rules.step import Step
-from sanity_callbacks.values import dtype_name
+from sanity_callbacks.facts.probes import fails_in_backward
+from sanity_callbacks.facts.values import dtype_name
+from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.origins import BATCH, SAME_VALUES
+from sanity_callbacks.report import Finding
 
 TARGET_DTYPE = register(
     Rule(
@@ -93,41 +88,14 @@ ONE_HOT_TARGET = register(
     )
 )
 
-ENCODE_NAMES = "encode the class names as integers first: `y = LabelEncoder().fit_transform(y)`"
+_FOLLOW_FROM_A_SWAP = (
+    *(TARGET_DTYPE, PREDICTION_DTYPE, ONE_HOT_TARGET),
+    *("target-shape", "target-range", "wrong-activation", "non-finite"),
+)
 _TYPE_WORDS = ("type", "not implemented for", "bool", "floating")
 
 
-def not_a_tensor(step: Step, site: Site, label: str, prediction: Any) -> Finding:
-    kind = type(prediction).__name__
-    part = (
-        "output.logits"
-        if hasattr(prediction, "logits")
-        else "output[key]"
-        if hasattr(prediction, "keys")
-        else "output[0]"
-    )
-    advice = step.advice(
-        f"pass the loss the scores alone, such as `{part}`",
-        skorch="return the scores alone from `forward`, or pick them out in `get_loss`",
-    )
-    advice = "return the scores from `forward`" if prediction is None else advice
-    return step.finding(PREDICTION_DTYPE, site, f"the prediction given to {label} is a {kind}, not a tensor", advice)
-
-
-def not_floating(step: Step, site: Site, label: str, prediction: Origin) -> Finding:
-    cut = prediction
-    while cut.parents and not cut.parents[0].dtype.is_floating_point:
-        cut = cut.parents[0]
-    return step.finding(
-        PREDICTION_DTYPE,
-        site,
-        f"the prediction given to {label} is {dtype_name(prediction.dtype)}, but it needs floating-point scores",
-        f"pass the model's output as it is, without the `{cut.op.label}`" if cut.parents else "pass the model's output",
-        [f"it stopped being a float in {step.made_by(cut)}" if cut.parents else None],
-    )
-
-
-@on_call(When.FAILED, LOSSES)
+@on_call(When.FAILED, LOSSES, codes=(PREDICTION_DTYPE, TARGET_DTYPE))
 def explain_loss_arguments(step: Step, call: Call) -> Iterator[Finding]:
     if not call.op.functional:
         return
@@ -140,54 +108,69 @@ def explain_loss_arguments(step: Step, call: Call) -> Iterator[Finding]:
         kind = type(target).__name__ + (" of strings" if is_text else "")
         advice = ENCODE_NAMES if is_text else "make it a tensor: `torch.as_tensor(y, device=prediction.device)`"
         yield step.finding(TARGET_DTYPE, call.site, f"the target given to {label} is a {kind}, not a tensor", advice)
-    if not (loss := loss_of(step, call)):
-        return
-    if is_swapped(loss):
-        yield swapped(step, loss)
-        return
-    if is_stand_in(step, loss):
-        message = f"no `y` was given, so {label} got skorch's stand-in, a column of float32 zeros"
-        yield step.finding(TARGET_DTYPE, call.site, message, "pass the labels: `net.fit(X, y)`")
+    if not (loss := step.loss(call)):
         return
     always_needs_floats = loss.name in CLASS_LOSSES | BINARY_LOSSES | INDEX_LIST_LOSSES
     if not prediction.is_floating_point() and (always_needs_floats or call.error_mentions(*_TYPE_WORDS)):
         yield not_floating(step, call.site, label, loss.predicted)
-    yield from _target_faults(step, loss)
 
 
-@on_call(When.FAILED, SOFTMAXES | LOG_SOFTMAXES)
+@on_call(When.FAILED, CLASS_LOSSES, codes=(ONE_HOT_TARGET, TARGET_DTYPE), hides="target-shape")
+def explain_hot_rows(step: Step, call: Call) -> Iterator[Finding]:
+    loss = step.loss(call)
+    if loss and _one_hot_dim(loss) is not None:
+        yield _one_hot(step, loss)
+    elif loss and _is_multi_hot(loss):
+        edit = step.advice("use-multi-label-loss", "use `nn.BCEWithLogitsLoss` with float targets", call.site)
+        held = f"{target_name(step, loss)} holds {dtype_name(loss.target.dtype)} multi-hot rows"
+        message = f"{held}, but {loss.label} needs int64 indices"
+        yield step.finding(TARGET_DTYPE, call.site, message, f"if a row can have several classes, {edit}")
+
+
+def _is_multi_hot(loss: Loss) -> bool:
+    is_table = loss.has_scores_shape and len(loss.shape) > 1 and loss.classes != 1
+    return is_table and not loss.target.is_floating_point() and values.is_binary(loss.target)
+
+
+@on_call(When.FAILED, SOFTMAXES | LOG_SOFTMAXES, codes=PREDICTION_DTYPE)
 def explain_integer_scores(step: Step, call: Call) -> Iterator[Finding]:
     scores = call.get("input")
     if isinstance(scores, Tensor) and not scores.is_floating_point() and step.origins.of(scores).from_model:
         yield not_floating(step, call.site, f"`{call.op.label}`", step.origins.of(scores))
 
 
-def _target_faults(step: Step, loss: Loss) -> Iterator[Finding]:
-    target, call = loss.target, loss.call
+@on_call(When.FAILED, LOSSES, codes=TARGET_DTYPE, hides="target-shape")
+def explain_missing_target(step: Step, call: Call) -> Iterator[Finding]:
+    if (loss := step.loss(call)) and _is_stand_in(step, loss):
+        stand_in = f"{step.adapter.name}'s stand-in, a column of float32 zeros"
+        message = f"no `y` was given, so {loss.label} got {stand_in}"
+        yield step.finding(TARGET_DTYPE, call.site, message, step.advice("pass-labels", "pass the labels"))
+
+
+@on_call(When.FAILED, LOSSES, codes=TARGET_DTYPE)
+def explain_target_dtype(step: Step, call: Call) -> Iterator[Finding]:
+    loss = step.loss(call)
+    if loss is None or _is_stand_in(step, loss):
+        return
+    target = loss.target
     if loss.name in CLASS_LOSSES:
-        if one_hot_dim(loss) is not None:
-            yield _one_hot(step, loss)
-        elif loss.has_scores_shape and len(loss.shape) > 1:
-            if not target.is_floating_point() and loss.classes != 1 and values.is_binary(target):
-                advice = "if a row can have several classes, use `nn.BCEWithLogitsLoss` with float targets"
-                message = f"{target_name(step, loss)} holds {dtype_name(target.dtype)} multi-hot rows"
-                yield step.finding(TARGET_DTYPE, call.site, f"{message}, but {loss.label} needs int64 indices", advice)
-        elif target.dtype not in loss.index_dtypes and not loss.takes_probabilities:
+        holds_rows = (loss.has_scores_shape and len(loss.shape) > 1) or _one_hot_dim(loss) is not None
+        if target.dtype not in loss.index_dtypes and not loss.takes_probabilities and not holds_rows:
             has_one_per_row = target.numel() == torch.Size(loss.index_shape).numel()
             if has_one_per_row or target.shape == loss.shape[:-1] or not target.is_floating_point():
-                yield wrong_dtype(step, loss, torch.int64)
+                yield _wrong_dtype(step, loss, torch.int64)
     elif loss.name in INDEX_LIST_LOSSES:
         if target.dtype not in loss.index_dtypes and call.error_mentions(*_TYPE_WORDS):
-            yield wrong_dtype(step, loss, torch.int64)
+            yield _wrong_dtype(step, loss, torch.int64)
     elif target.dtype != loss.prediction.dtype:
         needed = loss.prediction.dtype if loss.prediction.is_floating_point() and not call.autocast else torch.float32
         never_integers = loss.name.startswith("binary_cross_entropy") and not target.is_floating_point()
         if target.dtype != needed and (never_integers or call.error_mentions(*_TYPE_WORDS)):
-            yield wrong_dtype(step, loss, needed)
+            yield _wrong_dtype(step, loss, needed)
 
 
-def is_stand_in(step: Step, loss: Loss) -> bool:
-    features, labels = step.scene.data
+def _is_stand_in(step: Step, loss: Loss) -> bool:
+    features, labels = step.info.data
     return (
         labels is None
         and hasattr(features, "shape")
@@ -196,7 +179,7 @@ def is_stand_in(step: Step, loss: Loss) -> bool:
     )
 
 
-def one_hot_dim(loss: Loss) -> int | None:
+def _one_hot_dim(loss: Loss) -> int | None:
     """The dimension along which the target is one-hot, where the loss cannot take that."""
     target = loss.target
     if loss.name not in CLASS_LOSSES or loss.takes_probabilities or loss.has_index_shape or target.ndim < 2:
@@ -209,27 +192,28 @@ def one_hot_dim(loss: Loss) -> int | None:
 
 
 def _one_hot(step: Step, loss: Loss) -> Finding:
-    dim, target, name = one_hot_dim(loss), loss.target, target_name(step, loss)
+    dim, target, name = _one_hot_dim(loss), loss.target, target_name(step, loss)
     return step.finding(
         ONE_HOT_TARGET,
         loss.call.site,
         f"{name} holds {dtype_name(target.dtype)} one-hot rows, but {loss.label} needs class indices",
-        step.advice(f"pass the indices: `y.argmax({dim})`", skorch=f"fit on the indices: `y.argmax({dim})`"),
+        step.advice("target-indices", f"pass the indices: `y.argmax({dim})`", dim=dim),
         [f"it has shape {tuple(target.shape)}; indices would have {loss.index_shape}"],
     )
 
 
-def wrong_dtype(step: Step, loss: Loss, needed: torch.dtype, note: str | None = None) -> Finding:
+def _wrong_dtype(step: Step, loss: Loss, needed: torch.dtype, note: str | None = None) -> Finding:
     given, wanted = dtype_name(loss.target.dtype), dtype_name(needed)
     *steps, _ = loss.wanted.lineage(SAME_VALUES)
     cast = next((origin for origin in steps if origin.parents[0].dtype != origin.dtype), None)
     method = ".long()" if needed is torch.int64 else ".float()" if needed is torch.float32 else f".to(torch.{wanted})"
     if needed is torch.int64 and not values.is_whole(loss.target):
-        advice = "if these are measurements and not classes, use a regression loss such as `nn.MSELoss`"
-    elif cast:
+        edit = step.advice("use-regression-loss", "use a regression loss such as `nn.MSELoss`", loss.call.site)
+        advice = f"if these are measurements and not classes, {edit}"
+    elif cast and cast.site.issuer is None:
         advice = f"replace that cast with `{method}`"
     else:
-        advice = step.advice(f"cast the target: `y{method}`", skorch=f"fit on `y.astype(np.{wanted})`")
+        advice = step.advice("cast-target", f"cast the target: `y{method}`", dtype=wanted)
     kind = "class indices" if needed is torch.int64 else "targets"
     name = "the target" if cast else target_name(step, loss)
     return step.finding(
@@ -241,7 +225,7 @@ def wrong_dtype(step: Step, loss: Loss, needed: torch.dtype, note: str | None = 
     )
 
 
-def is_swapped(loss: Loss) -> bool:
+def _is_swapped(loss: Loss) -> bool:
     """A reversed call is a mistake only if the first argument looks like labels, or the second like scores."""
     if not loss.is_reversed or loss.name in ("margin_ranking_loss", "cosine_embedding_loss", "gaussian_nll_loss"):
         return False
@@ -251,7 +235,7 @@ def is_swapped(loss: Loss) -> bool:
     return not loss.prediction.is_floating_point() or maker in SCORING_LAYERS or values.is_binary(loss.prediction)
 
 
-def swapped(step: Step, loss: Loss) -> Finding:
+def _swapped(step: Step, loss: Loss) -> Finding:
     first = step.describe(loss.predicted, "its first argument", loss.call.frame)
     return step.finding(
         SWAPPED_ARGUMENTS,
@@ -266,21 +250,23 @@ def swapped(step: Step, loss: Loss) -> Finding:
     )
 
 
-@on_call(When.AFTER, LOSSES - SYMMETRIC_LOSSES)
+@on_call(When.FAILED, LOSSES, codes=SWAPPED_ARGUMENTS, hides=_FOLLOW_FROM_A_SWAP)
+@on_call(When.GUARD, ("binary_cross_entropy",), codes=SWAPPED_ARGUMENTS, hides=_FOLLOW_FROM_A_SWAP)
+@on_call(When.AFTER, LOSSES - SYMMETRIC_LOSSES, codes=SWAPPED_ARGUMENTS, hides=_FOLLOW_FROM_A_SWAP)
 def flag_swapped(step: Step, call: Call) -> Iterator[Finding]:
-    if (loss := loss_of(step, call)) and is_swapped(loss):
-        yield swapped(step, loss)
+    if (loss := step.loss(call)) and _is_swapped(loss):
+        yield _swapped(step, loss)
 
 
-@on_call(When.AFTER, SYMMETRIC_LOSSES | {"soft_margin_loss"})
+@on_call(When.AFTER, SYMMETRIC_LOSSES | {"soft_margin_loss"}, codes=TARGET_DTYPE)
 def flag_backward_dtype(step: Step, call: Call) -> Iterator[IfTrained]:
-    loss = loss_of(step, call)
+    loss = step.loss(call)
     if loss is None or not loss.prediction.requires_grad:
         return
     given, needed = (_after_autocast(call, tensor.dtype) for tensor in (loss.target, loss.prediction))
     if given != needed and fails_in_backward(call.function, (1,), needed, given):
         yield IfTrained(
-            wrong_dtype(step, loss, needed, "torch accepts this in the forward pass, and fails in backward")
+            _wrong_dtype(step, loss, needed, "torch accepts this in the forward pass, and fails in backward")
         )
 
 

@@ -6,18 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sanity_callbacks import values
+from sanity_callbacks.checking.registry import When, on_call
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import MATCH_SHAPES, Limits, disagreement, out_of_range
+from sanity_callbacks.facts import values
+from sanity_callbacks.facts.values import dtype_name
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.sites import module_of, outward
 from sanity_callbacks.report import Finding
-from sanity_callbacks.rules.classes import disagreement
-from sanity_callbacks.rules.labels import Limits, out_of_range
-from sanity_callbacks.rules.loss_arguments import SWAPPED_ARGUMENTS, TARGET_DTYPE
-from sanity_callbacks.rules.registry import When, on_call
-from sanity_callbacks.rules.step import Step
-from sanity_callbacks.rules.target_shapes import MATCH_SHAPES, TARGET_SHAPE
-from sanity_callbacks.rules.target_values import TARGET_RANGE
-from sanity_callbacks.values import dtype_name
+
+_CODES = ("swapped-arguments", "num-classes", "label-range", "target-shape", "target-dtype", "target-range")
 
 
 def _metric_arguments(call: Call) -> dict[str, Any] | None:
@@ -31,7 +29,7 @@ def _metric_arguments(call: Call) -> dict[str, Any] | None:
     return found
 
 
-@on_call(When.FAILED)
+@on_call(When.FAILED, codes=_CODES)
 def explain_metric(step: Step, call: Call) -> Iterator[Finding]:
     given = _metric_arguments(call) if call.site.is_within("torchmetrics") else None
     if given is None or call.error_mentions("device"):
@@ -45,7 +43,9 @@ def explain_metric(step: Step, call: Call) -> Iterator[Finding]:
     has_class_dim = scores.is_floating_point() and scores.ndim == target.ndim + 1
     if is_classification and wanted.from_model and target.is_floating_point() and not predicted.from_model:
         message = f"{metric} got the target first and the prediction second"
-        yield step.finding(SWAPPED_ARGUMENTS, site, message, "pass the prediction first: `metric(prediction, target)`")
+        yield step.finding(
+            "swapped-arguments", site, message, "pass the prediction first: `metric(prediction, target)`"
+        )
     elif classes and has_class_dim and scores.shape[1] != classes and scores.shape[2:] == target.shape[1:]:
         yield disagreement(step, site, predicted, scores.shape[1], f"{metric} is for", classes)
     elif labels and scores.shape == target.shape and scores.ndim > 1 and scores.shape[1] != labels:
@@ -54,10 +54,10 @@ def explain_metric(step: Step, call: Call) -> Iterator[Finding]:
         message = (
             f"{name} has shape {tuple(target.shape)}, but the prediction given to {metric} has {tuple(scores.shape)}"
         )
-        yield step.finding(TARGET_SHAPE, site, message, MATCH_SHAPES)
+        yield step.finding("target-shape", site, message, MATCH_SHAPES)
     elif is_classification and target.is_floating_point() and call.error_mentions("int or long", "floating", "float"):
         message = f"{name} is {dtype_name(target.dtype)}, but {metric} needs integers"
-        yield step.finding(TARGET_DTYPE, site, message, "cast the target for the metric: `y.long()`")
+        yield step.finding("target-dtype", site, message, "cast the target for the metric: `y.long()`")
     elif is_classification and values.is_integer(target):
         yield from _range_faults(step, call, given, metric)
 
@@ -76,7 +76,7 @@ def _range_faults(step: Step, call: Call, given: dict[str, Any], metric: str) ->
         name = step.describe(step.origins.of(target), "the target")
         if "num_labels" in given:
             message = f"{name} spans {found.span}, but {metric} needs 0 and 1"
-            yield step.finding(TARGET_RANGE, call.site, message, "pass 0 or 1 for each label")
+            yield step.finding("target-range", call.site, message, "pass 0 or 1 for each label")
         else:
             limits = Limits(classes, ignore_index, takes_ignore_index=True, taker="the metric")
             yield out_of_range(step, call.site, name, found, limits, f"{metric} is for {classes}")

@@ -5,24 +5,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sanity_callbacks import values
+from sanity_callbacks.checking.registry import IfTrained, Rule, When, on_call, register
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import MATCH_SHAPES, target_name
+from sanity_callbacks.facts import values
+from sanity_callbacks.facts.heads import LOG_SOFTMAXES, SIGMOIDS, head_of
+from sanity_callbacks.facts.losses import CLASS_LOSSES, LOSSES, REGRESSION_LOSSES, Loss
+from sanity_callbacks.facts.probes import fails_in_backward
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES
 from sanity_callbacks.report import Finding, Severity
-from sanity_callbacks.rules.classes import has_one_logit, has_other_width, head_of
-from sanity_callbacks.rules.loss_arguments import is_stand_in, is_swapped, one_hot_dim
-from sanity_callbacks.rules.losses import (
-    CLASS_LOSSES,
-    LOG_SOFTMAXES,
-    LOSSES,
-    SIGMOIDS,
-    Loss,
-    loss_of,
-    target_name,
-)
-from sanity_callbacks.rules.probes import fails_in_backward
-from sanity_callbacks.rules.registry import IfTrained, Rule, When, on_call, register
-from sanity_callbacks.rules.step import Step
 
 TARGET_SHAPE = register(
     Rule(
@@ -44,16 +36,15 @@ TARGET_SHAPE = register(
     )
 )
 
-MATCH_SHAPES = "make the model's output and the target describe the same rows, in the same layout"
 _MOVE_CLASSES = "if the classes come last, move them to dimension 1: `logits.movedim(-1, 1)`"
 _KEEP_BATCH = "keep the batch dimension of the scores: use `squeeze` only with a `dim`"
 _KEEPS_LAYOUT = MOVES | CASTS | COPIES
 
 
-@on_call(When.FAILED, LOSSES)
+@on_call(When.FAILED, LOSSES, codes=TARGET_SHAPE)
 def explain_target_shape(step: Step, call: Call) -> Iterator[Finding]:
-    loss = loss_of(step, call)
-    if loss is None or is_swapped(loss) or is_stand_in(step, loss):
+    loss = step.loss(call)
+    if loss is None:
         return
     if loss.name in CLASS_LOSSES:
         if _is_lone_row(loss) and call.error_mentions("size mismatch"):
@@ -70,7 +61,7 @@ def explain_target_shape(step: Step, call: Call) -> Iterator[Finding]:
         yield _finding(step, loss, f"the prediction has {loss.shape}", _same_shape_advice(step, loss))
 
 
-@on_call(When.FAILED, ("sub", "rsub", "mul"))
+@on_call(When.FAILED, ("sub", "rsub", "mul"), codes=TARGET_SHAPE)
 def explain_written_out_loss(step: Step, call: Call) -> Iterator[Finding]:
     """A head's output meets a tensor of the batch that did not go into the model."""
     if len(call.operands) != 2 or not call.error_mentions("must match the size"):
@@ -103,19 +94,21 @@ def _is_lone_row(loss: Loss) -> bool:
 def _indices_misfit(loss: Loss) -> bool:
     if loss.has_index_shape or loss.takes_probabilities or not loss.shape:
         return False
-    if not loss.prediction.is_floating_point() and loss.has_scores_shape:  # an argmax has the labels' shape
-        return False
-    if one_hot_dim(loss) is not None or has_one_logit(loss) or has_other_width(loss):
-        return False
-    is_multi_hot = loss.has_scores_shape and len(loss.shape) > 1 and not loss.target.is_floating_point()
-    return not (is_multi_hot and values.is_binary(loss.target))
+    return loss.prediction.is_floating_point() or not loss.has_scores_shape  # an argmax has the labels' shape
 
 
 def _index_advice(step: Step, loss: Loss) -> str:
-    given = tuple(loss.target.shape)
+    given, scores = tuple(loss.target.shape), loss.predicted
+    if scores.op.is_slice and isinstance(scores.index, int) and scores.parents[0].shape[:1] == given[:1]:
+        return (
+            f"drop the `[{scores.index}]` at {scores.site}: that output is a tensor, so it picks one row of the batch"
+        )
     for dim, size in enumerate(given):
         if size == 1 and given[:dim] + given[dim + 1 :] == loss.index_shape:
-            return step.advice(f"drop the extra dimension: `y.squeeze({dim})`", skorch=f"fit on `y.squeeze({dim})`")
+            return step.advice("squeeze-target", f"drop the extra dimension: `y.squeeze({dim})`", dim=dim)
+        is_picture = len(given) == 4 and dim in (1, 3) and size in (3, 4)
+        if is_picture and given[:dim] + given[dim + 1 :] == loss.index_shape:
+            return "if the masks are RGB pictures, map each colour to its class index, or load them in palette mode"
     if len(loss.shape) > 2 and given == loss.shape[:-1]:
         return _MOVE_CLASSES
     if len(loss.shape) == 2 and loss.target.numel() == loss.shape[0]:
@@ -125,11 +118,13 @@ def _index_advice(step: Step, loss: Loss) -> str:
 
 def _same_shape_advice(step: Step, loss: Loss) -> str:
     if loss.target.numel() == loss.prediction.numel():
-        y = "y.to_numpy()" if hasattr(step.scene.data[1], "to_numpy") else "y"  # a Series has no `reshape`
-        as_array = f"fit on `{y}.reshape({', '.join(map(str, (-1, *loss.shape[1:])))})`"
-        return step.advice("give the target the prediction's shape: `y.view_as(prediction)`", skorch=as_array)
+        y = "y.to_numpy()" if hasattr(step.info.data[1], "to_numpy") else "y"  # a Series has no `reshape`
+        shape = ", ".join(map(str, (-1, *loss.shape[1:])))
+        default = "give the target the prediction's shape: `y.view_as(prediction)`"
+        return step.advice("reshape-target", default, array=y, shape=shape)
     if tuple(loss.target.shape) == loss.shape[:1] and len(loss.shape) == 2 and values.is_whole(loss.target):
-        return "if the target holds class indices, use `nn.CrossEntropyLoss` with int64 labels"
+        edit = step.advice("use-class-loss", "use `nn.CrossEntropyLoss` with int64 labels", loss.call.site)
+        return f"if the target holds class indices, {edit}"
     return MATCH_SHAPES
 
 
@@ -150,15 +145,34 @@ def _crossed_shape(first: Tensor, second: Tensor) -> tuple[int, ...] | None:
     return tuple(shape) if shape.numel() > first.numel() else None
 
 
-@on_call(When.AFTER, LOSSES - CLASS_LOSSES - {"ctc_loss", "cosine_embedding_loss"})
+@on_call(When.AFTER, LOSSES - CLASS_LOSSES - {"ctc_loss", "cosine_embedding_loss"}, codes=TARGET_SHAPE)
 def flag_broadcast(step: Step, call: Call) -> Iterator[Finding]:
-    if (loss := loss_of(step, call)) and (crossed := _crossed_shape(loss.prediction, loss.target)):
+    if (loss := step.loss(call)) and (crossed := _crossed_shape(loss.prediction, loss.target)):
         note = f"{loss.label} broadcasts them to {crossed}, and so compares every row with every other"
         severity: Severity = "warning" if loss.reduction == "none" else "error"
         yield _finding(step, loss, f"the prediction has {loss.shape}", _same_shape_advice(step, loss), note, severity)
 
 
-@on_call(When.AFTER, ("sub", "rsub"))
+@on_call(When.AFTER, REGRESSION_LOSSES, codes=TARGET_SHAPE)
+def flag_lone_prediction(step: Step, call: Call) -> Iterator[Finding]:
+    """The model was given several rows and answers with one, which the loss holds against each row's target."""
+    loss = step.loss(call)
+    if loss is None or not loss.predicted.from_model or not step.origins.field_of(loss.wanted) or loss.has_scores_shape:
+        return
+    rows = len(loss.target) if loss.target.ndim else 0
+    has_one_row = loss.prediction.numel() * rows == loss.target.numel() and loss.prediction.numel() > 0
+    inputs = [field for field in step.origins.fields if field.origin.fields & loss.predicted.fields]
+    if rows > 1 and has_one_row and any(field.origin.shape[:1] == (rows,) for field in inputs):
+        note = f"{loss.label} broadcasts that one prediction over all {rows} rows"
+        advice = "return one prediction for each row: look for an index or a reduction that takes the batch dimension"
+        yield _finding(step, loss, f"the prediction has {loss.shape}", advice, note, "warning")
+
+
+def _differ_in_rank(call: Call) -> bool:
+    return len(call.sources) == 2 and len(call.sources[0].shape) + len(call.sources[1].shape) == 3
+
+
+@on_call(When.AFTER, ("sub", "rsub"), codes=TARGET_SHAPE, only_if=_differ_in_rank)
 def flag_written_out_broadcast(step: Step, call: Call) -> Iterator[IfTrained]:
     """`prediction - y` straight from the head and the batch; an `unsqueeze` on either side shows intent."""
     if len(call.operands) != 2 or call.op.in_place or any(tensor.is_nested for _, tensor in call.operands):
@@ -178,20 +192,20 @@ def flag_written_out_broadcast(step: Step, call: Call) -> Iterator[IfTrained]:
             yield IfTrained(step.finding(TARGET_SHAPE, call.site, message, advice, [note], "warning"))
 
 
-@on_call(When.AFTER, CLASS_LOSSES - {"linear_cross_entropy"})
+@on_call(When.AFTER, CLASS_LOSSES - {"linear_cross_entropy"}, codes=TARGET_SHAPE, hides="target-range")
 def flag_classes_last(step: Step, call: Call) -> Iterator[Finding | IfTrained]:
-    loss = loss_of(step, call)
+    loss = step.loss(call)
     if loss is None:
         return
     if _is_lone_row(loss):
         if fails_in_backward(call.function, (2,), torch.float32, torch.int64):
             yield IfTrained(_finding(step, loss, f"{loss.label} needs ()", _KEEP_BATCH, "this fails only in backward"))
-    elif classes_come_last(loss):
+    elif _classes_come_last(loss):
         note = f"the scores of shape {loss.shape} come from a linear layer, whose outputs are in the last dimension"
         yield _finding(step, loss, f"{loss.label} reads dimension 1 as the classes", _MOVE_CLASSES, note, "warning")
 
 
-def classes_come_last(loss: Loss) -> bool:
+def _classes_come_last(loss: Loss) -> bool:
     """(batch, tokens, classes) fits class indices by chance when there are as many tokens as classes."""
     if len(loss.shape) < 3 or loss.predicted.maker(_KEEPS_LAYOUT | LOG_SOFTMAXES).op.name != "linear":
         return False

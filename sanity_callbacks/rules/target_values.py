@@ -5,26 +5,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sanity_callbacks import values
+from sanity_callbacks.checking.registry import Rule, When, on_call, register
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.tracing import non_finite
+from sanity_callbacks.checking.wording import target_name
+from sanity_callbacks.facts import values
+from sanity_callbacks.facts.losses import BINARY_LOSSES, CROSS_ENTROPIES, SIGNED_LOSSES, Loss
+from sanity_callbacks.facts.values import Span
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.report import Finding, Severity
-from sanity_callbacks.rules.classes import has_one_logit
-from sanity_callbacks.rules.finite import non_finite
-from sanity_callbacks.rules.loss_arguments import is_swapped
-from sanity_callbacks.rules.losses import (
-    BINARY_LOSSES,
-    CROSS_ENTROPIES,
-    LOG_SOFTMAXES,
-    SCORING_LAYERS,
-    SIGNED_LOSSES,
-    Loss,
-    loss_of,
-    target_name,
-)
-from sanity_callbacks.rules.registry import Rule, When, on_call, register
-from sanity_callbacks.rules.step import Step
-from sanity_callbacks.rules.target_shapes import classes_come_last
-from sanity_callbacks.values import Span
 
 TARGET_RANGE = register(
     Rule(
@@ -48,8 +37,8 @@ _ROUNDING = 0.02  # a few steps of bfloat16 near 1
 
 
 def _judged(step: Step, call: Call) -> Loss | None:
-    loss = loss_of(step, call)
-    return None if loss is None or loss.reduction == "none" or is_swapped(loss) else loss
+    loss = step.loss(call)
+    return None if loss is None or loss.reduction == "none" else loss
 
 
 def _finding(step: Step, loss: Loss, fact: str, need: str, advice: str, severity: Severity = "error") -> Finding:
@@ -70,10 +59,10 @@ def _outside_unit_interval(step: Step, loss: Loss, span: Span, severity: Severit
     return _finding(step, loss, f"spans {span}", "values from 0 to 1", advice, severity)
 
 
-@on_call(When.GUARD, ("binary_cross_entropy",))
+@on_call(When.GUARD, ("binary_cross_entropy",), codes=(TARGET_RANGE, "non-finite"))
 def check_binary_targets(step: Step, call: Call) -> Iterator[Finding]:
-    loss = loss_of(step, call)
-    if loss is None or not loss.target.is_floating_point() or is_swapped(loss):
+    loss = step.loss(call)
+    if loss is None or not loss.target.is_floating_point():
         return
     span = values.span(loss.target)
     if span.has_nan:
@@ -82,7 +71,7 @@ def check_binary_targets(step: Step, call: Call) -> Iterator[Finding]:
         yield _outside_unit_interval(step, loss, span)
 
 
-@on_call(When.AFTER, BINARY_LOSSES - {"binary_cross_entropy"})
+@on_call(When.AFTER, BINARY_LOSSES - {"binary_cross_entropy"}, codes=TARGET_RANGE)
 def flag_binary_targets(step: Step, call: Call) -> Iterator[Finding]:
     if loss := _judged(step, call):
         weight = call.get("weight")
@@ -93,10 +82,10 @@ def flag_binary_targets(step: Step, call: Call) -> Iterator[Finding]:
             yield _outside_unit_interval(step, loss, span, "error" if excess > 0.5 else "warning")
 
 
-@on_call(When.AFTER, CROSS_ENTROPIES)
+@on_call(When.AFTER, CROSS_ENTROPIES, codes=TARGET_RANGE)
 def flag_class_probabilities(step: Step, call: Call) -> Iterator[Finding]:
     loss = _judged(step, call)
-    if loss is None or not loss.takes_probabilities or has_one_logit(loss) or classes_come_last(loss):
+    if loss is None or not loss.takes_probabilities:
         return
     advice = "normalise each row, or apply `softmax` if they are logits; for several classes a row, use BCE"
     sums = loss.target.sum(loss.class_dim, dtype=torch.float32)
@@ -112,13 +101,11 @@ def flag_class_probabilities(step: Step, call: Call) -> Iterator[Finding]:
         )
 
 
-@on_call(When.AFTER, ("kl_div", "poisson_nll_loss"))
+@on_call(When.AFTER, ("kl_div", "poisson_nll_loss"), codes=TARGET_RANGE)
 def flag_negative_targets(step: Step, call: Call) -> Iterator[Finding]:
     loss = _judged(step, call)
     if loss is None or call.get("log_target"):
         return
-    if loss.name == "kl_div" and loss.wanted.maker().op.name in LOG_SOFTMAXES | SCORING_LAYERS:
-        return  # wrong-activation names that cause
     span = values.span(loss.target)
     if span.low < 0 and loss.name == "kl_div":
         advice = "if these are log-probabilities, pass `log_target=True`; if they are logits, apply `softmax`"
@@ -127,7 +114,7 @@ def flag_negative_targets(step: Step, call: Call) -> Iterator[Finding]:
         yield _finding(step, loss, f"spans {span}", "counts", "fit on the raw counts, not centred ones", "warning")
 
 
-@on_call(When.AFTER, SIGNED_LOSSES)
+@on_call(When.AFTER, SIGNED_LOSSES, codes=TARGET_RANGE)
 def flag_unsigned_targets(step: Step, call: Call) -> Iterator[Finding]:
     loss = _judged(step, call)
     if loss and values.span(loss.target) == (0, 1) and values.is_binary(loss.target):
