@@ -8,18 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from sanity_callbacks.observe import placement, source
+from sanity_callbacks.checking.registry import Rule, When, on_call, register
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import BUILD_ONCE, REGISTER_LAYERS
+from sanity_callbacks.facts import optimizer_state, placement
+from sanity_callbacks.facts.losses import LOSSES
+from sanity_callbacks.facts.placement import Placed
+from sanity_callbacks.facts.rehearsal import GPU
+from sanity_callbacks.observe import source
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.names import Holder, Keeping
 from sanity_callbacks.observe.origins import BATCH, MOVES, OUTSIDE, PARAMETER, Origin, ancestry
-from sanity_callbacks.observe.placement import Placed
-from sanity_callbacks.observe.rehearsal import GPU
 from sanity_callbacks.observe.sites import Site
 from sanity_callbacks.report import Finding
-from sanity_callbacks.rules.losses import LOSSES
-from sanity_callbacks.rules.registration import BUILD_ONCE, REGISTER_LAYERS, UNREGISTERED_MODULE
-from sanity_callbacks.rules.registry import Rule, When, on_call, register
-from sanity_callbacks.rules.step import Step
 
 _TWO_DEVICES = "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!"
 _ON_DEVICE = "model.to(device)\nx, y = x.to(device), y.to(device)"
@@ -87,17 +88,28 @@ TENSOR_DEVICE = register(
     )
 )
 
+UNREGISTERED_MODULE = "unregistered-module"
+_CODES = (MODEL_DEVICE, INPUT_DEVICE, TARGET_DEVICE, TENSOR_DEVICE, UNREGISTERED_MODULE)
+
 _ADOPT = "assign the module to an attribute of the model, so that the two move together"
 _DEVICE_WORDS = ("device", "cpu", "cuda", "should be the same", "placeholder storage")
 _ROLES = {"hx": "the hidden state", "target": "the target", "weight": "the `weight`", "pos_weight": "the `pos_weight`"}
 
 
+class _NamedBatchParts(set[object]):
+    """Those that a rehearsal has warned of."""
+
+
 class _BatchPart(NamedTuple):
+    """An object in the batch that holds tensors."""
+
     path: tuple[object, ...]
 
 
 class _Blame(NamedTuple):
-    rule: Rule
+    """What was left on the wrong device, and the edit that moves it."""
+
+    code: str
     subject: str
     help: str
     cause: object
@@ -105,9 +117,12 @@ class _Blame(NamedTuple):
     holder: Holder | None = None
 
 
-@on_call(When.FAILED)
+@on_call(When.FAILED, codes=_CODES)
 def explain_devices(step: Step, call: Call) -> Iterator[Finding]:
-    if not call.error_mentions(*_DEVICE_WORDS):
+    # A missing kernel's name holds a device's too, as "bitwise_and_cpu" does.
+    if not call.error_mentions(*_DEVICE_WORDS) or call.error_mentions("not implemented for"):
+        return
+    if any(misfit.aspect == "device" for misfit in optimizer_state.misfits(call.error)):  # it has a better name
         return
     operands = placement.placed(call.operands, step.origins, lambda tensor: tensor.device)
     if needed_on_host := _needed_on_host(call, operands):
@@ -117,9 +132,9 @@ def explain_devices(step: Step, call: Call) -> Iterator[Finding]:
         yield from (finding for finding, _ in _findings(step, call, clash, _home(step), "is"))
 
 
-@on_call(When.REHEARSED)
+@on_call(When.REHEARSED, codes=_CODES)
 def foresee_devices(step: Step, call: Call) -> Iterator[Finding]:
-    rehearsal = step.observer.rehearsal
+    rehearsal = step.rehearsal
     assert rehearsal is not None
     found = list(_findings(step, call, rehearsal.clash, GPU, "would be")) if rehearsal.clash else []
     if call.name in placement.HOST_ONLY and not call.get("force"):
@@ -132,9 +147,9 @@ def foresee_devices(step: Step, call: Call) -> Iterator[Finding]:
         if source.moved_behind_device_test(filter(None, (call.site, blame.made_at)), attribute):
             continue
         if isinstance(blame.cause, _BatchPart):  # one object that cannot be moved is one cause
-            if blame.cause in step.memory:
+            if blame.cause in step.state(_NamedBatchParts):
                 continue
-            step.memory[blame.cause] = True
+            step.state(_NamedBatchParts).add(blame.cause)
         notes = ["foreseen by `rehearse_gpu`: this run is on the CPU, and goes on unchanged"]
         if blame.holder:
             notes.append("a move made before the run began cannot be seen on a CPU; if there is one, ignore this")
@@ -160,9 +175,9 @@ def _left_on_device(step: Step, call: Call, operand: Placed, verb: str) -> Findi
 
 def _home(step: Step) -> torch.device:
     """The device that the run is meant for: the framework's, or else the one that most parameters are on."""
-    if step.scene.device is not None:
-        return step.scene.device
-    parameters = [p for module in step.observer.modules for p in module.parameters(recurse=False)]
+    if step.info.device is not None:
+        return step.info.device
+    parameters = [p for module in step.modules for p in module.parameters(recurse=False)]
     return mode([parameter.device for parameter in parameters] or [torch.device("cpu")])
 
 
@@ -173,9 +188,9 @@ def _findings(
     for stray in (operand for operand in clash if operand.place != anchor.place):
         blame = _blame(step, call, stray, anchor)
         consumer = step.layer(call.site.layer) if call.site.layer is not None else f"`{call.op.label}`"
-        if blame.rule is TARGET_DEVICE:
+        if blame.code == TARGET_DEVICE:
             other = f"the {'prediction' if stray.role == 'target' else 'target'} {verb}"
-        elif blame.rule in (MODEL_DEVICE, UNREGISTERED_MODULE):
+        elif blame.code in (MODEL_DEVICE, UNREGISTERED_MODULE):
             other = f"the data that reaches it {verb}"
         else:
             other = f"in {consumer} it meets a tensor"
@@ -185,7 +200,7 @@ def _findings(
             made_at and f"it comes from {made_at._replace(issuer=None)}: `{source.line_text(*made_at[:2])}`",
             f"they meet in `{call.op.label}`",
         ]
-        yield step.finding(blame.rule, call.site, message, blame.help, notes, cause=blame.cause), blame
+        yield step.finding(blame.code, call.site, message, blame.help, notes, cause=blame.cause), blame
 
 
 def _anchor(clash: list[Placed], home: torch.device) -> Placed:
@@ -239,12 +254,12 @@ def _blame(step: Step, call: Call, stray: Placed, anchor: Placed) -> _Blame:
         blame = _blame_step(step, call, stray, first, variable)
     if is_loss and stray.role == "target":
         subject = blame.subject if blame.subject == "the target" else f"the target, {blame.subject},"
-        return blame._replace(rule=TARGET_DEVICE, subject=subject)
+        return blame._replace(code=TARGET_DEVICE, subject=subject)
     return blame
 
 
 def _blame_layer(step: Step, call: Call, holder: Holder | None, anchor: Placed) -> _Blame:
-    built_at = step.observer.built.get(id(call.site.layer))
+    built_at = step.record.uses.layers_built.get(id(call.site.layer))
     if built_at and (holder is None or holder.keeping is Keeping.VARIABLE):
         subject = f"a {type(built_at.layer).__name__} that is built in the step"
         return _Blame(UNREGISTERED_MODULE, subject, BUILD_ONCE, built_at[:2], built_at)
@@ -258,25 +273,19 @@ def _blame_layer(step: Step, call: Call, holder: Holder | None, anchor: Placed) 
     if holder.keeping is Keeping.VARIABLE:
         return _Blame(MODEL_DEVICE, str(holder), _ADOPT, holder.top, None, holder)
     device = anchor.place
-    if step.scene.device is not None and step.scene.device.type == device.type:
+    if step.info.device is not None and step.info.device.type == device.type:
         advice = "build the layer before the run starts and leave it be; or move its input to it, and its output back"
     else:
         accelerator = "gpu" if device.type == "cuda" else device.type
-        advice = step.advice(
-            f'move the model as well: `model.to("{device}")`',
-            lightning=f'let Lightning move the model and the batch: `Trainer(accelerator="{accelerator}")`',
-            skorch=f'let skorch move the module and the batch: pass `device="{device}"` to the net',
-        )
+        default = f'move the model as well: `model.to("{device}")`'
+        advice = step.advice("move-model", default, accelerator=accelerator, device=device)
     return _Blame(MODEL_DEVICE, step.layer(holder.module), advice, id(holder.module))
 
 
 def _blame_batch(step: Step, first: Origin) -> _Blame:
-    field = step.origins.fields[first.fields.bit_length() - 1]
-    advice = step.advice(
-        "move it before use: `.to(device)`",
-        lightning="return tensors, dicts or dataclasses from the loader, or give the batch a `to(device)` method",
-        skorch="skorch moves only what it passes to `forward`; elsewhere, move it yourself: `.to(self.device)`",
-    )
+    field = step.origins.field_of(first)
+    assert field is not None
+    advice = step.advice("move-batch", "move it before use: `.to(device)`")
     return _Blame(INPUT_DEVICE, f"`{field.name}`", advice, _BatchPart(field.path[:-1]))
 
 

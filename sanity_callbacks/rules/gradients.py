@@ -1,19 +1,19 @@
 """A training loss with no path back to the parameters."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from sanity_callbacks import torch_internals
+from sanity_callbacks.checking.registry import Rule, When, on_call, on_step, register
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.facts.optimizers import optimized, optimized_anywhere
+from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, Origin, ancestry
 from sanity_callbacks.observe.sites import Site
 from sanity_callbacks.report import Finding
-from sanity_callbacks.rules.finite import LOSS_VALUE
-from sanity_callbacks.rules.registration import optimized, optimized_anywhere
-from sanity_callbacks.rules.registry import Rule, When, on_call, on_step, register
-from sanity_callbacks.rules.step import Step
 
 DETACHED_LOSS = register(
     Rule(
@@ -30,40 +30,48 @@ DETACHED_LOSS = register(
     )
 )
 
-_LOOSE_ENDS, _TRAINS = "losses that reach no parameter", "some loss reaches a parameter"
 _STEP_FUNCTIONS = frozenset({"round", "floor", "ceil", "trunc", "sign"})
 _STEP_FUNCTION_NODES = tuple(f"{name.title()}Backward" for name in _STEP_FUNCTIONS)
 
 
-@on_call(When.FAILED, ("backward",))
+@dataclass
+class _Paths:
+    """Where the gradients of the step's losses lead."""
+
+    reach_a_parameter: bool = False
+    first_loose: tuple[Origin, Site, set[int]] | None = None  # a loss, and the ids of the leaves that it reaches
+
+
+@on_call(When.FAILED, ("backward",), codes=DETACHED_LOSS)
 def explain_backward(step: Step, call: Call) -> Iterator[Finding]:
     if call.error_mentions("does not require grad"):
         for loss in tensors_in(call.args[:1]):
             yield _finding(step, step.origins.of(loss), call.site)
 
 
-@on_step(When.LOSS)
+@on_step(When.LOSS, codes=DETACHED_LOSS)
 def follow_gradient(step: Step) -> Iterator[Finding]:
-    objective = step.objective
+    objective, paths = step.objective, step.state(_Paths)
     if objective is None or not objective.trained:
         return
     if not objective.value.requires_grad:
         yield _finding(step, objective.origin, objective.site)
     elif (ends := _loose_ends(objective.value)) is None:
-        step.memory[_TRAINS] = True
-    elif max(map(abs, step.memory.get(LOSS_VALUE, (0,)))) > 1e-5:  # a zero stands for a skipped batch
-        step.memory.setdefault(_LOOSE_ENDS, []).append((objective.origin, objective.site, ends))
+        paths.reach_a_parameter = True
+    elif paths.first_loose is None and max(map(abs, objective.span)) > 1e-5:  # a zero stands for a skipped batch
+        paths.first_loose = objective.origin, objective.site, ends
 
 
-@on_step(When.END)
+@on_step(When.END, codes=DETACHED_LOSS)
 def flag_loose_ends(step: Step) -> Iterator[Finding]:
     """Only the step's end shows that nothing carried the gradient on by hand."""
-    is_passed_on = any(origin.op is not PARAMETER for origin in step.observer.tended)
-    if _TRAINS in step.memory or is_passed_on or step.scene.may_pass_gradients_on:
+    is_passed_on = any(origin.op is not PARAMETER for origin in step.record.uses.gradients_asked_for)
+    paths = step.state(_Paths)
+    if paths.reach_a_parameter or paths.first_loose is None or is_passed_on or step.info.may_pass_gradients_on:
         return
-    for origin, site, ends in step.memory.get(_LOOSE_ENDS, ())[:1]:
-        if not ends & optimized(step.scene.optimizers) and not ends & optimized_anywhere() and _cut(step, origin):
-            yield _finding(step, origin, site)
+    origin, site, ends = paths.first_loose
+    if not ends & optimized(step.info.optimizers) and _cut(step, origin) and not ends & optimized_anywhere():
+        yield _finding(step, origin, site)
 
 
 def _loose_ends(loss: Tensor) -> set[int] | None:
@@ -101,7 +109,7 @@ def _cut(step: Step, loss: Origin) -> str | None:
             return f"the gradient stops at {step.made_by(origin)}"
     if not loss.from_model and step.origins.parameters and any(o.op is OUTSIDE and o.grad for o in earlier):
         return "it comes from a tensor that was wrapped anew, as by `Variable(..., requires_grad=True)`"
-    if not loss.from_model and any(origin.from_model for origin in step.observer.read):
+    if not loss.from_model and step.record.uses.has_read_model_output:
         return "the model's output was read into Python or NumPy, and the loss is a tensor rebuilt from that"
     return None
 
@@ -113,8 +121,5 @@ def _finding(step: Step, loss: Origin, site: Site) -> Finding:
         cut, advice = "no parameter behind it requires a gradient", "unfreeze a layer: `layer.requires_grad_(True)`"
     else:
         cut = "it does not depend on the model"
-        advice = step.advice(
-            "compute the loss from the model's output",
-            lightning="compute it from the model; to skip a batch, return None",
-        )
+        advice = step.advice("use-model-output", "compute the loss from the model's output")
     return step.finding(DETACHED_LOSS, site, "the loss has no path back to the parameters", advice, [cut], cause="loss")

@@ -6,17 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sanity_callbacks.observe.calls import CONVOLUTIONS, RECURRENT, RECURRENT_CELLS, Call, tensors_in
+from sanity_callbacks.checking.registry import Rule, When, on_call, register
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.facts.dtypes import DTYPE_WORDS, first_of_dtype, unusualness
+from sanity_callbacks.facts.lookups import INDEXING
+from sanity_callbacks.facts.losses import LOSSES
+from sanity_callbacks.facts.values import dtype_name, is_integer
+from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.failures import LAYER, PYTHON
 from sanity_callbacks.observe.names import Keeping
-from sanity_callbacks.observe.origins import BATCH, Origin, ancestry
+from sanity_callbacks.observe.ops import CONVOLUTIONS, EMBEDDINGS, NORMS, WEIGHTED
+from sanity_callbacks.observe.origins import BATCH
 from sanity_callbacks.observe.sites import module_of, outward
 from sanity_callbacks.report import Finding
-from sanity_callbacks.rules.indices import INDEXING, truncated_table
-from sanity_callbacks.rules.losses import LOSSES
-from sanity_callbacks.rules.registry import Rule, When, on_call, register
-from sanity_callbacks.rules.step import Step
-from sanity_callbacks.values import dtype_name, is_integer
 
 INPUT_DTYPE = register(
     Rule(
@@ -42,7 +44,8 @@ INPUT_SHAPE = register(
         "input-shape",
         "A layer's input does not fit it.",
         "The number of features or channels differs from the layer's, the channels come last, or a dimension is "
-        "missing.",
+        "missing. The code also covers batch norm that has to train on batches of one row; if only the last batch is "
+        "so small, that is `last-batch`.",
         (
             "mat1 and mat2 shapes cannot be multiplied",
             "Given groups=1, weight of size [4, 3, 3, 3], expected input[8, 10, 10, 3] to have 3 channels",
@@ -57,23 +60,10 @@ INPUT_SHAPE = register(
     )
 )
 
-_NORMS = frozenset({"batch_norm", "instance_norm", "group_norm", "layer_norm", "rms_norm"})
-_EMBEDDINGS = frozenset({"embedding", "embedding_bag"})
 _ATTENTION = frozenset({"multi_head_attention_forward", "scaled_dot_product_attention"})
 _PRODUCTS = frozenset({"matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum", "tensordot", "dot"})
-_WEIGHTED = frozenset({"linear", "bilinear", "prelu", *CONVOLUTIONS, *RECURRENT, *RECURRENT_CELLS})
-LAYER_CALLS = _WEIGHTED | _NORMS | _EMBEDDINGS | _ATTENTION | _PRODUCTS | {LAYER}
+LAYER_CALLS = WEIGHTED | NORMS | EMBEDDINGS | _ATTENTION | _PRODUCTS | {LAYER}
 
-DTYPE_WORDS = (
-    "dtype",
-    "scalar type",
-    "not implemented for",
-    "input type",
-    "result type",
-    "same type",
-    "have the type",
-    "floating point",
-)
 _SHAPE_WORDS = ("shape", "size", "dimension", "channel", "d input", "elements", "features", "dims")
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _WEIGHT_ROLES = ("weight", "params", "w_ih", "in_proj_weight", "q_proj_weight", "running_mean")
@@ -96,20 +86,25 @@ def _subject(step: Step, call: Call) -> str:
     return f"`{call.op.label}`" + (f" in {step.layer(layer)}" if layer is not None else "")
 
 
-@on_call(When.FAILED, LAYER_CALLS)
+@on_call(When.FAILED, LAYER_CALLS, codes=INPUT_DTYPE)
 def explain_layer_dtype(step: Step, call: Call) -> Iterator[Finding]:
     weight = _weight(step, call)
-    is_embedding = call.name in _EMBEDDINGS
+    is_embedding = call.name in EMBEDDINGS
     if is_embedding:
         ids = call.get("input")
         if isinstance(ids, Tensor) and ids.dtype not in (torch.int64, torch.int32):
             yield _dtype_finding(step, call, ids, torch.int64, "but it takes ids, as int64 or int32")
         return
     data = [tensor for role, tensor in call.operands if role in _DATA_ROLES or call.name in _PRODUCTS]
-    if call.name not in _WEIGHTED and not call.error_mentions(*DTYPE_WORDS):
+    if call.name not in WEIGHTED and not call.error_mentions(*DTYPE_WORDS):
+        return
+    if weight is not None and is_integer(weight) and any(tensor.is_floating_point() for tensor in data):
+        message = f"{_subject(step, call)} has {dtype_name(weight.dtype)} weights, which `{call.op.label}` cannot take"
+        advice = "if they are quantised, run them in the layer class that packed them, or dequantise them first"
+        yield step.finding(INPUT_DTYPE, call.site, message, advice)
         return
     floats = [tensor.dtype for tensor in data if tensor.is_floating_point()]
-    needed = weight.dtype if weight is not None else min(floats, key=_unusualness, default=torch.float32)
+    needed = weight.dtype if weight is not None else min(floats, key=unusualness, default=torch.float32)
     if call.name == LAYER and any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in _parts(call)):
         data = [tensor for tensor in data if tensor.is_floating_point()]  # its integers may well be ids
     for tensor in data:
@@ -120,7 +115,7 @@ def explain_layer_dtype(step: Step, call: Call) -> Iterator[Finding]:
             return
 
 
-@on_call(When.FAILED, (LAYER,))
+@on_call(When.FAILED, (LAYER,), codes=INPUT_DTYPE)
 def explain_non_tensor_input(step: Step, call: Call) -> Iterator[Finding]:
     given = call.get("input")
     is_leaf = call.site.layer is not None and next(call.site.layer.children(), None) is None
@@ -143,11 +138,7 @@ def _parts(call: Call) -> Iterator[nn.Module]:
     return call.site.layer.modules() if call.site.layer is not None else iter(())
 
 
-def _unusualness(dtype: torch.dtype) -> int:
-    return 0 if dtype is torch.float32 else 2 if dtype is torch.float64 else 1
-
-
-@on_call(When.FAILED)
+@on_call(When.FAILED, codes=INPUT_DTYPE)
 def explain_integer_input(step: Step, call: Call) -> Iterator[Finding]:
     """Pooling, interpolation and the like have no kernel for integers."""
     given = call.get("input")
@@ -158,7 +149,7 @@ def explain_integer_input(step: Step, call: Call) -> Iterator[Finding]:
         yield _dtype_finding(step, call, given, torch.float32, "but it needs floats")
 
 
-@on_call(When.FAILED, ("masked_fill", "masked_select", "where", *_ATTENTION))
+@on_call(When.FAILED, ("masked_fill", "masked_select", "where", *_ATTENTION), codes=INPUT_DTYPE)
 def explain_mask_dtype(step: Step, call: Call) -> Iterator[Finding]:
     masks = [tensor for _, tensor in call.operands if is_integer(tensor)]
     if masks and call.error_mentions("bool"):
@@ -167,7 +158,7 @@ def explain_mask_dtype(step: Step, call: Call) -> Iterator[Finding]:
         yield step.finding(INPUT_DTYPE, call.site, message, "cast the mask: `mask.bool()`")
 
 
-@on_call(When.FAILED, LOSSES)
+@on_call(When.FAILED, LOSSES, codes=INPUT_DTYPE)
 def explain_class_weight_dtype(step: Step, call: Call) -> Iterator[Finding]:
     prediction, weight = call.get("input"), call.get("weight")
     if not isinstance(prediction, Tensor) or not isinstance(weight, Tensor) or not prediction.is_floating_point():
@@ -192,7 +183,7 @@ def explain_class_weight_dtype(step: Step, call: Call) -> Iterator[Finding]:
 
 def _dtype_finding(step: Step, call: Call, tensor: Tensor, needed: torch.dtype, need: str) -> Finding:
     given, wanted = dtype_name(tensor.dtype), dtype_name(needed)
-    first = _first_of_dtype(step.origins.of(tensor))
+    first = first_of_dtype(step.origins.of(tensor))
     name = step.name_of(first, call.frame)
     from_batch = first.op is BATCH
     note = f"{name} is {given}" if name and not first.parents else None
@@ -203,22 +194,12 @@ def _dtype_finding(step: Step, call: Call, tensor: Tensor, needed: torch.dtype, 
     elif tensor.dtype is torch.uint8 and needed.is_floating_point:
         advice = f"if these are pixels, scale them to floats before the layer: `x.to(torch.{wanted}) / 255`"
     elif any(module_of(frame) == "sklearn.pipeline" for frame in outward(call.frame)):
-        advice = (
-            f"an earlier step of the Pipeline gives {given}; "
-            f"put `FunctionTransformer(lambda X: X.astype(np.{wanted}))` before the net"
-        )
+        step_before = f'`FunctionTransformer(np.asarray, kw_args={{"dtype": np.{wanted}}})`'
+        advice = f"an earlier step of the Pipeline gives {given}; put {step_before} before the net"
     else:
-        advice = step.advice(
-            f"cast it in the dataset: `x.to(torch.{wanted})`", skorch=f"fit on `X.astype(np.{wanted})`"
-        )
+        advice = step.advice("cast-input", f"cast it in the dataset: `x.to(torch.{wanted})`", dtype=wanted)
     message = f"{_subject(step, call)} got {given}, {need}"
     return step.finding(INPUT_DTYPE, call.site, message, advice, [note], cause=name)
-
-
-def _first_of_dtype(origin: Origin) -> Origin:
-    same = list(ancestry([origin], lambda earlier: earlier.dtype == origin.dtype))
-    starts = [earlier for earlier in same if all(parent.dtype != origin.dtype for parent in earlier.parents)]
-    return max(starts, key=lambda earlier: (bool(earlier.shape), earlier.op is BATCH))
 
 
 class _Fit(NamedTuple):
@@ -253,15 +234,17 @@ def _fit(call: Call, weight: Tensor | None, given: Tensor) -> _Fit | None:
         return _Fit(weight.shape[-1], -1, "features", "in_features")
     if name in ("addmm", "matmul", "mm") and weight.ndim == 2 and call.operands[-1].tensor is weight:
         return _Fit(weight.shape[0], -1, "features", "its input width")
-    return _Fit(weight.shape[0], 1, "channels", "num_channels") if name in _NORMS else None
+    return _Fit(weight.shape[0], 1, "channels", "num_channels") if name in NORMS else None
 
 
-@on_call(When.FAILED, LAYER_CALLS)
+@on_call(When.FAILED, LAYER_CALLS, codes=INPUT_SHAPE)
 def explain_layer_shape(step: Step, call: Call) -> Iterator[Finding]:
-    given = call.operands[-2].tensor if call.name == "addmm" else call.get("input", call.get("query"))
+    given = call.get("argument 2") if call.name == "addmm" else call.get("input", call.get("query"))
     if not isinstance(given, Tensor) or given.is_nested:
         return
     weight = _weight(step, call)
+    if weight is not None and is_integer(weight):  # packed, so its shape says nothing
+        return
     fit, shape = _fit(call, weight, given), tuple(given.shape)
     subject = _subject(step, call)
     name = step.name_of(step.origins.of(given))
@@ -316,10 +299,10 @@ def _shape_advice(fit: _Fit, shape: tuple[int, ...]) -> str:
     return resize
 
 
-@on_call(When.FAILED, ("add", "sub", "mul", "div", "radd", "rsub", "rmul"))
+@on_call(When.FAILED, ("add", "sub", "mul", "div", "radd", "rsub", "rmul"), codes=INPUT_SHAPE)
 def explain_parameter_broadcast(step: Step, call: Call) -> Iterator[Finding]:
     """A learned position table, scale or shift of another size than the data."""
-    if not call.error_mentions("must match the size") or len(call.operands) != 2 or truncated_table(step, call):
+    if not call.error_mentions("must match the size") or len(call.operands) != 2:
         return
     for (_, own), (_, data) in (call.operands, call.operands[::-1]):
         holder = step.names.holder(step.origins.of(own).maker().tensor())

@@ -1,17 +1,16 @@
 """Layers and parameters that run, and that no optimizer will ever update."""
 
-import gc
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
+from sanity_callbacks.checking.registry import Rule, When, on_step, register
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import BUILD_ONCE, REGISTER_LAYERS
+from sanity_callbacks.facts.optimizers import optimized, optimized_anywhere
 from sanity_callbacks.observe.names import Keeping
 from sanity_callbacks.observe.origins import OUTSIDE, Origin, ancestry
 from sanity_callbacks.report import Finding
-from sanity_callbacks.rules.registry import Rule, When, on_step, register
-from sanity_callbacks.rules.step import Step
 
 UNREGISTERED_MODULE = register(
     Rule(
@@ -27,42 +26,28 @@ UNREGISTERED_MODULE = register(
         quiet_for="Layers that are stateless, frozen or in eval mode, EMA copies, and layers that some optimizer owns.",
     )
 )
-REGISTER_LAYERS = (
-    "hold the module in an `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`, which the model knows of"
-)
-BUILD_ONCE = "build the layer once, in `__init__`, and assign it to an attribute"
 
 
-def optimized(optimizers: Iterable[Any]) -> set[int]:
-    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
-    return {id(parameter) for group in groups for parameter in group["params"]}
-
-
-def optimized_anywhere() -> set[int]:
-    """Slow, so only asked when a finding hangs on it."""
-    return optimized(value for value in gc.get_objects() if issubclass(type(value), Optimizer))
-
-
-@on_step(When.END)
+@on_step(When.END, codes=UNREGISTERED_MODULE)
 def flag_untrained_layers(step: Step) -> Iterator[Finding]:
-    if not step.trained_losses:
+    if not step.record.trained_losses:
         return
-    owned = optimized(step.scene.optimizers)
+    owned = optimized(step.info.optimizers)
     built = (
         parameter
-        for site in step.observer.built.values()
+        for site in step.record.uses.layers_built.values()
         if site.layer is not None
         for parameter in site.layer.parameters()
     )
     suspects = {
         origin
         for origin in (*step.origins.parameters, *filter(None, map(step.origins.find, built)))
-        if origin.grad and id(origin.tensor()) not in owned and origin not in step.observer.tended
+        if origin.grad and id(origin.tensor()) not in owned and origin not in step.record.uses.gradients_asked_for
     }
     if not suspects:
         return
     findings = {}
-    for use in ancestry(step.trained_losses, lambda origin: origin.grad):
+    for use in ancestry(step.record.trained_losses, lambda origin: origin.grad):
         for parameter in suspects.intersection(use.parents):
             if finding := _finding(step, parameter, use):
                 findings[id(parameter.tensor())] = finding
@@ -72,11 +57,11 @@ def flag_untrained_layers(step: Step) -> Iterator[Finding]:
 
 def _finding(step: Step, parameter: Origin, use: Origin) -> Finding | None:
     layer: nn.Module | None = use.site.layer
-    is_foreign_layer = layer is not None and all(layer is not known for known in step.observer.modules)
+    is_foreign_layer = layer is not None and all(layer is not known for known in step.modules)
     holder = step.names.holder(parameter.tensor())
     if is_foreign_layer and layer is not None and not layer.training:
         return None
-    if site := step.observer.built.get(id(layer)):
+    if site := step.record.uses.layers_built.get(id(layer)):
         message = f"`{type(layer).__name__}` is built inside the step, so its weights are random and never trained"
         return step.finding(UNREGISTERED_MODULE, site, message, BUILD_ONCE, severity="warning", cause=site[:2])
     # Sharding wrappers keep their working copies of parameters in private attributes.
@@ -89,17 +74,17 @@ def _finding(step: Step, parameter: Origin, use: Origin) -> Finding | None:
     return None
 
 
-@on_step(When.END)
+@on_step(When.END, codes=UNREGISTERED_MODULE)
 def flag_copied_parameters(step: Step) -> Iterator[Finding]:
     copies = {
         origin: source
         for origin in step.origins
-        if origin.op is OUTSIDE and origin.grad and origin not in step.observer.tended
+        if origin.op is OUTSIDE and origin.grad and origin not in step.record.uses.gradients_asked_for
         if (source := _copied_parameter(origin.tensor())) is not None and not step.names.holder(source)
     }
     if not copies:
         return
-    trained = set(ancestry(step.trained_losses, lambda origin: origin.grad))
+    trained = set(ancestry(step.record.trained_losses, lambda origin: origin.grad))
     held = {origin: holder for origin in copies if origin in trained and (holder := step.names.holder(origin.tensor()))}
     owned = optimized_anywhere() if held else set()
     for origin, holder in held.items():
