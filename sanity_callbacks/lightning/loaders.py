@@ -1,0 +1,109 @@
+"""Which loaders feed a Lightning step, and whether a hook could rewrite their batches."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from sanity_callbacks.checking.adapter import LoaderInfo
+from sanity_callbacks.lightning import internals
+from sanity_callbacks.observe.containers import Path
+from sanity_callbacks.observe.sites import is_frameworks
+from sanity_callbacks.observe.source import touches_argument
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_GRADIENT_HOOKS = (
+    "backward", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step",
+)  # fmt: skip
+
+
+def overrides(owner: Any, hook: str) -> bool:
+    method = getattr(owner, hook, None)
+    return callable(method) and not is_frameworks(method)
+
+
+def transfer_hook(trainer: Any) -> str | None:
+    owners = (trainer.lightning_module, trainer.datamodule)
+    return next((hook for hook in _TRANSFER_HOOKS for owner in owners if overrides(owner, hook)), None)
+
+
+def batch_hook(trainer: Any, stage: str) -> str | None:
+    """A hook of the user's that handles the batch between the loader and the step."""
+    hook = f"on_{stage}_batch_start"
+    callbacks = [(callback, 2) for callback in trainer.callbacks]
+    for owner, position in ((trainer.lightning_module, 0), *callbacks):
+        if _has_foreign(owner, hook) and touches_argument(getattr(owner, hook), position, "batch"):
+            return f"{type(owner).__name__}.{hook}"
+    return transfer_hook(trainer)
+
+
+def gradient_hook(trainer: Any) -> str | None:
+    """A hook of the user's that handles the gradients before the update."""
+    for owner in (trainer.lightning_module, *trainer.callbacks):
+        for hook in _GRADIENT_HOOKS:
+            if _has_foreign(owner, hook):
+                return f"{type(owner).__name__}.{hook}"
+    return None
+
+
+def _has_foreign(owner: Any, hook: str) -> bool:
+    module = str(getattr(getattr(owner, hook, None), "__module__", ""))
+    return overrides(owner, hook) and not module.startswith("sanity_callbacks.")
+
+
+def _may_end_the_epoch(module: Any) -> bool:
+    """Lightning ends it when this hook returns -1."""
+    code = getattr(module.on_train_batch_start, "__code__", None)
+    return code is not None and -1 in code.co_consts
+
+
+def of_step(trainer: Any, stage: str, dataloader: int) -> list[LoaderInfo]:
+    hook = batch_hook(trainer, stage)
+    obstacle = f"`{hook}` may rewrite the batch" if hook else None
+    if stage == "train":
+        loaders, most = list(_flattened(trainer.train_dataloader)), trainer.num_training_batches
+        if trainer.max_steps > 0:
+            most = min(most, trainer.max_steps * trainer.accumulate_grad_batches)
+        if _may_end_the_epoch(trainer.lightning_module):
+            obstacle = obstacle or "`on_train_batch_start` may end the epoch early"
+        guard = gradient_hook(trainer)
+        return [LoaderInfo(stage, path, loader, path, most, obstacle, guard) for path, loader in loaders]
+    split = {"validation": "val"}.get(stage, stage)
+    loaders = list(_flattened(getattr(trainer, f"{split}_dataloaders")))
+    limit = getattr(trainer, f"limit_{split}_batches")
+    if internals.takes_loaders_in_turn(trainer, stage):
+        path, loader = loaders[dataloader]
+        return [LoaderInfo(stage, path if len(loaders) > 1 else (), loader, (), _limit(limit, loader), obstacle)]
+    most = min(_limit(limit, loader) for _, loader in loaders)
+    return [LoaderInfo(stage, path, loader, path, most, obstacle) for path, loader in loaders]
+
+
+def of_run(trainer: Any) -> list[LoaderInfo]:
+    """Those that the Trainer has set up so far."""
+    given = {
+        "train": trainer.train_dataloader,
+        "validation": trainer.val_dataloaders,
+        "test": trainer.test_dataloaders,
+        "predict": trainer.predict_dataloaders,
+    }
+    found = (
+        LoaderInfo(stage, path, loader) for stage, loaders in given.items() for path, loader in _flattened(loaders)
+    )
+    return [known for known in found if known.loader is not None]
+
+
+def _limit(setting: float, loader: Any) -> float:
+    if isinstance(setting, int):
+        return setting
+    try:
+        return int(len(loader) * setting)
+    except (TypeError, NotImplementedError):
+        return math.inf
+
+
+def _flattened(loaders: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """A combined batch has the structure of its loaders."""
+    if isinstance(loaders, Mapping | Sequence):
+        for key, part in loaders.items() if isinstance(loaders, Mapping) else enumerate(loaders):
+            yield from _flattened(part, (*path, key))
+    else:
+        yield path, loaders
