@@ -1,0 +1,101 @@
+"""The callback for every skorch net."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+# First, because without skorch there may be no NumPy either.
+try:
+    from skorch import NeuralNet
+    from skorch.callbacks import Callback
+except ModuleNotFoundError as error:
+    if str(error.name).partition(".")[0] != "skorch":
+        raise
+    advice = "install this package with its `skorch` extra (sanity-callbacks[skorch]), or `pip install skorch`"
+    raise ImportError(f"sanity_callbacks.skorch needs skorch: {advice}") from error
+
+from sanity_callbacks.config.options import checked_options, is_off, lists_options
+from sanity_callbacks.engine.callback import AuditingCallback, rule_codes
+from sanity_callbacks.observe.patches import Patch, Patches
+
+if TYPE_CHECKING:
+    from sanity_callbacks.skorch.adapter import SkorchRun
+
+__all__ = ["SanityCallback"]
+
+
+@lists_options
+class SanityCallback(AuditingCallback, Callback):  # type: ignore[misc]
+    """Audits the first training batch and the first validation batch, and scans the data."""
+
+    run_: "SkorchRun | None" = None  # lasts through the calls of `partial_fit` on one module
+
+    def initialize(self) -> "SanityCallback":
+        self.run_ = None
+        return self
+
+    def set_params(self, **params: Any) -> "SanityCallback":
+        if not is_off(self) or params.get("enabled"):
+            checked_options({name: value for name, value in params.items() if value is not None}, rule_codes)
+        super().set_params(**params)
+        return self.initialize()
+
+    def on_train_begin(self, net: Any, X: Any = None, y: Any = None, **kwargs: Any) -> None:
+        # No hook runs after an error, so `fit_loop` is patched. That must come after every other callback's
+        # `on_train_begin`, or one that raises would leave the patch there. The list that skorch is going through
+        # gets a last entry for this, and the net gets a copy without it.
+        if not is_off(self):
+            running, net.callbacks_ = net.callbacks_, list(net.callbacks_)
+            running.append(("", _LastInLine()))
+
+    def audit_fit_loop(self, net: Any, fit_loop: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the net's `fit_loop` under the audit."""
+        from sanity_callbacks.skorch.adapter import SkorchRun  # the engine loads with the first run
+
+        if self.run_ is None or not self.run_.is_about(net):
+            self.run_ = SkorchRun(self, net)
+        self.report_ = self.run_.report
+        return self.run_.fit_loop(net, fit_loop, *args, **kwargs)
+
+    def _transient(self) -> set[str]:
+        return {"run_"}
+
+
+class _LastInLine:
+    """A stand-in callback that gets `on_train_begin` after all others."""
+
+    def on_train_begin(self, net: Any, **kwargs: Any) -> None:
+        for _, callback in net.callbacks_:
+            if isinstance(callback, SanityCallback) and not is_off(callback):
+                Patches().add_for_one_call(net, "fit_loop", partial(callback.audit_fit_loop, net))
+
+
+def given_to(net: Any) -> SanityCallback | None:
+    callbacks = (callback for _, callback in getattr(net, "callbacks_", ()))
+    return next((callback for callback in callbacks if isinstance(callback, SanityCallback)), None)
+
+
+def explaining_crashes(outputs: Iterator[Any], net: Any, callback: SanityCallback | None) -> Iterator[Any]:
+    """The same outputs of a prediction's batches."""
+    return outputs if callback is None or is_off(callback) else _explaining_crashes(outputs, net, callback)
+
+
+def _explaining_crashes(outputs: Iterator[Any], net: Any, callback: SanityCallback) -> Iterator[Any]:
+    batches_done = 0
+    try:
+        for output in outputs:
+            batches_done += 1
+            yield output
+    except Exception as error:
+        from sanity_callbacks.skorch import prediction  # a healthy prediction never loads the engine
+
+        prediction.explain(callback, net, error, batches_done)
+        raise
+
+
+def _forward_iter(forward_iter: Callable[..., Any], net: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    return explaining_crashes(forward_iter(net, *args, **kwargs), net, given_to(net))
+
+
+# A prediction calls no callback, and any attribute of the net itself would reach its pickles and its clones.
+Patch(NeuralNet, "forward_iter", _forward_iter).install()

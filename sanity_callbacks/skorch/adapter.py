@@ -1,0 +1,248 @@
+"""Translates the fits of one skorch net for the engine.
+
+skorch's own hooks would cost two calls at every step, and none runs after an error. So `notify` is patched on the
+class, and only while there is a batch to audit: on the net itself, a patch would reach its pickles and its clones.
+"""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from skorch import NeuralNet
+from torch import nn
+
+from sanity_callbacks.checking.adapter import LEAST_CHECKED_BATCHES, Adapter, Handover, LoaderInfo, StepInfo
+from sanity_callbacks.config.options import Options
+from sanity_callbacks.engine.session import Session
+from sanity_callbacks.engine.step_audit import StepAudit
+from sanity_callbacks.facts.rehearsal import Transfer
+from sanity_callbacks.observe import torch_internals
+from sanity_callbacks.observe.patches import Patches
+from sanity_callbacks.observe.sites import is_frameworks
+from sanity_callbacks.observe.source import touches_argument
+from sanity_callbacks.skorch import internals
+from sanity_callbacks.skorch.advice import ADVICE
+from sanity_callbacks.skorch.shortening import FirstBatches
+
+_STAGES = {True: "train", False: "validation"}
+# With one of these overridden, validation may treat its batches otherwise than training does.
+_STEP_METHODS = ("get_loss", "validation_step", "train_step", "train_step_single")
+
+
+class SkorchRun(Adapter):
+    """The calls of `fit_loop` on one module and kind of criterion, up to the first that fails."""
+
+    name = "skorch"
+    packages = frozenset({"skorch"})
+    advice = ADVICE
+
+    def __init__(self, options: Options, net: Any) -> None:
+        self._identity: object = _identity(net)
+        self._stop: Callable[[], None] | None = None
+        self._fit: _Fit | None = None
+        self._session = Session.start(options, self, "fit")
+        self.report = self._session.report if self._session else None
+
+    def is_about(self, net: Any) -> bool:
+        return self._identity == _identity(net)
+
+    def fit_loop(self, net: Any, fit_loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._session is None:
+            return fit_loop(*args, **kwargs)
+        data = dict(zip("Xy", args, strict=False)) | kwargs
+        self._fit = fit = _Fit(self._session, net, (data.get("X"), data.get("y")), self._stop)
+        try:
+            fit.begin()
+            result = fit_loop(*args, **kwargs)
+            fit.finish()
+            return result
+        except BaseException as error:
+            if isinstance(error, Exception):  # early stopping raises KeyboardInterrupt
+                self._identity = None  # the next call may bring mended data, or the same fault
+            fit.fail(error)
+            raise
+        finally:
+            try:
+                fit.leave()
+            finally:
+                self._fit = None
+
+    def loaders(self, stage: str, dataloader: int) -> list[LoaderInfo]:
+        assert self._fit is not None
+        net, loaders = self._fit.net, self._fit.loaders
+        obstacle = _rewriting_hook(net)
+        found = [LoaderInfo(stage, (), loaders.get(stage), obstacle=obstacle, gradient_hook=_gradient_hook(net))]
+        overridden = next((name for name in _STEP_METHODS if not is_frameworks(getattr(net, name))), None)
+        if stage == "validation":
+            return found if overridden else []
+        if "validation" in loaders:
+            waits = overridden and f"`{overridden}` is overridden, so it waits for the first validation batch"
+            found.append(LoaderInfo("validation", (), loaders["validation"], obstacle=obstacle or waits))
+        return found
+
+    def all_loaders(self) -> list[LoaderInfo]:
+        loaders = self._fit.loaders if self._fit else {}
+        return [LoaderInfo(stage, (), loader) for stage, loader in loaders.items()]
+
+    def handover(self, error: BaseException) -> Handover:
+        return internals.handover(error)
+
+    def other_models(self) -> Iterator[nn.Module]:
+        """Each net moves its own. A step may reach a second net by any name, so only the heap lists them all."""
+        for other in gc.get_objects():
+            if issubclass(type(other), NeuralNet) and self._fit and other is not self._fit.net:
+                yield from internals.modules(other).values()
+
+    def shorten_run(self, batches: int, stop: Callable[[], None]) -> None:
+        self._stop = stop
+
+    def say(self, line: str) -> bool:
+        if self._fit and self._fit.net.verbose:
+            sink = getattr(dict(self._fit.net.callbacks_).get("print_log"), "sink", print)
+            with suppress(Exception):  # a closed or narrow stream must not end a healthy fit
+                sink(line.encode("ascii", "backslashreplace").decode())
+                return True
+        return False
+
+
+class _Fit:
+    """What lives only while `fit_loop` runs."""
+
+    def __init__(self, session: Session, net: Any, data: tuple[Any, Any], stop: Callable[[], None] | None) -> None:
+        self.net, self.loaders = net, dict[str, Any]()
+        self._session, self._data, self._stop = session, data, stop
+        self._on_the_net, self._hooks, self._epochs = Patches(), Patches(), Patches()
+        self._audit: StepAudit | None = None
+        self._batch_index: dict[str, int] = {}
+        self._hears_of_epochs = False
+
+    def begin(self) -> None:
+        self._on_the_net.add(self.net, "get_iterator", self._note_loader)
+        self._hooks.add(NeuralNet, "notify", self._notify)
+        self._epochs.add(NeuralNet, "run_single_epoch", self._run_epoch)
+        self._session.begin(self._info())
+
+    def finish(self) -> None:
+        self._end_step()  # a custom loop may never announce a batch's end
+        self._session.summarize()
+
+    def fail(self, error: BaseException) -> None:
+        self._end_step(error=error)
+        stage, batch, index = internals.failed_batch(self.net, error)
+        self._session.failed(error, replace(self._info(stage, batch), batch_index=index))
+
+    def leave(self) -> None:
+        for patches in (self._on_the_net, self._hooks, self._epochs):
+            patches.remove()
+        self._session.close()
+
+    def _note_loader(self, get_iterator: Callable[..., Any], dataset: Any, training: bool = False) -> Any:
+        stage = _STAGES[bool(training)]
+        loader = self.loaders[stage] = get_iterator(dataset, training=training)
+
+        def stop_before_the_epoch_ends() -> None:
+            if self._stop and (stage == "validation" or "validation" not in self.loaders):
+                self._stop()
+
+        needs_more = partial(self._session.needs_more, stage)
+        least = LEAST_CHECKED_BATCHES if training else 1
+        return FirstBatches(loader, least, needs_more, stop_before_the_epoch_ends) if self._stop else loader
+
+    def _run_epoch(self, run_epoch: Callable[..., Any], net: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if net is self.net:
+            self._hears_of_epochs = True
+            stage = _STAGES[bool(kwargs.get("training", args[1] if len(args) > 1 else True))]
+            if self._session.wants(stage) and stage in self.loaders:
+                self._hooks.restore()
+        return run_epoch(net, *args, **kwargs)
+
+    def _notify(self, notify: Callable[..., None], net: Any, /, method_name: str, **arguments: Any) -> None:
+        """The audited step lies inside all callbacks' hooks, and ends before the optimizer's work."""
+        if net is not self.net:
+            return notify(net, method_name, **arguments)
+        self._on_the_net.remove()  # the loaders exist by the first hook, and any callback may pickle or clone the net
+        stage = _STAGES[bool(arguments.get("training"))]
+        if method_name in ("on_batch_begin", "on_grad_computed", "on_batch_end"):
+            self._end_step(arguments.get("loss"))
+        if method_name == "on_batch_end":
+            self._batch_ended(stage)
+        elif method_name == "on_epoch_begin":
+            self._batch_index.clear()
+        elif method_name == "on_epoch_end":
+            self._session.summarize()
+            if self._stop:
+                self._stop()
+        notify(net, method_name, **arguments)
+        if method_name == "on_batch_begin":
+            self._batch_index[stage] = self._batch_index.get(stage, -1) + 1
+            if self._session.wants(stage):
+                self._audit = self._session.step(self._info(stage, arguments.get("batch"))).open()
+        return None
+
+    def _batch_ended(self, stage: str) -> None:
+        if all(map(self._session.audited, self.loaders)):
+            self._session.summarize()
+        if self._hears_of_epochs and not self._session.wants(stage):
+            self._hooks.lift()
+        if not any(map(self._session.wants, self.loaders)) and not self._stop:
+            self._hooks.remove()
+            self._epochs.remove()
+
+    def _end_step(self, loss: Any = None, error: BaseException | None = None) -> None:
+        audit, self._audit = self._audit, None
+        if audit:
+            audit.returned(loss, trained=False)
+            audit.close(error)
+
+    def _info(self, stage: str | None = None, batch: Any = None) -> StepInfo:
+        net, criterion = self.net, getattr(self.net, "criterion_", None)
+        is_compiled = torch_internals.without_compilation(criterion) is not criterion
+        return StepInfo(
+            roots_of(net),
+            stage,
+            batch,
+            self._batch_index.get(stage or ""),
+            epoch=len(net.history) or None,
+            device=device_of(net),
+            optimizers=internals.optimizers(net),
+            is_compiled=is_compiled and bool(getattr(net, "compile", False)) and not self._session.settings.eager_audit,
+            transfer=Transfer.TO_COME if net.device is not None else Transfer.UNKNOWN,
+            data=self._data,
+        )
+
+
+def roots_of(net: Any) -> dict[str, Any]:
+    modules = {"" if name == "module_" else name: module for name, module in internals.modules(net).items()}
+    return modules | internals.criteria(net)
+
+
+def _first_parameter(net: Any) -> Any:
+    return next((parameter for module in internals.modules(net).values() for parameter in module.parameters()), None)
+
+
+def _identity(net: Any) -> object:
+    """Changes when `set_params` builds a new module, but not when accelerate wraps the old one."""
+    return id(_first_parameter(net)), type(getattr(net, "criterion_", None))
+
+
+def device_of(net: Any) -> torch.device:
+    device = net.device or getattr(getattr(net, "accelerator", None), "device", None)
+    return torch.device(device or getattr(_first_parameter(net), "device", "cpu"))
+
+
+def _rewriting_hook(net: Any) -> str | None:
+    for owner in (net, *(callback for _, callback in net.callbacks_)):
+        hook = owner.on_batch_begin
+        if not is_frameworks(hook) and touches_argument(hook, 1, "batch"):
+            return f"`{getattr(hook, '__qualname__', 'on_batch_begin')}` may rewrite the batch"
+    return None
+
+
+def _gradient_hook(net: Any) -> str | None:
+    hooks = (owner.on_grad_computed for owner in (net, *(callback for _, callback in net.callbacks_)))
+    hook = next((hook for hook in (*hooks, net.train_step) if not is_frameworks(hook)), None)
+    return getattr(hook, "__qualname__", "on_grad_computed") if hook else None

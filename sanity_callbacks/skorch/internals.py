@@ -1,0 +1,67 @@
+"""Every read of skorch's private attributes and local variables, so that a new release has one file to break."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from sanity_callbacks.checking.adapter import Handover
+from sanity_callbacks.observe.sites import frames_of, module_of
+
+
+def modules(net: Any) -> dict[str, nn.Module]:
+    """By attribute name. A net may name its modules itself, and then has no `module_`."""
+    return {name: part for name, part in _parts(net, (*net._modules, "module")).items() if isinstance(part, nn.Module)}
+
+
+def criteria(net: Any) -> dict[str, Any]:
+    return _parts(net, (*net._criteria, "criterion"))
+
+
+def optimizers(net: Any) -> list[Any]:
+    return list(_parts(net, net._optimizers).values())
+
+
+def _parts(net: Any, names: Any) -> dict[str, Any]:
+    found = {f"{name}_": getattr(net, f"{name}_", None) for name in names}
+    return {name: part for name, part in found.items() if part is not None}
+
+
+def variables_of(error: BaseException, function: str, net: Any = None) -> dict[str, Any]:
+    """Of the innermost function of skorch's with this name that the error has passed through."""
+    frames = (frame for frame in frames_of(error) if module_of(frame).startswith("skorch."))
+    named = (frame.f_locals for frame in frames if frame.f_code.co_name == function)
+    return next((known for known in named if net is None or known["self"] is net), {})
+
+
+def failed_batch(net: Any, error: BaseException) -> tuple[str | None, Any, int | None]:
+    """The stage, the batch and its index. The variable still holds the batch before if the loader has failed."""
+    known = variables_of(error, "run_single_epoch", net)
+    if not known:
+        return None, None, None
+    return "train" if known["training"] else "validation", known.get("batch"), known.get("batch_count")
+
+
+def is_fitting(net: Any, error: BaseException) -> bool:
+    return bool(variables_of(error, "fit_loop", net))
+
+
+def failed_prediction(net: Any, error: BaseException) -> tuple[Any, Any, Any]:
+    """`X`, the loader, and the batch if it was loaded."""
+    known = variables_of(error, "forward_iter", net)
+    return known.get("X"), known.get("iterator"), variables_of(error, "evaluation_step", net).get("batch")
+
+
+def handover(error: BaseException) -> Handover:
+    infer, innermost = variables_of(error, "infer"), frames_of(error)[0]
+    output = None
+    if module_of(innermost).startswith("skorch."):
+        output = innermost.f_locals.get("y_pred" if innermost.f_code.co_name == "get_loss" else "y_infer")
+    return Handover(
+        keywords=infer.get("x_dict", infer["x"]) if isinstance(infer.get("x"), Mapping) else None,
+        output=output,
+        needs_one_score=innermost.f_code.co_name == "infer",
+        is_checking_data=bool(variables_of(error, "get_split_datasets") or variables_of(error, "check_data")),
+        is_making_tensors=bool(variables_of(error, "to_tensor")),
+        pair=variables_of(error, "unpack_data").get("data"),
+    )

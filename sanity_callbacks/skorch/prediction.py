@@ -1,0 +1,42 @@
+"""Translates a failed prediction for the engine. No batch of a prediction is audited, so this is its whole run."""
+
+from typing import Any
+
+from sanity_callbacks.checking.adapter import Adapter, Handover, LoaderInfo, StepInfo
+from sanity_callbacks.engine.callback import AuditingCallback
+from sanity_callbacks.engine.session import Session
+from sanity_callbacks.observe.best_effort import best_effort
+from sanity_callbacks.skorch import internals
+from sanity_callbacks.skorch.adapter import device_of, roots_of
+from sanity_callbacks.skorch.advice import PREDICTION_ADVICE
+
+
+class FailedPrediction(Adapter):
+    """One call of `predict`, `predict_proba` or `forward` that has raised."""
+
+    name = "skorch"
+    packages = frozenset({"skorch"})
+    advice = PREDICTION_ADVICE
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def all_loaders(self) -> list[LoaderInfo]:
+        return [LoaderInfo("predict", (), self._loader)]
+
+    def handover(self, error: BaseException) -> Handover:
+        return internals.handover(error)
+
+
+@best_effort(None)  # not even a broken config file may take the place of the error
+def explain(callback: AuditingCallback, net: Any, error: Exception, batch_index: int) -> None:
+    if internals.is_fitting(net, error):  # a scorer has asked, and the fit explains whatever ends it
+        return
+    features, loader, batch = internals.failed_prediction(net, error)
+    if session := Session.start(callback, FailedPrediction(loader), "predict"):
+        callback.report_ = session.report
+        try:
+            info = StepInfo(roots_of(net), "predict", batch, batch_index, device=device_of(net), data=(features, None))
+            session.failed(error, info)
+        finally:
+            session.close()
