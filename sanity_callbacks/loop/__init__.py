@@ -1,0 +1,1 @@
+"""The adapter for loops that no framework runs."""

@@ -1,0 +1,50 @@
+"""Which of a loop's variables held the batch in its first step, so that a later batch can be found after a crash."""
+
+from collections.abc import Mapping
+from types import CodeType
+from typing import Any
+
+from torch import Tensor
+
+from sanity_callbacks.loop import stack
+from sanity_callbacks.observe.containers import Path
+from sanity_callbacks.observe.origins import MOVES, Origins
+from sanity_callbacks.observe.sites import Author, author_of, frames_of, variables
+
+
+class BatchVariables:
+    """Names only: it holds no tensor."""
+
+    def __init__(self) -> None:
+        self._holders: dict[Path, tuple[CodeType, str]] = {}  # the empty path stands for the whole batch
+        self._paths: list[Path] = []
+        self._is_mapping = False
+
+    def learn(self, batch: Any, origins: Origins) -> None:
+        """From the frames that are running. The outermost variable lasts longest."""
+        self._paths, self._is_mapping = [field.path for field in origins.fields], isinstance(batch, Mapping)
+        path_of = {field.origin: field.path for field in origins.fields}
+        for frame in stack.users_frames():
+            for name, value in variables(frame).items():
+                origin = origins.find(value) if issubclass(type(value), Tensor) else None
+                if batch is not None and value is batch:
+                    self._holders[()] = frame.f_code, name
+                elif origin and (source := origin.maker(MOVES)) in path_of and source.dtype == origin.dtype:
+                    self._holders[path_of[source]] = frame.f_code, name
+
+    def batch_at(self, error: BaseException) -> Any:
+        """None unless the frames still hold all of it."""
+        known = {frame.f_code: variables(frame) for frame in frames_of(error) if author_of(frame) is Author.USER}
+        parts = {path: known[code][name] for path, (code, name) in self._holders.items() if name in known.get(code, ())}
+        if () in parts or not self._paths or any(len(path) != 1 or path not in parts for path in self._paths):
+            return parts.get(())
+        by_key = {path[0]: parts[path] for path in self._paths}
+        if self._is_mapping or not all(isinstance(key, int) for key in by_key):
+            return by_key
+        return [by_key.get(at) for at in range(max(by_key) + 1)]
+
+
+def epoch_at(error: BaseException) -> int | None:
+    """As the loop counts it, if it has a variable of that name."""
+    epochs = (variables(frame).get("epoch") for frame in frames_of(error) if author_of(frame) is Author.USER)
+    return next((epoch for epoch in epochs if type(epoch) is int), None)

@@ -1,0 +1,42 @@
+"""Every use of what is private to torch's loaders and compiler, to accelerate and to Fabric, that `watch()` needs."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import dataloader
+
+from sanity_callbacks.observe.sites import module_of, outward, variables
+
+LOADER_ITERATOR: type = dataloader._BaseDataLoaderIter
+NO_BATCH = object()
+
+
+def batch_handed_on(fetched: Any, frame: FrameType) -> Any:
+    """What the loop gets after this fetch. accelerate's loader stays one batch ahead, and moves the one before."""
+    caller = next((f for f in outward(frame) if not module_of(f).startswith("sanity_callbacks.")), frame)
+    if module_of(caller) == "accelerate.data_loader" and "current_batch" in caller.f_code.co_varnames:
+        return variables(caller).get("current_batch", NO_BATCH)
+    return fetched
+
+
+def without_launcher_wrappers(model: nn.Module) -> nn.Module:
+    """The model whose layers have the names that the user gave them."""
+    while True:
+        if isinstance(model, DistributedDataParallel):
+            model = model.module
+        elif type(model).__name__ == "_FabricModule":
+            model = model.get_submodule("_forward_module")
+        else:
+            return model
+
+
+def correct_the_compiler(module_call: Callable[..., Any]) -> None:
+    """Loaded while `Module.__call__` was patched, the compiler would take the patch for the original ever after."""
+    for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):
+        known = vars(sys.modules[name]) if name in sys.modules else {}
+        if getattr(known.get("unpatched_nn_module_call"), "__wrapped__", None) is module_call:
+            known["unpatched_nn_module_call"] = module_call

@@ -1,0 +1,70 @@
+"""What the stack tells of a plain loop: how far it has come, and what it calls its models and their inputs."""
+
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from sanity_callbacks.loop import internals
+from sanity_callbacks.observe.containers import leaves
+from sanity_callbacks.observe.sites import Author, author_of, module_of, outward, variables
+
+# The instruction that each frame is at. A loop has come round when it is at the same place again.
+Place = tuple[tuple[CodeType, int], ...]
+
+_MOST_FRAMES = 8  # of the user's, whose variables are searched
+
+
+def place() -> Place:
+    frames = (frame for frame in outward(sys._getframe()) if author_of(frame) is not Author.PLUMBING)
+    return tuple((frame.f_code, frame.f_lasti) for frame in frames)
+
+
+def users_frames() -> list[FrameType]:
+    """Innermost first."""
+    return list(islice((frame for frame in outward(sys._getframe(1)) if author_of(frame) is Author.USER), _MOST_FRAMES))
+
+
+def _users_variables() -> Iterator[tuple[str, Any]]:
+    for frame in users_frames():
+        used = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
+        yield from (used | variables(frame)).items()
+
+
+def _model_running_a_method() -> nn.Module | None:
+    """The outermost, as in `model.step(batch)`."""
+    found = None
+    for frame in outward(sys._getframe()):
+        if frame.f_code.co_varnames[:1] == ("self",) and not module_of(frame).startswith("sanity_callbacks."):
+            owner = variables(frame).get("self")
+            found = owner if issubclass(type(owner), nn.Module) else found
+    return found
+
+
+def whole_model(called: nn.Module) -> tuple[str, nn.Module]:
+    """The model that the called module is, or is a layer of, and its name."""
+    held = [leaf for name, value in _users_variables() for leaf in leaves(value, name, 1, (nn.Module,))]
+    named = [(leaf.name, leaf.value) for leaf in held if leaf.name != "self"]
+    model = _model_running_a_method()
+    if model is None:
+        is_named_network = any(value is called for _, value in named) and any(True for _ in called.children())
+        around = [value for _, value in named if any(layer is called for layer in nn.Module.modules(value))]
+        model = called if is_named_network else max(around, key=_size, default=called)
+    inner = internals.without_launcher_wrappers(model)
+    return next((name for name, value in named if value is model), type(inner).__name__), inner
+
+
+def _size(model: nn.Module) -> int:
+    return sum(1 for _ in nn.Module.modules(model))
+
+
+def named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A model's arguments, each under the name of a variable that holds it, if there is one."""
+    names = {id(value): name for name, value in reversed(list(_users_variables()))}
+    places = ["input"] if len(args) == 1 else [f"inputs[{at}]" for at in range(len(args))]
+    given = dict(zip(places, args, strict=True)) | kwargs
+    is_data = {key: not (isinstance(value, Tensor) and value.grad_fn) for key, value in given.items()}
+    return {names.get(id(value), key): value for key, value in given.items() if is_data[key]}

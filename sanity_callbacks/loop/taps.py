@@ -1,0 +1,193 @@
+"""Turns the torch calls that every training loop makes into events, since a plain loop has no hooks."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from enum import Flag, auto
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.hooks import RemovableHandle
+
+from sanity_callbacks.loop import internals
+from sanity_callbacks.observe import torch_internals
+from sanity_callbacks.observe.observer import switched_off
+from sanity_callbacks.observe.patches import Patch
+
+_MODULE_CALL = nn.Module.__call__
+
+
+class Tap(Flag):
+    """What can be listened to."""
+
+    NONE = 0
+    LOADERS = auto()  # a pass over a loader starts
+    EVAL = auto()  # `model.eval()`
+    BATCHES = auto()
+    MODELS = auto()
+    UPDATES = auto()  # `backward` and an optimizer's step
+    ALL = LOADERS | EVAL | BATCHES | MODELS | UPDATES
+
+
+class Feed(NamedTuple):
+    """One pass over a loader."""
+
+    iterator: Any
+    loader: Any  # None if the pass began before we listened
+
+
+class LoopEvents:
+    """Hears of a loop, in the thread that runs it. Each method is optional."""
+
+    def loader_starts(self, loader: Any) -> None:
+        pass
+
+    def eval_called(self, model: nn.Module) -> None:
+        pass
+
+    def before_fetch(self, feed: Feed) -> None:
+        pass
+
+    def batch_given(self, feed: Feed, batch: Any) -> None:
+        pass
+
+    def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Of a module that has parameters, and that no other module has called."""
+
+    def before_backward(self) -> None:
+        pass
+
+    def after_backward(self) -> None:
+        pass
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """Torch is going through its optimizer hooks, so none may come or go."""
+
+
+class Taps:
+    """Patches what it is asked to listen to, and nothing else."""
+
+    def __init__(self, events: LoopEvents, thread: threading.Thread) -> None:
+        self._events, self._thread = events, thread
+        self._wanted = self._installed = Tap.NONE
+        self._is_busy = self._is_in_model = False
+        self.batches_ahead = 0  # that a wrapper has fetched, and not yet handed on
+        self._loaders: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by iterator
+        self._optimizer_hook: RemovableHandle | None = None
+        self._patches = {
+            Tap.LOADERS: Patch(DataLoader, "__iter__", self._iterate),
+            Tap.EVAL: Patch(nn.Module, "eval", self._eval),
+            Tap.BATCHES: Patch(internals.LOADER_ITERATOR, "__next__", self._fetch),
+            Tap.MODELS: Patch(nn.Module, "__call__", self._call),
+            Tap.UPDATES: Patch(Tensor, "backward", self._backward),
+        }
+
+    def listen_to(self, wanted: Tap) -> None:
+        self._wanted = wanted
+        self._install(wanted)
+
+    def _install(self, taps: Tap) -> None:
+        for tap, patch in self._patches.items():
+            if tap in taps:
+                patch.install()
+            else:
+                patch.remove()
+        if Tap.MODELS in self._installed:
+            internals.correct_the_compiler(_MODULE_CALL)
+        self._installed = taps
+        if Tap.UPDATES in taps and self._optimizer_hook is None:
+            self._optimizer_hook = register_optimizer_step_pre_hook(self._update)
+        elif Tap.UPDATES not in taps and self._optimizer_hook is not None:
+            self._optimizer_hook.remove()
+            self._optimizer_hook = None
+
+    def _is_the_loops_call(self) -> bool:
+        """Not one that a dataset, a backward pass, a tracer or the audit itself makes."""
+        if self._is_busy or threading.get_ident() != self._thread.ident:
+            return False
+        return get_worker_info() is None and not torch_internals.is_tracing()
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        self._is_busy = True
+        try:
+            yield
+        finally:
+            self._is_busy = False
+
+    def _iterate(self, iterate: Callable[..., Any], loader: Any) -> Any:
+        if not self._is_the_loops_call():
+            return iterate(loader)
+        with self._busy():
+            self._events.loader_starts(loader)
+            iterator = iterate(loader)
+        if isinstance(iterator, internals.LOADER_ITERATOR):
+            self._loaders[iterator] = loader
+        return iterator
+
+    def _eval(self, set_eval: Callable[..., Any], model: nn.Module) -> Any:
+        if self._is_the_loops_call():
+            self._events.eval_called(model)
+        return set_eval(model)
+
+    def _fetch(self, fetch: Callable[..., Any], iterator: Any) -> Any:
+        if not self._is_the_loops_call():
+            return fetch(iterator)
+        feed = Feed(iterator, self._loaders.get(iterator))
+        with self._busy():
+            self._events.before_fetch(feed)
+            try:
+                # A step may fetch from a second loader, whose dataset is no part of it.
+                with switched_off() if Tap.MODELS in self._wanted else nullcontext():
+                    batch = fetch(iterator)
+            except StopIteration:
+                self._hand_on(feed, internals.NO_BATCH)
+                raise
+            self._hand_on(feed, batch)
+        return batch
+
+    def _hand_on(self, feed: Feed, fetched: Any) -> None:
+        batch = internals.batch_handed_on(fetched, sys._getframe())
+        self.batches_ahead |= batch is not fetched
+        if batch is not internals.NO_BATCH:
+            self._events.batch_given(feed, batch)
+
+    def _call(self, call: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_in_model or not self._is_the_loops_call():
+            return call(model, *args, **kwargs)
+        with self._busy():
+            has_parameters = next(nn.Module.parameters(model), None) is not None
+            if has_parameters:
+                self._events.model_called(model, args, kwargs)
+        if not has_parameters:
+            return call(model, *args, **kwargs)
+        self._is_in_model = True
+        try:
+            if next(model.children(), None) is not None:  # its layers cost nothing, and no compiler traces the patch
+                self._install(self._wanted & ~Tap.MODELS)
+            if torch_internals.without_compilation(model) is not model:
+                return model(*args, **kwargs)  # from the top, where a step that has just opened waits for it
+            return call(model, *args, **kwargs)
+        finally:
+            self._is_in_model = False
+            if self._installed != self._wanted:
+                self._install(self._wanted)
+
+    def _backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_the_loops_call():
+            return backward(*args, **kwargs)
+        with self._busy():
+            self._events.before_backward()
+            result = backward(*args, **kwargs)
+            self._events.after_backward()
+        return result
+
+    def _update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not is_compiling() and self._is_the_loops_call():
+            self._events.before_update(optimizer)
