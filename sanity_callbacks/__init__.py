@@ -4,19 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sanity_callbacks.context import audit
-    from sanity_callbacks.options import ConfigError
+    from sanity_callbacks.config.options import ConfigError
+    from sanity_callbacks.loop.block import audit, watch
     from sanity_callbacks.report import Finding, Report, SanityError, SanityWarning, Skipped
 
 __version__ = "0.1.0"
-__all__ = ["ConfigError", "Finding", "Report", "SanityError", "SanityWarning", "Skipped", "audit"]
+__all__ = ["ConfigError", "Finding", "Report", "SanityError", "SanityWarning", "Skipped", "audit", "watch"]
 
 
 def __getattr__(name: str) -> Any:
     # Every Trainer imports this package for its entry point, so nothing is loaded before it is asked for.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = {"audit": "context", "ConfigError": "options"}.get(name, "report")
+    home = {"audit": "loop.block", "watch": "loop.block", "ConfigError": "config.options"}.get(name, "report")
     return getattr(import_module(f"{__name__}.{home}"), name)
 
 

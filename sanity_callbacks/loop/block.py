@@ -1,0 +1,91 @@
+"""`watch()` around a whole training, and `audit()` around one step or in a unit test."""
+
+import threading
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import nn
+
+from sanity_callbacks.checking.adapter import StepInfo
+from sanity_callbacks.config.options import is_off, lists_options, spell_checked
+from sanity_callbacks.engine.callback import CheckedOptions
+from sanity_callbacks.engine.session import Session
+from sanity_callbacks.engine.step_audit import StepAudit
+from sanity_callbacks.loop.adapter import PlainLoop
+from sanity_callbacks.loop.watcher import Watcher
+from sanity_callbacks.report import Report
+
+
+@lists_options
+@spell_checked
+@dataclass(eq=False, repr=False)
+class watch(CheckedOptions):
+    """Audit the training that runs inside the `with` block, which gets the `Report`.
+
+    It finds the model, the loader and the optimizer, audits the first training step and the first evaluation step,
+    and explains a crash that ends the block.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._watchers: list[Watcher] = []
+
+    def __enter__(self) -> Report:
+        watcher = Watcher(self, threading.current_thread())
+        try:
+            session = watcher.started()
+            if session:
+                watcher.listen()
+        except BaseException:
+            watcher.end()
+            raise
+        self._watchers.append(watcher)
+        return session.report if session else Report()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._watchers.pop().end(None if isinstance(error, SystemExit | GeneratorExit) else error)
+
+
+@lists_options
+@spell_checked
+@dataclass(eq=False, repr=False)
+class audit(CheckedOptions):
+    """Audit the step that runs inside the `with` block, which gets the `Report`.
+
+    `batch` is optional. With it, messages name tensors by their place in the batch, and `target` can be used.
+    """
+
+    model: nn.Module
+    batch: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module) and not is_off(self):
+            raise TypeError(f"audit() takes the model, an nn.Module, first; got a {type(self.model).__name__}")
+        super().__post_init__()
+        self._open: tuple[Session, StepAudit] | None = None
+
+    def __enter__(self) -> Report:
+        session = Session.start(self, PlainLoop(), "audit")
+        if session is None:
+            return Report()
+        roots = {"": self.model}
+        try:
+            if session.settings.rehearse_gpu:
+                devices = (parameter.device for parameter in self.model.parameters() if not parameter.is_cpu)
+                session.begin(StepInfo(roots, device=next(devices, torch.device("cpu"))))
+            self._open = session, session.step(StepInfo(roots, batch=self.batch)).open()
+        except BaseException:
+            session.close()
+            raise
+        return session.report
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        opened, self._open = self._open, None
+        if opened:
+            session, step = opened
+            try:
+                step.close(error)
+            finally:
+                session.close()

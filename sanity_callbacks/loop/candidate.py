@@ -1,0 +1,167 @@
+"""A stretch of a plain loop that is audited on a guess, and shows as it runs whether it is a step."""
+
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from sanity_callbacks.checking.adapter import StepInfo
+from sanity_callbacks.engine.followers import StepFollower
+from sanity_callbacks.engine.session import Session
+from sanity_callbacks.loop import stack
+from sanity_callbacks.loop.batch_variables import BatchVariables
+from sanity_callbacks.loop.taps import Feed
+from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.observe.ops import Op
+
+_MOST_ROUNDS = 6  # of an inner loop on one batch, such as a critic's five before its generator's turn
+
+
+class Batch(NamedTuple):
+    """What a loader has given."""
+
+    value: Any
+    loader: Any
+    iterator: "weakref.ref[Any]"
+
+    @classmethod
+    def of(cls, feed: Feed, value: Any) -> "Batch":
+        return cls(value, feed.loader, weakref.ref(feed.iterator))
+
+
+def is_learning(model: nn.Module) -> bool:
+    """Whether a call of it would be recorded for a backward pass."""
+    return torch.is_grad_enabled() and any(weight.requires_grad for weight in nn.Module.parameters(model))
+
+
+class Candidate(StepFollower):
+    """One audit that is open, and what the loop has done since it opened."""
+
+    def __init__(self, session: Session, info: StepInfo, batches: Sequence[Batch], reason: Hashable) -> None:
+        """`reason` is what the loop did that made it open."""
+        self.info, self.batches, self.reason = info, batches, reason
+        self.opened_at = stack.place()
+        self.is_counted = False
+        self.variables = BatchVariables()
+        self.learners: list[nn.Module] = []  # the models that ran with gradients
+        self.has_run_in_train_mode = False
+        self._session = session
+        self._findings_before, self._skipped_before = len(session.report.findings), list(session.report.skipped)
+        self._layers: set[int] = set()
+        self._main_name: str | None = None
+        self._calls: set[tuple[int, stack.Place]] = set()
+        self._calls_before_backward: set[tuple[int, stack.Place]] = set()
+        self._backwards: Counter[stack.Place] = Counter()
+        self._audit = session.possible_step(info)
+        self._audit.followers = [*self._audit.followers, self]
+        self._record = self._audit.step.record
+
+    def open(self) -> None:
+        try:
+            self._audit.open()
+        except Exception:
+            self.count()
+            raise
+
+    def count(self) -> None:
+        """It is a step."""
+        if not self.is_counted:
+            self.is_counted = True
+            self._session.count(self.info)
+
+    def close(self, error: BaseException | None = None) -> None:
+        self.count()
+        self._audit.close(error)
+
+    def drop(self) -> None:
+        self._audit.drop()
+        self._session.report.skipped[:] = self._skipped_before
+
+    @property
+    def has_called_a_model(self) -> bool:
+        return bool(self._calls)
+
+    @property
+    def has_loss(self) -> bool:
+        return bool(self._record.losses)
+
+    @property
+    def has_loss_with_gradient(self) -> bool:
+        return any(loss.result.grad for loss in self._record.losses)
+
+    @property
+    def has_findings(self) -> bool:
+        return len(self._session.report.findings) > self._findings_before
+
+    @property
+    def is_too_long(self) -> bool:
+        return not self._record.origins.is_complete
+
+    @property
+    def awaits_a_fetch(self) -> bool:
+        """Whether a loop over a loader will say when the step is over. After `next(iter(loader))` none will."""
+        return any(batch.iterator() is not None for batch in self.batches)
+
+    def has_seen_built(self, model: nn.Module) -> bool:
+        """Then it opened while the script was still setting up."""
+        built = self._record.uses.layers_built
+        is_new = bool(built) and id(model) not in self._layers
+        return is_new and any(id(layer) in built for layer in nn.Module.modules(model))
+
+    def comes_round(self, model: nn.Module, place: stack.Place) -> bool:
+        """Whether this call begins another step. A cell or a decoder is called from one place many times in one."""
+        call = id(model), place
+        if call not in self._calls:
+            return False
+        if self.info.stage == "train" and not self._backwards:
+            return self.is_too_long
+        if self.awaits_a_fetch:
+            return self.is_too_long and self.info.stage != "train"
+        return self.info.stage != "train" or call in self._calls_before_backward
+
+    def note_call(self, called: nn.Module, place: stack.Place) -> None:
+        if not self._calls:
+            self.variables.learn(self.info.batch, self._record.origins)
+        self._calls.add((id(called), place))
+        self.has_run_in_train_mode |= called.training
+        if id(called) not in self._layers:
+            self._add_model(called)
+        if all(called is not known for known in self.learners) and is_learning(called):
+            self.learners.append(called)
+
+    def _add_model(self, called: nn.Module) -> None:
+        name, model = stack.whole_model(called)
+        roots = self.info.roots
+        self._layers.update(map(id, (called, *nn.Module.modules(model))))
+        if any(model is root for root in roots.values()):
+            return
+        if self._main_name is None and (is_learning(model) or self.info.stage != "train"):
+            self._main_name, name = name, ""  # the main model's layers go by their own names
+        elif self._main_name and "" in roots and is_learning(model):  # of two that learn, neither is the main one
+            roots[self._main_name] = roots.pop("")
+        self._audit.add_model(f"{name} {len(roots) + 1}" if name in roots else name, model)
+
+    def note_backward(self) -> None:
+        self._backwards[stack.place()] += 1
+        self._calls_before_backward |= self._calls
+
+    @property
+    def has_had_its_rounds(self) -> bool:
+        """With neither a model nor a loader, only `backward` shows that the loop has come round."""
+        most = _MOST_ROUNDS if self._calls or self.awaits_a_fetch else 2
+        return max(self._backwards.values(), default=0) >= most
+
+    def wants(self, op: Op) -> bool:
+        return op.name in ("backward", "grad") and op.label != ".grad"
+
+    def before(self, call: Call) -> None:
+        """`torch.autograd`'s functions train too. One that asks only for an input's gradient does not."""
+        asked_for = tensors_in((call.args, list(call.kwargs.values())))
+        trains = call.name == "backward" or any(isinstance(tensor, nn.Parameter) for tensor in asked_for)
+        if trains and self.info.stage == "train":
+            self.count()
+            if not self._backwards or call.name == "grad":
+                self.note_backward()

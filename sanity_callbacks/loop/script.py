@@ -1,0 +1,108 @@
+"""Watches a whole script's own training loops, under `sanity-callbacks run` and `check`."""
+
+import atexit
+import sys
+import threading
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from torch.optim import Optimizer
+
+from sanity_callbacks import render
+from sanity_callbacks.checking.adapter import Adapter
+from sanity_callbacks.config.options import Options
+from sanity_callbacks.engine.precedence import STANDBYS
+from sanity_callbacks.facts.optimizers import optimized
+from sanity_callbacks.loop.watcher import Watcher
+from sanity_callbacks.observe.patches import Patch
+from sanity_callbacks.report import SanityError
+
+_MOST_TRAININGS = 10  # a step that builds an optimizer of its own must not be audited for ever
+
+
+class Script:
+    """Stands in for the `with` block that the script does not have."""
+
+    def __init__(self) -> None:
+        self._thread = threading.main_thread()
+        self._watcher = Watcher(Options(), self._thread)
+        self._trainings = 1
+        self._is_audited_elsewhere = False
+        self._optimizers_built = Patch(Optimizer, "__init__", self._build_optimizer)
+
+    def begin(self) -> None:
+        Patch(sys, "excepthook", self._show_error).install()
+        Patch(sys, "exit", self._exit).install()
+        atexit.register(self._at_exit)
+        STANDBYS.of(self._thread).append(self)
+        self._optimizers_built.install()
+        self._watcher.listen()
+
+    def other_audit_begins(self, adapter: Adapter | None, may_train: bool) -> None:
+        self._is_audited_elsewhere |= adapter is not self._watcher.adapter
+
+    def other_audit_ends(self) -> None:
+        self._is_audited_elsewhere = False
+
+    def _build_optimizer(self, build: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        """One for another model begins another training, as of the next fold. The earlier model is then let go."""
+        build(optimizer, *args, **kwargs)
+        watcher = self._watcher
+        if self._is_audited_elsewhere or threading.current_thread() is not self._thread or watcher.is_in_training_step:
+            return
+        trained = {id(weight) for model in watcher.models for weight in model.parameters()}
+        if watcher.is_over or (trained and trained.isdisjoint(optimized([optimizer]))):
+            watcher.end()
+            self._trainings += 1
+            if self._trainings == _MOST_TRAININGS:
+                self._optimizers_built.remove()
+            self._watcher = Watcher(Options(), self._thread)
+            self._watcher.listen()
+
+    def _ended_by(self, error: BaseException | None) -> BaseException | None:
+        """The error to show, which may now be a SanityError or have a note."""
+        try:
+            self._watcher.end(error)
+        except SanityError as named:
+            return named
+        return error
+
+    def _show_error(self, show: Callable[..., None], kind: type, error: Any, traceback: TracebackType | None) -> None:
+        shown = self._ended_by(error) or error
+        if shown is not error:
+            traceback = shown.__traceback__ = _as_far_as_the_script(shown.__traceback__, traceback)
+        show(type(shown), shown, traceback)
+
+    def _exit(self, leave: Callable[..., Any], status: object = None, /) -> Any:
+        """Hydra, `torch.multiprocessing` and many a `main` catch the error, show it and exit."""
+        error = sys.exception()
+        if status and isinstance(error, Exception) and threading.current_thread() is self._thread:
+            self._explain_afterwards(error)
+        return leave(status)
+
+    def _at_exit(self) -> None:
+        """Python notes an uncaught error there even if the script has put its own hook in the place of ours."""
+        self._explain_afterwards(getattr(sys, "last_value", None))
+
+    def _explain_afterwards(self, error: BaseException | None) -> None:
+        session = self._watcher.session
+        shown = len(session.report.findings) if session else 0
+        notes = len(getattr(error, "__notes__", ()))
+        if isinstance(self._ended_by(error), SanityError) and session:
+            for finding in session.report.findings[shown:]:
+                render.remark(str(finding))
+        else:
+            for note in getattr(error, "__notes__", ())[notes:]:
+                render.remark(note)
+
+
+def _as_far_as_the_script(named: TracebackType | None, original: TracebackType | None) -> TracebackType | None:
+    """An error raised in the hook has the hook's frames, and none of the script's unless it was given them."""
+    while named is not None and named.tb_frame.f_globals.get("__name__", "").startswith("sanity_callbacks."):
+        named = named.tb_next
+    return named or original
+
+
+def attach() -> None:
+    Script().begin()

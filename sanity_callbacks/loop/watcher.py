@@ -1,0 +1,354 @@
+"""Finds the first training step and the first evaluation step of a loop that announces neither.
+
+An audit opens when a loader gives a batch or a model is called. It counts as training once a backward pass or an
+optimizer runs, and ends with the next batch, or when the loop comes round. One that shows no such sign is dropped.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from sanity_callbacks.checking.adapter import Adapter, StepInfo
+from sanity_callbacks.config.options import Options
+from sanity_callbacks.engine.precedence import STANDBYS
+from sanity_callbacks.engine.session import Session, distributed_rank
+from sanity_callbacks.loop import stack
+from sanity_callbacks.loop.adapter import WatchedLoop
+from sanity_callbacks.loop.batch_variables import BatchVariables, epoch_at
+from sanity_callbacks.loop.candidate import Batch, Candidate, is_learning
+from sanity_callbacks.loop.shortening import Shortener
+from sanity_callbacks.loop.taps import Feed, LoopEvents, Tap, Taps
+from sanity_callbacks.report import Skipped
+
+TRAIN, VALIDATION = "train", "validation"
+_MOST_TRIES = 3  # for one reason, after which that reason is taken for no sign of a step
+
+
+class Watcher(LoopEvents):
+    """One `watch()` block, or one training of a script under the command."""
+
+    def __init__(self, options: Options, thread: threading.Thread) -> None:
+        self._options, self._thread = options, thread
+        self.adapter = WatchedLoop(self._shorten)
+        self._taps = Taps(self, thread)
+        self.session: Session | None = None
+        self.is_over = self._is_paused = False
+        self._step: Candidate | None = None
+        self._shortener: Shortener | None = None
+        self._tries: Counter[Hashable] = Counter()
+        self._has_missed_a_backward = False
+        self._sign_of_evaluation = Tap.NONE  # what has woken it since the training step
+        self._optimizers: list[Optimizer] = []
+        self._variables: dict[str | None, BatchVariables] = {}  # by stage
+        self._training: StepInfo | None = None
+        self._training_loaders: list[Any] = []
+        self._learners: list[nn.Module] = []  # those that the training step ran in train mode
+
+    def listen(self) -> None:
+        STANDBYS.of(self._thread).append(self)
+        self._adjust_taps()
+
+    def started(self) -> Session | None:
+        """The session, which starts with the first sign of a loop, unless it is asked for earlier."""
+        if self.session is None and not self.is_over:
+            self.session = Session.start(self._options, self.adapter, "watch")
+            if self.session is None:
+                self.end()
+            else:
+                self.session.begin(StepInfo({}))
+        return self.session
+
+    def end(self, error: BaseException | None = None) -> None:
+        """The block or the script is over. This raises a SanityError in place of an error of the audited step."""
+        if self.is_over:
+            return
+        self.is_over = True
+        self._adjust_taps()
+        if self in STANDBYS.of(self._thread):
+            STANDBYS.of(self._thread).remove(self)
+        if self._shortener and self._shortener.end() and self._step is None:
+            error = None  # it may come of the epoch that was cut short
+        if session := self.session:
+            try:
+                self._conclude(session, error)
+            finally:
+                session.close(has_run=bool(error or session.report.batches or session.report.findings))
+                self._training, self._training_loaders, self._learners, self._optimizers = None, [], [], []
+
+    def _conclude(self, session: Session, error: BaseException | None) -> None:
+        step = self._step
+        if error is None:
+            self._end_step()
+            session.summarize()
+        elif step:
+            self._step = None
+            step.close(error)
+            session.failed(error, step.info)  # a device's error passes the step untouched
+        else:
+            session.failed(error, self._failed_step(session, error))
+
+    def _failed_step(self, session: Session, error: BaseException) -> StepInfo:
+        stage = VALIDATION if self._is_in_eval_mode() else TRAIN if self._training else None
+        info = StepInfo(self._training.roots if self._training else {}, stage, optimizers=self._optimizers)
+        info.epoch = epoch_at(error)
+        datasets = [getattr(loader, "dataset", None) for loader in self._training_loaders]
+        in_hand = session.crashes.batches_in_hand()
+        numbers = [number for loader, number in in_hand if stage != TRAIN or _is_among(loader.dataset, datasets)]
+        if numbers and numbers[0] >= self._taps.batches_ahead:
+            info.batch_index = numbers[0] - self._taps.batches_ahead
+        if stage in self._variables:
+            info.batch = self._variables[stage].batch_at(error)
+        return info
+
+    @property
+    def is_in_training_step(self) -> bool:
+        return self._step is not None and self._step.info.stage == TRAIN and self._step.awaits_a_fetch
+
+    @property
+    def models(self) -> Sequence[nn.Module]:
+        """Those of the training step."""
+        return list(self._training.roots.values()) if self._training else []
+
+    def other_audit_begins(self, adapter: Adapter | None, may_train: bool) -> None:
+        if adapter is self.adapter:
+            return
+        if (step := self._step) and not step.is_counted:
+            self._step = None
+            step.drop()
+        if may_train:
+            if self.session and not self.session.report.batches:
+                self.session.report.skipped.append(Skipped("the loop", "a callback or an inner block audits it"))
+            self.end()
+        else:
+            self._is_paused = True
+            self._end_step()
+            self._adjust_taps()
+
+    def other_audit_ends(self) -> None:
+        self._is_paused = False
+        self._adjust_taps()
+
+    def loader_starts(self, loader: Any) -> None:
+        self._end_step()
+        if self.started() and not self._is_trained_on(loader):
+            self._expect_evaluation(Tap.LOADERS)
+
+    def eval_called(self, model: nn.Module) -> None:
+        self._expect_evaluation(Tap.EVAL)
+
+    def before_fetch(self, feed: Feed) -> None:
+        step = self._step
+        if step is None:
+            return
+        is_from_the_same = any(batch.iterator() is feed.iterator for batch in step.batches)
+        if is_from_the_same or step.is_counted or not step.batches:
+            self._end_step()
+
+    def batch_given(self, feed: Feed, batch: Any) -> None:
+        place, batches = stack.place(), [Batch.of(feed, batch)]
+        if step := self._step:
+            if step.opened_at == place and not step.has_called_a_model:  # as `zip` takes one from each loader
+                self._reopen(step, step.info.stage, [*step.batches, *batches])
+            return
+        is_for_training = self._training is None or (self._is_trained_on(feed.loader) and not self._is_in_eval_mode())
+        stage = TRAIN if is_for_training and torch.is_grad_enabled() else VALIDATION
+        self._try(stage, (id(feed.loader), place), batches)
+
+    def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        place, stage = stack.place(), self._stage_of_call(model)
+        if step := self._step:
+            has_begun_to_train = step.info.stage == VALIDATION and stage == TRAIN
+            has_begun_to_evaluate = step.info.stage == TRAIN and self._evaluates_after(step, model)
+            if not step.is_counted and (step.has_seen_built(model) or (has_begun_to_train and not step.has_loss)):
+                self._reopen(step, stage or step.info.stage, [] if step.has_called_a_model else step.batches)
+            elif has_begun_to_train or has_begun_to_evaluate or self._comes_round(step, model, place):
+                self._end_step()
+                stage = self._stage_of_call(model)
+        if self._step is None and stage:
+            self._try(stage, (id(model), place), [], lambda: stack.named_inputs(args, kwargs))
+        if step := self._step:
+            step.note_call(model, place)
+            is_evaluated = step.info.stage == VALIDATION and self._training and not self._is_helper(model)
+            if is_evaluated and not torch.is_grad_enabled():  # with gradients, a backward pass may yet follow
+                step.count()
+
+    def before_backward(self) -> None:
+        step = self._step
+        if step and step.info.stage == TRAIN:
+            step.count()
+            step.note_backward()
+        elif step and not step.is_counted:
+            self._drop(step)
+        elif step is None:
+            self._give_up_evaluation()
+
+    def after_backward(self) -> None:
+        if self._step is None and self._wants(TRAIN):
+            has_no_other_sign = not self._tries
+            self._has_missed_a_backward = True
+            self._tries.clear()
+            if has_no_other_sign:  # the model is no module, and there is no loader
+                self._try(TRAIN, stack.place(), [])
+            if self._step:
+                self._step.note_backward()
+        elif self._step and self._step.has_had_its_rounds:
+            self._end_step()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        step = self._step if self._step and self._step.info.stage == TRAIN else None
+        if (step or self._wants(TRAIN)) and not _is_among(optimizer, self._optimizers):
+            self._optimizers.append(optimizer)
+        has_closure = isinstance(optimizer, torch.optim.LBFGS)  # which has yet to run
+        if step and not step.is_counted and (step.learners or step.has_loss) and not has_closure:
+            step.count()
+            step.note_backward()
+
+    def _stage_of_call(self, model: nn.Module) -> str | None:
+        """None for a call that could belong to either."""
+        if is_learning(model) and (model.training or self._training is None or not self._is_in_eval_mode()):
+            return TRAIN
+        if self._training is None:
+            return VALIDATION
+        return None if model.training or self._is_helper(model) else VALIDATION
+
+    def _comes_round(self, step: Candidate, model: nn.Module, place: stack.Place) -> bool:
+        is_waiting_for_backward = step.info.stage == TRAIN and not step.is_counted and self._has_missed_a_backward
+        return step.comes_round(model, place) and not is_waiting_for_backward
+
+    def _evaluates_after(self, step: Candidate, model: nn.Module) -> bool:
+        is_inference = not (model.training or torch.is_grad_enabled())
+        return step.is_counted and not step.awaits_a_fetch and is_inference and _is_among(model, step.learners)
+
+    def _is_helper(self, model: nn.Module) -> bool:
+        """As a teacher or a target network is, which the training step runs without training it."""
+        helpers = [root for root in self.models if not any(_holds(root, learner) for learner in self._learners)]
+        return any(_holds(helper, model) for helper in helpers)
+
+    def _is_trained_on(self, loader: Any) -> bool:
+        return _is_among(loader, self._training_loaders)
+
+    def _is_in_eval_mode(self) -> bool:
+        return bool(self._learners) and not any(model.training for model in self._learners)
+
+    def _wants(self, stage: str) -> bool:
+        return not self.is_over and (self.session is None or self.session.wants(stage))
+
+    def _try(
+        self, stage: str, reason: Hashable, batches: Sequence[Batch], inputs: Callable[[], dict[str, Any]] | None = None
+    ) -> None:
+        reason = stage, reason
+        if not self._wants(stage):
+            if stage == TRAIN:
+                self._give_up_evaluation()
+        elif self._tries[reason] < _MOST_TRIES:
+            self._open(stage, reason, batches, inputs() if inputs else None)
+
+    def _open(self, stage: str, reason: Hashable, batches: Sequence[Batch], inputs: dict[str, Any] | None) -> None:
+        if not (session := self.started()):
+            return
+        values = [batch.value for batch in batches]
+        batch = values[0] if len(values) == 1 else values or None
+        info = StepInfo({}, stage, batch, session.audited(stage), inputs=inputs, optimizers=self._optimizers)
+        info.is_stage_guessed = True
+        session.report.rank = distributed_rank()  # the process group may be younger than the session
+        self.adapter.feeding = [batch.loader for batch in batches]
+        if session.settings.rehearse_gpu and not torch.cuda.is_available():
+            session.begin(StepInfo({}, device=torch.device("cpu")))
+        step = Candidate(session, info, batches, reason)
+        step.open()
+        self._step = step
+
+    def _reopen(self, step: Candidate, stage: str | None, batches: Sequence[Batch]) -> None:
+        self._step = None
+        step.drop()
+        if batches and stage and self._wants(stage):
+            self._open(stage, step.reason, batches, None)
+
+    def _end_step(self) -> None:
+        step = self._step
+        if step is None:
+            return
+        if not self._is_a_step(step):
+            self._drop(step)
+            return
+        self._step = None
+        self._variables.setdefault(step.info.stage, step.variables)
+        if step.info.stage == TRAIN:
+            self._training = StepInfo(step.info.roots)
+            self._training_loaders = [batch.loader for batch in step.batches]
+            self._learners = step.learners
+        try:
+            step.close()
+        finally:
+            self._tries.clear()
+            self._adjust_taps()
+        if self.session and self._training:
+            self.session.summarize()
+        if self._shortener and not self.is_over:
+            self._shortener.step_ended(step.info.stage, self._training_loaders)
+
+    def _is_a_step(self, step: Candidate) -> bool:
+        if step.is_counted or step.has_findings:
+            return True
+        if step.info.stage == TRAIN and step.has_loss_with_gradient:
+            return self._has_missed_a_backward  # as where the losses of several batches are summed first
+        if self._training:
+            return step.info.stage == VALIDATION and step.has_called_a_model and step.has_loss
+        # Before any training, a model may only be probed, or make features. A loss shows that it is evaluated.
+        if step.has_loss and step.has_called_a_model and not step.has_run_in_train_mode and self._wants(VALIDATION):
+            step.info.stage = VALIDATION
+            return True
+        return False
+
+    def _drop(self, step: Candidate) -> None:
+        self._step = None
+        self._tries[step.reason] += _MOST_TRIES if step.is_too_long else 1
+        step.drop()
+        self._give_up_evaluation()
+
+    def _expect_evaluation(self, sign: Tap) -> None:
+        has_trained = self._training is not None or (self._step is not None and self._step.is_counted)
+        if has_trained and self._tries[sign] < _MOST_TRIES:
+            self._sign_of_evaluation |= sign
+            self._adjust_taps()
+
+    def _give_up_evaluation(self) -> None:
+        """The loop trains on, so what looked like a sign of evaluation was none."""
+        self._tries.update(self._sign_of_evaluation)
+        self._sign_of_evaluation = Tap.NONE
+        self._adjust_taps()
+
+    def _adjust_taps(self) -> None:
+        """Between the training step and the evaluation, nothing that a step calls is listened to."""
+        taps = Tap.NONE
+        if self.is_over or self._is_paused:
+            pass
+        elif self._step or self._wants(TRAIN) or (self._sign_of_evaluation and self._wants(VALIDATION)):
+            taps = Tap.ALL
+        elif self._wants(VALIDATION):
+            for sign in (Tap.LOADERS, Tap.EVAL):
+                taps |= sign if self._tries[sign] < _MOST_TRIES else Tap.NONE
+        self._taps.listen_to(taps)
+
+    def _shorten(self) -> None:
+        def needs_more(stage: str) -> bool:
+            return self.session is not None and self.session.needs_more(stage)
+
+        def has_trained() -> bool:
+            return self.session is not None and self.session.audited(TRAIN) > 0
+
+        self._shortener = Shortener(self._thread, has_trained, self._wants, needs_more, self.end)
+
+
+def _is_among(value: Any, others: Sequence[Any]) -> bool:
+    return any(value is other for other in others)
+
+
+def _holds(model: nn.Module, layer: nn.Module) -> bool:
+    """Either may be inside a wrapper that the other is not."""
+    return not set(map(id, nn.Module.modules(model))).isdisjoint(map(id, nn.Module.modules(layer)))
