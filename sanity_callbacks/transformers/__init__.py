@@ -1,0 +1,116 @@
+"""The callback for Hugging Face's `Trainer` and its subclasses."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+try:
+    from transformers import TrainerCallback
+except ModuleNotFoundError as error:
+    if str(error.name).partition(".")[0] != "transformers":
+        raise
+    advice = (
+        "install this package with its `transformers` extra (sanity-callbacks[transformers]), "
+        "or `pip install transformers accelerate`"
+    )
+    raise ImportError(f"sanity_callbacks.transformers needs transformers: {advice}") from error
+
+from sanity_callbacks.config.options import is_off, lists_options
+from sanity_callbacks.engine.callback import AuditingCallback
+from sanity_callbacks.engine.outputs import warn
+from sanity_callbacks.observe.patches import patch_for_life
+from sanity_callbacks.transformers import internals
+
+if TYPE_CHECKING:
+    from sanity_callbacks.transformers.adapter import TrainerRun
+
+__all__ = ["SanityCallback"]
+
+
+@lists_options
+class SanityCallback(AuditingCallback, TrainerCallback):
+    """Audits the first batch of training, and of each evaluation and prediction set, and scans the data."""
+
+    # No hook comes before an evaluation or after an error, so the Trainer's two loops are wrapped.
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not is_off(self) and (trainer := internals.calling_trainer()):
+            _wrap_loops(trainer)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """After `add_callback`, this is the first that the callback hears of its Trainer."""
+        if (trainer := internals.calling_trainer()) and not _run_of(trainer):
+            self.on_init_end(args, state, control)
+            self.start(trainer, "fit").join_training()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if run := _run_of(internals.calling_trainer()):
+            run.training_ended()
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer = internals.calling_trainer()
+        if trainer and not is_off(self) and _wrap_loops(trainer) and not self.report_:
+            warn("this evaluation was not audited: pass the callback in `Trainer(callbacks=[...])`")
+
+    def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any) -> None:
+        self.on_evaluate(args, state, control)
+
+    def start(self, trainer: Any, task: str) -> "TrainerRun":
+        from sanity_callbacks.transformers.adapter import TrainerRun  # the engine loads with the first run
+
+        run = TrainerRun(self, trainer, task)
+        self.report_ = run.report
+        return run
+
+
+def _run_of(trainer: Any) -> "TrainerRun | None":
+    from sanity_callbacks.transformers.adapter import TrainerRun
+
+    return TrainerRun.under_way.get(id(trainer))
+
+
+def _wrap_loops(trainer: Any) -> bool:
+    """False if they were wrapped already."""
+    patch_for_life(trainer, internals.TRAINING_LOOP, train)
+    return patch_for_life(trainer, "evaluation_loop", evaluate)
+
+
+def _in_charge(trainer: Any, is_automatic: bool) -> SanityCallback | None:
+    given = (callback for callback in trainer.callback_handler.callbacks if isinstance(callback, SanityCallback))
+    return next(given, SanityCallback() if is_automatic else None)
+
+
+def train(loop: Callable[..., Any], trainer: Any, /, *args: Any, is_automatic: bool = False, **kwargs: Any) -> Any:
+    """Run the Trainer's training loop under the audit."""
+    if (run := _run_of(trainer)) and run.has_joined_late:  # it missed the error that ended it
+        run.end()
+    if _run_of(trainer) or not (callback := _in_charge(trainer, is_automatic)):
+        return loop(trainer, *args, **kwargs)
+    with callback.start(trainer, "fit"), _off_the_list(callback, trainer.callback_handler):
+        return loop(trainer, *args, **kwargs)
+
+
+@contextmanager
+def _off_the_list(callback: SanityCallback, handler: Any) -> Iterator[None]:
+    """A wrapped loop needs no hook, and the Trainer would call several empty ones at every step."""
+    if type(callback) is not SanityCallback or callback not in handler.callbacks:  # a subclass may have its own
+        yield
+        return
+    place = handler.callbacks.index(callback)
+    del handler.callbacks[place]
+    try:
+        yield
+    finally:
+        handler.callbacks.insert(place, callback)
+
+
+def evaluate(loop: Callable[..., Any], trainer: Any, /, *args: Any, is_automatic: bool = False, **kwargs: Any) -> Any:
+    """Run the Trainer's evaluation loop under the audit: that of the training around it, or else one of its own."""
+    evaluation = internals.evaluation_asked_for(args, kwargs)
+    if run := _run_of(trainer):
+        with run.evaluating(evaluation):
+            return loop(trainer, *args, **kwargs)
+    if not (callback := _in_charge(trainer, is_automatic)):
+        return loop(trainer, *args, **kwargs)
+    with callback.start(trainer, evaluation.task) as run, run.evaluating(evaluation):
+        return loop(trainer, *args, **kwargs)

@@ -1,0 +1,163 @@
+"""Translates one run of a Hugging Face Trainer for the engine."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any, ClassVar, Self
+
+from sanity_callbacks import render
+from sanity_callbacks.checking.adapter import Adapter, LoaderInfo, StepInfo
+from sanity_callbacks.config.options import Options
+from sanity_callbacks.engine.session import Session
+from sanity_callbacks.observe.patches import Patches
+from sanity_callbacks.transformers import internals, loaders
+from sanity_callbacks.transformers.advice import ADVICE
+from sanity_callbacks.transformers.internals import Evaluation
+from sanity_callbacks.transformers.shortening import Shortener
+
+
+class TrainerRun(Adapter):
+    """One `train`, `evaluate` or `predict`. As a context manager, it ends with its block."""
+
+    name = "the Trainer"
+    packages = frozenset({
+        "accelerate", "transformers.trainer", "transformers.trainer_seq2seq", "transformers.trainer_callback",
+    })  # fmt: skip
+    advice = ADVICE
+    under_way: ClassVar[dict[int, "TrainerRun"]] = {}  # by the Trainer's id
+
+    def __init__(self, options: Options, trainer: Any, task: str) -> None:
+        self._trainer, self._is_fit = trainer, task == "fit"
+        self._patches, self._training_step = Patches(), Patches()
+        self._evaluation: Evaluation | None = None
+        self._evaluation_sets: dict[str, int] = {}
+        self.has_joined_late = False
+        self._session = Session.start(options, self, task)
+        self.report = self._session.report if self._session else None
+
+    def __enter__(self) -> Self:
+        with self._ending_on_error():
+            self.under_way[id(self._trainer)] = self
+            if session := self._session:
+                session.begin(self._info(None))
+                if self._is_fit:
+                    self._audit_next(session, self._training_step, "training_step", "train", 0)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.end(error)
+
+    def join_training(self) -> None:
+        """The training loop is running already, so only its parts can be wrapped."""
+        self.has_joined_late = True
+        self.__enter__()  # first, so that the audited step lies inside the part
+        self._patches.add(self._trainer, internals.part_of_the_loop(self._trainer), self._run_part)
+
+    def training_ended(self) -> None:
+        if self.has_joined_late:
+            self.end()
+
+    def end(self, error: BaseException | None = None) -> None:
+        self._training_step.remove()
+        self._patches.remove()
+        self.under_way.pop(id(self._trainer), None)
+        if session := self._session:
+            try:
+                if error is None:
+                    session.summarize()
+                else:
+                    session.failed(error, self._failed_step(error))
+            finally:
+                session.close()
+                self._session = None
+
+    @contextmanager
+    def evaluating(self, evaluation: Evaluation) -> Iterator[None]:
+        if self._session is None or self._evaluation is not None:  # the Trainer and its class may both be wrapped
+            yield
+            return
+        number = self._evaluation_sets.setdefault(evaluation.name, len(self._evaluation_sets))
+        self._evaluation = evaluation
+        try:
+            with self._ending_on_error(), Patches() as patches:
+                self._audit_next(self._session, patches, "prediction_step", evaluation.stage, number)
+                yield
+        finally:
+            self._evaluation = None
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.end(error)
+            raise
+
+    def _run_part(self, part: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._ending_on_error():
+            return part(*args, **kwargs)
+
+    def _audit_next(self, session: Session, patches: Patches, method: str, stage: str, number: int) -> None:
+        """Wrap the Trainer's step for as long as the session wants it."""
+
+        def audited_step(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            index = internals.running_batch_index()
+            info = self._info(stage, kwargs.get("inputs", args[1] if len(args) > 1 else None), index, number)
+            audit = session.step(info)
+            if not session.wants(stage, number):
+                patches.remove()
+            with audit:
+                output = step(*args, **kwargs)
+                if stage != "train" and isinstance(output, tuple) and output:
+                    audit.returned(output[0], trained=False)
+            if stage == "train":
+                session.summarize()
+            return output
+
+        if session.wants(stage, number):
+            patches.add(self._trainer, method, audited_step)
+
+    def _failed_step(self, error: BaseException) -> StepInfo:
+        stage = self._evaluation.stage if self._evaluation else "train"
+        number = self._evaluation_sets[self._evaluation.name] if self._evaluation else 0
+        batch, index = internals.failed_batch(error)
+        return self._info(stage, batch, index, number)
+
+    def _info(self, stage: str | None, batch: Any = None, index: int | None = None, number: int = 0) -> StepInfo:
+        trainer, settings = self._trainer, self._trainer.args
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # from inside accelerate's wrapper
+        is_eager = self._session is not None and self._session.settings.eager_audit
+        return StepInfo(
+            {"": trainer.model},
+            stage,
+            batch,
+            index,
+            number,
+            epoch=int(trainer.state.epoch or 0) if self._is_fit else None,
+            device=settings.device,
+            optimizers=[optimizer] if self._is_fit and optimizer is not None else (),
+            scales_gradients=trainer.accelerator.scaler is not None or (settings.fp16 and trainer.is_deepspeed_enabled),
+            is_compiled=bool(settings.torch_compile) and not is_eager,
+        )
+
+    def loaders(self, stage: str, dataloader: int) -> list[LoaderInfo]:
+        if stage == "train":
+            return loaders.of_training(self._trainer)
+        return [loaders.of_evaluation(self._evaluation)] if self._evaluation else []
+
+    def all_loaders(self) -> list[LoaderInfo]:
+        training = self._trainer.callback_handler.train_dataloader if self._is_fit else None
+        found = [LoaderInfo("train", (), training)] if training is not None else []
+        return found + ([loaders.of_evaluation(self._evaluation)] if self._evaluation else [])
+
+    def run_devices(self) -> Iterable[Any]:
+        return self._trainer.args.device, self._trainer.accelerator.device
+
+    def shorten_run(self, batches: int, stop: Callable[[], None]) -> None:
+        def needs_more(stage: str) -> bool:
+            return self._session is not None and self._session.needs_more(stage)
+
+        Shortener(self._trainer, needs_more, stop)
+
+    def say(self, line: str) -> None:
+        render.remark(line)

@@ -1,0 +1,15 @@
+"""The named edits, as a user of the Trainer makes them. Those inside its models are in checking/libraries.py."""
+
+ADVICE = {
+    "drop-last": "pass `dataloader_drop_last=True` in the `TrainingArguments`",
+    "own-collation": "pass a `data_collator` that pads, such as `DataCollatorWithPadding(tokenizer)`",
+    "name-labels": "{naming}; the Trainer drops each column that the model has no argument for, unless "
+    "`remove_unused_columns=False`, and looks for labels under `label_names`",
+    "drop-column": "remove that column, or leave `remove_unused_columns=True`",
+    "keep-column": "name the columns after the model's arguments, or pass `remove_unused_columns=False`",
+    "allow-unused": "pass `ddp_find_unused_parameters=True` in the `TrainingArguments`",
+    "use-run-device": "use `self.device`, and leave the model and the batch to the Trainer",
+    "return-loss": "return the loss from `compute_loss`",
+    "move-model": "let the Trainer move the model and the batch",
+    "move-batch": "return tensors, or dicts or lists of them, from the collator: the Trainer moves nothing else",
+}

@@ -1,0 +1,79 @@
+"""Every use of the Trainer's private methods and of its stack, so that a new release has one file to break."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+from sanity_callbacks.observe.sites import frames_of, module_of, outward, variables
+
+TRAINING_LOOP = "_inner_training_loop"  # `train` calls it once the model is final
+PREPARE_INPUTS = ("_prepare_inputs", "_prepare_input")
+_STEPS = ("training_step", "prediction_step")
+_LOOPS = ("evaluation_loop", "_run_epoch", TRAINING_LOOP)
+
+
+class Evaluation(NamedTuple):
+    """One call of `evaluation_loop`."""
+
+    loader: Any
+    stage: str
+    name: str  # the prefix of its metrics, which tells several evaluation sets apart
+
+    @property
+    def task(self) -> str:
+        return "validate" if self.stage == "validation" else self.stage
+
+
+def evaluation_asked_for(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Evaluation:
+    names = ("dataloader", "description", "prediction_loss_only", "ignore_keys", "metric_key_prefix")
+    given = dict(zip(names, args, strict=False)) | dict(kwargs)
+    stage = "predict" if given.get("description") == "Prediction" else "validation"
+    return Evaluation(given.get("dataloader"), stage, given.get("metric_key_prefix", "eval"))
+
+
+def _trainer_class() -> Any:
+    return getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
+
+
+def calling_trainer() -> Any:
+    """A callback's hooks are not told which Trainer calls them."""
+    for frame in outward(sys._getframe(1)):
+        if frame.f_code.co_varnames[:1] == ("self",) and not module_of(frame).startswith("sanity_callbacks."):
+            owner = variables(frame).get("self")
+            if isinstance(owner, _trainer_class()):
+                return owner
+    return None
+
+
+def _variables_of(functions: tuple[str, ...], frames: Iterable[FrameType]) -> dict[str, Any]:
+    """Of the innermost frame that runs one of these methods."""
+    return next((variables(frame) for frame in frames if frame.f_code.co_name in functions), {})
+
+
+def _batch_index(frames: Iterable[FrameType]) -> int | None:
+    index = _variables_of(_LOOPS, frames).get("step")
+    return index if isinstance(index, int) and index >= 0 else None
+
+
+def running_batch_index() -> int | None:
+    return _batch_index(outward(sys._getframe(1)))
+
+
+def failed_batch(error: BaseException) -> tuple[Any, int | None]:
+    """The batch of the step that raised, and its index. Between steps there is neither."""
+    frames = frames_of(error)
+    if not any(frame.f_code.co_name in _STEPS for frame in frames):
+        return None, None
+    return _variables_of(_LOOPS, frames).get("inputs"), _batch_index(frames)
+
+
+def part_of_the_loop(trainer: Any) -> str:
+    """The widest method that a training loop has yet to call when it begins."""
+    return "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step"
+
+
+def without_unused_columns(trainer: Any, dataset: Any) -> Any:
+    """As the Trainer's loaders get a dataset. From other kinds, its collator drops them."""
+    table = getattr(sys.modules.get("datasets"), "Dataset", ())
+    return trainer._remove_unused_columns(dataset, description="Evaluation") if isinstance(dataset, table) else dataset

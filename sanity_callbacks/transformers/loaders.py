@@ -1,0 +1,53 @@
+"""Which loaders feed a Trainer's step, and whether a subclass could treat their batches in its own way."""
+
+import math
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from sanity_callbacks.checking.adapter import LoaderInfo
+from sanity_callbacks.observe.best_effort import best_effort
+from sanity_callbacks.observe.sites import is_frameworks
+from sanity_callbacks.transformers import internals
+from sanity_callbacks.transformers.internals import Evaluation
+
+# With one of these overridden, evaluation may treat its batches otherwise than training does.
+_SHARED_METHODS = (
+    *("get_train_dataloader", "get_eval_dataloader", "training_step", "prediction_step", "compute_loss"),
+    *("evaluate", "evaluation_loop", *internals.PREPARE_INPUTS),
+)
+
+
+def _overridden(trainer: Any, *methods: str) -> str | None:
+    found = ((name, getattr(type(trainer), name, None)) for name in methods)
+    return next((name for name, method in found if method is not None and not is_frameworks(method)), None)
+
+
+def of_training(trainer: Any) -> list[LoaderInfo]:
+    settings, loader = trainer.args, trainer.callback_handler.train_dataloader
+    most = settings.max_steps * settings.gradient_accumulation_steps if settings.max_steps > 0 else math.inf
+    obstacle = "`get_batch_samples` may rewrite the batch" if _overridden(trainer, "get_batch_samples") else None
+    found = [LoaderInfo("train", (), loader, (), most, obstacle)]
+    if settings.eval_strategy == "no" or trainer.eval_dataset is None:
+        return found
+    method = _overridden(trainer, *_SHARED_METHODS)
+    if method or obstacle or (to_come := _evaluation_to_come(trainer, loader)) is None:
+        why = f"`{method}` is overridden, so it" if method else "it"
+        return [*found, LoaderInfo("validation", (), None, obstacle=f"{why} waits for the first evaluation")]
+    return [*found, LoaderInfo("validation", (), to_come)]
+
+
+@best_effort(None)
+def _evaluation_to_come(trainer: Any, training: Any) -> DataLoader[Any] | None:
+    """A loader like the one that the Trainer will build. Asking the Trainer for it would change its state."""
+    if isinstance(trainer.eval_dataset, dict | IterableDataset):
+        return None
+    dataset, settings = internals.without_unused_columns(trainer, trainer.eval_dataset), trainer.args
+    size, drops_last = settings.eval_batch_size, settings.dataloader_drop_last
+    return DataLoader(dataset, size, collate_fn=training.collate_fn, drop_last=drops_last)
+
+
+def of_evaluation(evaluation: Evaluation) -> LoaderInfo:
+    is_one_of_several = evaluation.name not in ("eval", "test")
+    key = (evaluation.name.removeprefix("eval_"),) if is_one_of_several else ()
+    return LoaderInfo(evaluation.stage, key, evaluation.loader)
