@@ -15,6 +15,8 @@ demo: $(READY)
 	$(BIN)/python examples/digits_lightning.py
 	$(BIN)/python examples/digits_skorch.py
 	$(BIN)/python examples/rehearse_gpu.py
+	$(BIN)/python examples/digits_loop.py
+	$(BIN)/python examples/late_crash.py
 
 test: $(READY)
 	$(BIN)/python $(PYTEST)
@@ -36,7 +38,7 @@ test-oldest test-newest: test-%: .venvs/%/.ready
 	.venvs/$*/bin/python $(PYTEST)
 
 test-vision: .venvs/vision/.ready
-	.venvs/vision/bin/python -m pytest -q tests/test_image_folder.py
+	.venvs/vision/bin/python -m pytest -q tests/scan/test_image_folder.py
 
 .venvs/%/.ready: tests/environments/%.txt pyproject.toml
 	$(PYTHON) -m venv .venvs/$*
@@ -50,9 +52,10 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: $(READY)
-	$(BIN)/python -c "from sanity_callbacks.rules.pages import manual; print(manual(), end='')" > docs/rules.md
+	$(BIN)/python -c "import sanity_callbacks.rules; from sanity_callbacks.checking.pages import manual; print(manual(), end='')" > docs/rules.md
 
 # The peers go in a folder of their own, so that the tests never see them.
 .venvs/peers/.ready: benchmarks/peers.txt $(READY)
@@ -62,5 +65,5 @@ docs: $(READY)
 bench: .venvs/peers/.ready
 	PYTHONPATH=.venvs/peers $(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/label_scan.py
+	$(BIN)/python benchmarks/scan.py
 	$(BIN)/python benchmarks/startup.py

@@ -11,27 +11,39 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sanity_callbacks import gate
-from sanity_callbacks.report import Report
+from sanity_callbacks.cli import github
+from sanity_callbacks.engine import check_channel
+from sanity_callbacks.render import printable
+from sanity_callbacks.report import OWN_BUG, Report
 
 CLEAN, FINDINGS, NOT_AUDITED = 0, 1, 2
 
+_GRACE_SECONDS = 10
+# Those that end a process by default and can be caught.
+_ENDING_SIGNALS = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "VTALRM", "PROF", "XCPU", "ABRT", "BREAK")
+
 
 def check(command: list[str], environment: dict[str, str]) -> int:
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    received: list[int] = []
+    for number in filter(None, (getattr(signal, f"SIG{name}", None) for name in _ENDING_SIGNALS)):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, frame: received.append(number))
     with tempfile.TemporaryDirectory(prefix="sanity-callbacks-", ignore_cleanup_errors=True) as folder:
-        # In a session of its own, so that its ranks and loader workers can be ended with it.
-        script = subprocess.Popen(command, env=environment | {gate.FOLDER_VARIABLE: folder}, start_new_session=True)
+        # In a group of its own, so that its ranks and loader workers can be ended with it.
+        script = subprocess.Popen(
+            command,
+            env=environment | {check_channel.FOLDER_VARIABLE: folder},
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
         try:
-            while script.poll() is None and not _is_settled(_entries(folder)):
+            while not received and script.poll() is None and not _is_settled(_entries(folder)):
                 time.sleep(0.05)
-        except KeyboardInterrupt:
-            return 128 + signal.SIGINT
         finally:
             exit_code = script.poll()
             entries = _entries(folder)
             _end(script)
-    return _verdict(entries, exit_code)
+    return 128 + received[0] if received else _verdict(entries, exit_code)
 
 
 def _entries(folder: str) -> list[dict[str, Any]]:
@@ -44,13 +56,24 @@ def _entries(folder: str) -> list[dict[str, Any]]:
 
 def _is_settled(entries: list[dict[str, Any]]) -> bool:
     fits = {entry["state"] for entry in entries if entry["task"] == "fit"}
-    return fits == {gate.FINISHED} or any(entry["state"] == gate.FAILED for entry in entries)
+    return fits == {check_channel.FINISHED} or any(entry["state"] == check_channel.FAILED for entry in entries)
 
 
 def _end(script: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError, PermissionError):
+    """Ask first: a launcher such as torchrun keeps its ranks out of our reach, and has to end them itself."""
+    with suppress(OSError, subprocess.TimeoutExpired):
         if sys.platform == "win32":
-            script.kill()
+            script.send_signal(signal.CTRL_BREAK_EVENT)
+        else:
+            os.killpg(script.pid, signal.SIGTERM)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        script.wait(_GRACE_SECONDS)
+        while sys.platform != "win32" and time.monotonic() < deadline:
+            os.killpg(script.pid, 0)  # raises once the last child is gone
+            time.sleep(0.02)
+    with suppress(OSError):
+        if sys.platform == "win32":
+            subprocess.run(["taskkill", "/T", "/F", "/PID", str(script.pid)], capture_output=True)
         else:
             os.killpg(script.pid, signal.SIGKILL)
     script.wait()
@@ -60,14 +83,22 @@ def _verdict(entries: list[dict[str, Any]], exit_code: int | None) -> int:
     reports = sorted((Report.from_dict(entry["report"]) for entry in entries), key=lambda report: report.rank or 0)
     if texts := dict.fromkeys(str(report) for report in reports if report.findings):
         print("\n\n".join(texts), file=sys.stderr)
+        github.annotate(finding for report in reports for finding in report.findings)
         return FINDINGS
     audited = [report for report in reports if report.batches]
-    if exit_code or any(entry["state"] == gate.FAILED for entry in entries):
+    if exit_code or any(entry["state"] == check_channel.FAILED for entry in entries):
         problem = "the audit could not be completed, for the reason above"
+    elif bugs := [entry for report in reports for entry in report.skipped if entry.why.startswith(OWN_BUG)]:
+        problem = printable(f"the audit could not be completed: {bugs[0]}")
     elif not audited:
-        problem = "nothing was audited: no Trainer or skorch net ran a batch with the audit enabled"
+        problem = (
+            "nothing was audited: no Lightning or Hugging Face Trainer, skorch net or plain training loop "
+            "ran a batch with the audit enabled"
+        )
     else:
         print(max(audited, key=lambda report: "train" in report.batches))
+        if exit_code is None:  # the script was ended, and may have had more to do
+            print("sanity-callbacks: audited the first fit only; `sanity-callbacks run` audits the whole script")
         return CLEAN
     print(f"sanity-callbacks: {problem}", file=sys.stderr)
     return NOT_AUDITED

@@ -3,16 +3,37 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
+import tempfile
+from contextlib import suppress
 
-from sanity_callbacks.config import FLAGS_VARIABLE
-from sanity_callbacks.config_search import SWITCH_VARIABLE
+from sanity_callbacks.config.search import SWITCH_VARIABLE
+from sanity_callbacks.config.settings import FLAGS_VARIABLE
+from sanity_callbacks.engine.run_marker import MARKER_VARIABLE
+
+_HOOK = "_sanity_callbacks_hook"
 
 
 def auditing_environment(flags: str) -> dict[str, str]:
-    startup = str(Path(__file__).with_name("startup"))
-    path = os.pathsep.join(filter(None, (startup, os.environ.get("PYTHONPATH"))))
-    return {**os.environ, SWITCH_VARIABLE: "1", FLAGS_VARIABLE: flags, "PYTHONPATH": path}
+    return {**os.environ, SWITCH_VARIABLE: "1", FLAGS_VARIABLE: flags}
+
+
+def auditing_python() -> list[str]:
+    """Python reads no .pth file of a folder on PYTHONPATH, such as one that `pip install --target` has filled."""
+    return [sys.executable] if _HOOK in sys.modules else [sys.executable, "-m", "sanity_callbacks.cli.with_hook"]
+
+
+def run(command: list[str], environment: dict[str, str]) -> int:
+    """The script's process says at its exit if nothing was audited, which it tells from a marker file."""
+    with suppress(OSError):  # no place for the file is no reason not to train
+        descriptor, marker = tempfile.mkstemp(prefix="sanity-callbacks-")
+        os.close(descriptor)
+        environment = environment | {MARKER_VARIABLE: f"{os.getpid()}:{marker}"}
+    try:
+        return replace_process(command, environment)
+    finally:  # reached only where the script got a process of its own
+        with suppress(OSError, KeyError):
+            os.unlink(environment[MARKER_VARIABLE].partition(":")[2])
+            print("sanity-callbacks: nothing was audited", file=sys.stderr)
 
 
 def replace_process(command: list[str], environment: dict[str, str]) -> int:

@@ -7,13 +7,15 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from sanity_callbacks import __version__, config
+from sanity_callbacks import __version__
 from sanity_callbacks.cli import launch
-from sanity_callbacks.config_search import CONFIG_VARIABLE
-from sanity_callbacks.options import DEFINITIONS, ConfigError, checked_options, nearest, rule_code
+from sanity_callbacks.config import settings
+from sanity_callbacks.config.options import DEFINITIONS, ConfigError, checked_options, nearest, rule_code
+from sanity_callbacks.config.search import CONFIG_VARIABLE
+from sanity_callbacks.engine.callback import rule_codes
 
 _COMMANDS = {
-    "run": "run a script as Python would, with the audit in every Trainer and skorch net",
+    "run": "run a script as Python would, with the audit in every Trainer and skorch net, or in its own loop",
     "check": "audit the first batches of the script's first fit, and stop; "
     "exits 0 if clean, 1 on findings, 2 if the audit could not be done",
 }
@@ -63,7 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _explain(code: str | None) -> int:
-    from sanity_callbacks.rules import RULES, pages
+    from sanity_callbacks.checking import pages
+    from sanity_callbacks.rules import RULES
 
     if code is not None and rule_code(code) not in RULES:
         raise ConfigError(f"unknown rule code {code!r}; {nearest(rule_code(code), RULES)}")
@@ -80,21 +83,20 @@ def _launch(given: argparse.Namespace, words: list[str]) -> int:
         raise ConfigError(f"`{given.command}` needs a script, or -m and a module")
     if program[0] != "-m" and not os.path.exists(program[0]):
         raise ConfigError(f"there is no script {program[0]!r}")
-    flags = checked_options({name: value for name in _FLAGS if (value := getattr(given, name)) is not None})
+    flags = checked_options({name: value for name in _FLAGS if (value := getattr(given, name)) is not None}, rule_codes)
     if "report_path" in flags:  # the script may change its directory
         flags["report_path"] = os.path.abspath(flags["report_path"])
-    command = [sys.executable, *program]
-    if config.switch() is False:
+    if settings.switch() is False:
         if given.command == "check":
             raise ConfigError("nothing would be audited, because SANITY_CALLBACKS=0 is set")
-        return launch.replace_process(command, dict(os.environ))
-    found = config.find_file()
-    config.file_options(found)  # a bad file is reported before the script starts
-    environment = launch.auditing_environment(json.dumps(flags))
+        return launch.replace_process([sys.executable, *program], dict(os.environ))
+    found = settings.find_file()
+    settings.file_options(found, rule_codes)  # a bad file is reported before the script starts
+    command, environment = [*launch.auditing_python(), *program], launch.auditing_environment(json.dumps(flags))
     if found:  # it still holds if the script changes its directory
         environment[CONFIG_VARIABLE] = found[0]
     if given.command == "run":
-        return launch.replace_process(command, environment)
+        return launch.run(command, environment)
     from sanity_callbacks.cli.check import check
 
     return check(command, environment)
