@@ -79,6 +79,37 @@ def with_accelerate():
     print_weights(net.fit(x, y).module_)
 
 
+def with_trainer():
+    from transformers import Trainer, TrainingArguments
+
+    from sanity_callbacks.transformers import SanityCallback
+
+    class Own(Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            return loss(model(inputs["input"]), inputs["labels"])
+
+    model, x, y = parts()
+    rows = [{"input": row, "label": int(label)} for row, label in zip(x, y, strict=True)]
+    arguments = TrainingArguments("out", use_cpu=True, ddp_backend="gloo", save_strategy="no", disable_tqdm=True)
+    callbacks = [] if MODE == "plain" else [SanityCallback(report_path="report.json")]
+    Own(model, arguments, train_dataset=rows, callbacks=callbacks).train()
+    print_weights(model)
+
+
+def with_a_loop():
+    from sanity_callbacks import watch
+
+    distributed.init_process_group("gloo")
+    model, x, y = parts()
+    wrapped, optimizer = nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), lr=0.1)
+    with watch(enabled=MODE != "plain", report_path="report.json"):
+        for inputs, labels in DataLoader(TensorDataset(x + rank(), y), batch_size=8):
+            optimizer.zero_grad()
+            loss(wrapped(inputs), labels).backward()
+            optimizer.step()
+    print_weights(model)
+
+
 def with_shards():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -98,11 +129,13 @@ def with_shards():
         # Rank 1 alone audits the second step: a collective of ours would hang there, or pair up with the wrong one.
         with audit(model, (x, y), enabled=MODE != "plain" and step <= rank(), report_path="report.json"):
             loss(model(x), y).backward()
-        optimizer.step()
+            optimizer.step()
+            optimizer.zero_grad()
     print_weights(model)
     distributed.barrier()
     os._exit(0)  # gloo's threads can abort an ordinary exit
 
 
 if __name__ == "__main__":
-    {"accelerate": with_accelerate, "fsdp2": with_shards, "dtensor": with_shards}.get(ENGINE, with_lightning)()
+    engines = {"accelerate": with_accelerate, "trainer": with_trainer, "loop": with_a_loop}
+    (engines | {"fsdp2": with_shards, "dtensor": with_shards}).get(ENGINE, with_lightning)()

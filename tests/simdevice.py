@@ -1,17 +1,24 @@
 """A second torch device, "sim", for machines without a GPU.
 
 It computes on the host and keeps CUDA's placement rules: operands share a device, except 0-dim
-host scalars read by elementwise ops, host indices, sequence lengths and copies. An index out of range ends in a
-"device-side assert" that names nothing. It counts kernels and device-to-host reads in `stats`.
-It does not model asynchrony, autocast, memory or CUDA's own dtype coverage, and it cannot run
+host scalars read by elementwise ops, host indices, sequence lengths and copies. It counts kernels and
+device-to-host reads in `stats`.
+
+An index out of range ends in a "device-side assert" that names nothing, and that is late and lasting, as CUDA's is:
+the kernel returns zeros, the error comes at the next copy, read or `synchronize()`, and from then on every kernel
+raises it until `reset()`.
+
+It does not model streams, autocast, memory or CUDA's own dtype coverage, and it cannot run
 sparse gradients, nested tensors, lazy modules, CTC with host lengths or torch.func.
 """
 
+import contextlib
+import functools
 from dataclasses import dataclass
 
 import torch
 import torch.utils.checkpoint
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -29,14 +36,8 @@ _HOST_ARGUMENTS = {  # positions of the arguments that may stay on the host
 }
 _SCALAR_READERS = {aten.fill_, aten.masked_fill, aten.masked_fill_, aten.index_fill, aten.index_fill_, aten.where}
 _SYNCS = {
-    aten._local_scalar_dense,
-    aten.equal,
-    aten.allclose,
-    aten.nonzero,
-    aten.masked_select,
-    aten.bincount,
-    aten._unique2,
-    aten.unique_dim,
+    *(aten._local_scalar_dense, aten.equal, aten.allclose, aten.nonzero),
+    *(aten.masked_select, aten.bincount, aten._unique2, aten.unique_dim),
 }
 _ASSERTS = (
     "out of bounds",
@@ -47,7 +48,14 @@ _ASSERTS = (
     "idx >= 0",
     "probability tensor",
     "p_in >= 0",
+    "Number of elements of source",
+    "invalid multinomial",
+    "invalid Poisson rate",
+    "allocated size does not match",
+    "invalid max index",
+    "offsets[-1]",
 )
+_ASSERTED = object()
 
 
 @dataclass
@@ -58,6 +66,27 @@ class Stats:
 
 
 stats = Stats()
+
+
+@dataclass
+class _Context:
+    has_asserted: bool = False
+    is_dead: bool = False  # the host has found out
+
+
+_context = _Context()
+
+
+def reset():
+    """Stands for a new process."""
+    _context.has_asserted = _context.is_dead = False
+
+
+def synchronize():
+    # Backward runs on a device thread, where an exception from Python would abort the process.
+    if _context.has_asserted and torch._C._current_graph_task_id() == -1:
+        _context.is_dead = True
+        raise getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: device-side assert triggered")
 
 
 class SimTensor(torch.Tensor):
@@ -101,11 +130,13 @@ def _restore(host, requires_grad, is_parameter):
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 
 
-def _check_placement(op, args, kwargs):
+def _check_placement(op, args, kwargs, values):
     if op.overloadpacket in _COPIES:
         return
     if op.overloadpacket is aten._pack_padded_sequence and not _is_host(args[1]):
         raise RuntimeError("'lengths' argument should be a 1D CPU int64 tensor, but got 1D sim:0 Long tensor")
+    if not any(map(_is_host, values)):
+        return
     exempt = _HOST_ARGUMENTS.get(op.overloadpacket, ())
     bound = [a for i, a in enumerate(args) if i not in exempt]
     hosted = [t for t in tree_leaves((bound, kwargs)) if _is_host(t)]
@@ -151,29 +182,56 @@ def _copy_layout(tensor):
     """After `transpose_` and its kind, give the wrapper its host tensor's new shape."""
     host = tensor.host
     if (host.shape, host.stride()) != (tensor.shape, tensor.stride()):
-        with torch._C._DisableTorchDispatch(), torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Meta):
+        with (
+            torch._C._PreserveDispatchKeyGuard(),
+            torch._C._DisableTorchDispatch(),
+            torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Meta),
+        ):
             torch.Tensor.as_strided_(tensor, host.shape, host.stride(), host.storage_offset())
+
+
+def _assert_on_device(op, args, kwargs):
+    """The kernel has been launched, and the host goes on with a result of the right shape."""
+    stats.asserts += not _context.has_asserted
+    _context.has_asserted = True
+    if op._schema.is_mutable:
+        return _to_host(args[0])
+    args, kwargs = tree_map_only(torch.Tensor, lambda t: torch.empty_like(_to_host(t), device="meta"), (args, kwargs))
+    with contextlib.suppress(Exception):
+        return tree_map_only(torch.Tensor, lambda t: torch.zeros(t.shape, dtype=t.dtype), op(*args, **kwargs))
+    return synchronize()  # the shape depends on values, which takes a read
+
+
+@functools.cache
+def _is_composite(op):
+    is_run_whole = op.overloadpacket in (*_COPIES, aten.one_hot)
+    return not is_run_whole and op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
 
 
 def _run(op, *args, **kwargs):
     if op.overloadpacket in (aten._thnn_fused_lstm_cell, aten._thnn_fused_gru_cell):
         return (_lstm_cell if op.overloadpacket is aten._thnn_fused_lstm_cell else _gru_cell)(*args, **kwargs)
-    if op.overloadpacket not in (*_COPIES, aten.one_hot) and op.has_kernel_for_dispatch_key(
-        "CompositeImplicitAutograd"
-    ):
+    if _is_composite(op):
         return op.decompose(*args, **kwargs)  # under inference mode these arrive whole
-    _check_placement(op, args, kwargs)
+    values, layout = tree_flatten((args, kwargs))
+    _check_placement(op, args, kwargs, values)
     leaves_device = kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cpu"
+    is_read = leaves_device or _waits_for_device(op, args)
+    is_upload = op.overloadpacket is aten.copy_ and _is_host(args[1])
+    if is_read or is_upload or (_context.is_dead and not op.is_view):
+        synchronize()
     stats.kernels += 1
-    stats.host_reads += leaves_device or _waits_for_device(op, args)
-    given = {id(_to_host(t)): t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
+    stats.host_reads += is_read
+    given = {id(_to_host(t)): t for t in values if isinstance(t, torch.Tensor)}
+    host_args, host_kwargs = tree_unflatten(map(_to_host, values), layout)
     try:
-        result = op(*tree_map(_to_host, args), **tree_map(_to_host, kwargs))
+        result = op(*host_args, **host_kwargs)
     except (IndexError, RuntimeError) as error:
-        if not op.is_view and any(text in str(error) for text in _ASSERTS) and "Dimension" not in str(error):
-            stats.asserts += 1
-            raise RuntimeError("sim error: device-side assert triggered") from None
-        raise
+        if op.is_view or not any(text in str(error) for text in _ASSERTS) or "Dimension" in str(error):
+            raise
+        result = _ASSERTED
+    if result is _ASSERTED:  # outside the handler, so that the host's own message is not chained to it
+        result = _assert_on_device(op, args, kwargs)
     if leaves_device:
         return result
     if torch.Tag.inplace_view in op.tags and isinstance(args[0], SimTensor):

@@ -1,11 +1,19 @@
-"""Small real training runs, described once and run under either framework."""
+"""Small real training runs, described once and run under each adapter."""
 
+import atexit
+import contextlib
+import functools
+import importlib
+import importlib.util
 import os
 import pickle
 import random
+import shlex
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import warnings
 from dataclasses import dataclass, field
@@ -17,32 +25,50 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from skorch import NeuralNet
+from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-import sanity_callbacks.lightning
-import sanity_callbacks.skorch
-from sanity_callbacks import SanityError, SanityWarning
-from sanity_callbacks.torch_internals import SCRIPT_CALLABLES
+from sanity_callbacks import Report, SanityError, SanityWarning, audit, watch
+from sanity_callbacks.observe import patches
+from sanity_callbacks.observe.torch_internals import SCRIPT_CALLABLES
 
 ROOT = Path(__file__).resolve().parent.parent
-FRAMEWORKS = ("lightning", "skorch")
+CLEAN_ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("SANITY_CALLBACKS")}
+CLEAN_ENVIRONMENT["OMP_NUM_THREADS"] = "1"
+FRAMEWORKS = tuple(name for name in ("lightning", "skorch") if importlib.util.find_spec(name))
+ADAPTERS = (
+    *FRAMEWORKS,
+    "loop",
+    *["transformers"] * bool(importlib.util.find_spec("accelerate") and importlib.util.find_spec("transformers")),
+)
 ROWS, BATCH, FEATURES, CLASSES = 48, 8, 6, 4
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 if torch.cuda.is_available():
     ACCELERATOR = "cuda:0"
 elif hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
-    import simdevice  # noqa: F401
+    import simdevice
 
     ACCELERATOR = "sim:0"
 else:
     ACCELERATOR = None
 
 
+def reset_device():
+    """An assert lasts, so each test starts with the simulated device as a new process would."""
+    if ACCELERATOR == "sim:0":
+        simdevice.reset()
+
+
 def _nets_unpickle():
+    if "skorch" not in FRAMEWORKS:
+        return True
+    from skorch import NeuralNet
+
     try:
         return bool(pickle.loads(pickle.dumps(NeuralNet(nn.Linear(1, 1), nn.MSELoss).initialize())).initialized_)
     except (pickle.UnpicklingError, RuntimeError):
@@ -124,11 +150,33 @@ def trainer(*callbacks, device="cpu", **settings):
     placement = {"accelerator": device.partition(":")[0], "devices": 1}
     if device.startswith("sim"):
         placement = {"accelerator": _SimAccelerator(), "strategy": SingleDeviceStrategy(torch.device(device))}
+    if not {"strategy", "plugins"} & set(settings):  # Lightning's search for a cluster raises if mpi4py has no MPI
+        placement["plugins"] = [LightningEnvironment()]
     return lightning.Trainer(**QUIET | placement | {"max_epochs": 1, "callbacks": list(callbacks)} | settings)
 
 
+class Watching(watch):
+    """Keeps its report, as a callback does."""
+
+    report = Report()
+
+    def __enter__(self):
+        self.report = super().__enter__()
+
+
+def train_by_hand(model, loss, batches, device):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for batch in batches:
+        x, y = move_data_to_device(batch, device)
+        optimizer.zero_grad()
+        loss(model(x), y).backward()
+        optimizer.step()
+
+
 def callback_for(framework, **options):
-    return getattr(sanity_callbacks, framework).SanityCallback(**options)
+    if framework == "loop":
+        return Watching(**options)
+    return importlib.import_module(f"sanity_callbacks.{framework}").SanityCallback(**options)
 
 
 @dataclass
@@ -143,11 +191,23 @@ class Job:
 
     def fit(self, framework, callbacks, device="cpu"):
         device = self.device or device
-        if framework == "lightning":
-            dataset = self.x if self.y is None else TensorDataset(self.x, self.y)
-            batches = DataLoader(dataset, **{"batch_size": BATCH} | self.loading)
-            trainer(*callbacks, device=device).fit(Task(self.model, self.loss), batches)
+        if framework == "skorch":
+            self._fit_net(callbacks, device)
             return
+        dataset = self.x if self.y is None else TensorDataset(self.x, self.y)
+        batches, task = DataLoader(dataset, **{"batch_size": BATCH} | self.loading), Task(self.model, self.loss)
+        if framework == "lightning":
+            trainer(*callbacks, device=device).fit(task, batches)
+        elif framework == "loop":
+            task.to(device)
+            with callbacks[0] if callbacks else contextlib.nullcontext():
+                train_by_hand(task.net, task.loss, batches, device)
+        else:
+            importlib.import_module("hugging").train_on_pairs(task, batches, callbacks, device)
+
+    def _fit_net(self, callbacks, device):
+        from skorch import NeuralNet
+
         criterion = self.loss if isinstance(self.loss, nn.Module) else lambda: self.loss
         loading = {f"iterator_train__{key}": value for key, value in self.loading.items()}
         settings = {"max_epochs": 1, "batch_size": BATCH, "train_split": None, "verbose": 0, "lr": 0.05} | loading
@@ -162,12 +222,17 @@ def classifying(loss, outputs=CLASSES, relabel=lambda y: y, **more):
 @dataclass
 class Outcome:
     report: object
-    error: SanityError | None
+    error: Exception | None
     warned: list
 
     @property
     def codes(self):
         return [finding.code for finding in self.report.findings]
+
+    @property
+    def finding(self):
+        (finding,) = self.report.findings
+        return finding
 
     @property
     def skipped(self):
@@ -188,6 +253,30 @@ def outcome_of(callback, run):
 def audited(job, framework, device="cpu", **options):
     callback = callback_for(framework, **job.options | options)
     return outcome_of(callback, lambda: job.fit(framework, [callback], device))
+
+
+def audited_block(work, model=None, batch=None, **options):
+    """Runs `work` under `audit()`. The outcome holds whatever it raised."""
+    error = None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", SanityWarning)
+        try:
+            with audit(nn.Identity() if model is None else model, batch, **options) as report:
+                work()
+        except Exception as raised:
+            error = raised
+    return Outcome(report, error, [str(w.message) for w in caught if w.category is SanityWarning])
+
+
+def fitted(task, *loaders, options=None, **settings):
+    callback = callback_for("lightning", **options or {})
+    return outcome_of(callback, lambda: trainer(callback, **settings).fit(task, *loaders))
+
+
+def tiny_transformer(kind, **settings):
+    model = getattr(pytest.importorskip("transformers"), kind)
+    sizes = {"vocab_size": 50, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    return model(model.config_class(**sizes | settings))
 
 
 def seed():
@@ -227,12 +316,19 @@ _ORIGINALS = [
 ]
 
 
-def assert_nothing_left():
+def assert_out_of_the_hot_path():
+    assert not _global_optimizer_pre_hooks and not _global_optimizer_post_hooks
     assert not torch._C._len_torch_function_stack()
     assert not nn.modules.module._global_forward_hooks
     assert not nn.modules.module._global_forward_pre_hooks
     assert all(vars(owner)[name] is original for owner, name, original in _ORIGINALS)
-    assert not sanity_callbacks.observe.detours._patches
+
+
+def assert_nothing_left():
+    assert_out_of_the_hot_path()
+    left = [patch.name for attribute in patches._attributes.values() for patch in attribute._patches]
+    assert left in ([], ["forward_iter"])  # that one comes with the import of skorch's adapter
+    assert len(patches._attributes) == len(left)
 
 
 def execute(*command, env=None, cwd=None, timeout=240):
@@ -247,8 +343,40 @@ def execute(*command, env=None, cwd=None, timeout=240):
     )
 
 
-def python(*arguments, **settings):
+def cold_python(*arguments, **settings):
+    """A new interpreter, for what depends on how one starts."""
     return execute(sys.executable, *arguments, **settings)
+
+
+def python(*arguments, **settings):
+    return execute(warm_programs() / "python", *arguments, **settings)
+
+
+def python_with_lightning(*arguments, **settings):
+    """A process that has imported Lightning, and nothing of the package."""
+    return execute(warm_programs() / "lightning-only", *arguments, **settings)
+
+
+@functools.cache
+def warm_programs():
+    """A folder in which `python`, `torchrun` and `sanity-callbacks` start through the servers of warm.py."""
+    folder, program = Path(tempfile.mkdtemp()), Path(__file__).with_name("warm.py")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    server = subprocess.Popen([sys.executable, program, "serve", folder], env=CLEAN_ENVIRONMENT, **pipes)
+    atexit.register(server.communicate, b"\n")  # a loader's worker may hold the pipe open, so closing it is no signal
+    server.stdout.readline()
+    starts = {
+        "python": ("python", ""),
+        "torchrun": ("python", "-m torch.distributed.run"),
+        "sanity-callbacks": ("python", "-m sanity_callbacks"),
+        "lightning-only": ("lightning-only", ""),
+    }
+    for name, (served_by, words) in starts.items():
+        client = shlex.join([sys.executable, "-IS", str(program), str(folder / f"{served_by}.socket")])
+        (folder / name).write_text(f'#!/bin/sh\nexec {client} {words} "$@"\n')
+        (folder / name).chmod(0o755)
+    return folder
 
 
 def script(text, name="train.py"):
