@@ -71,7 +71,7 @@ def test_losses_against_torch(name):
         outcomes.add(rejection is None)
         if raised is not None and not isinstance(raised, SanityError):
             assert (type(raised), str(raised)) == (type(rejection), str(rejection)), case
-            assert getattr(raised, "__notes__", None), case
+            assert not any("`Tensor.backward` failed" in note for note in getattr(raised, "__notes__", ())), case
         if rejection is None:
             assert not [finding for finding in report.findings if "dtype" in finding.code], case
         else:
