@@ -1,0 +1,125 @@
+"""A loader that cannot make a batch: a row does not load, or the rows do not stack."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from sanity_callbacks.checking import rows
+from sanity_callbacks.checking.registry import Rule, When, on_call, register
+from sanity_callbacks.checking.step import Step
+from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.report import Finding
+from sanity_callbacks.scan import failed_load
+from sanity_callbacks.scan.failed_load import FailedLoad, Part
+
+_NET = "net = NeuralNetClassifier(model, criterion=nn.CrossEntropyLoss, train_split=None, callbacks=[SanityCallback()])"
+_ROWS = """class Rows(torch.utils.data.Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, row):
+        return torch.tensor(self.rows[row]), y[row]
+
+
+"""
+
+UNEVEN_ROWS = register(
+    Rule(
+        "uneven-rows",
+        "The rows of a batch cannot be stacked.",
+        "Pictures or sequences differ in size, a key is missing from some rows, or a row holds None or an object that "
+        "is no array. The finding gives the field, both shapes or types, and the rows, with or without workers.",
+        (
+            "stack expects each tensor to be equal size",
+            "each element in list of batch should be of equal size",
+            "Trying to resize storage that is not resizable",
+            "default_collate: batch must contain tensors, numpy arrays, numbers, dicts or lists",
+        ),
+        setup=f"{_ROWS}{_NET}\nrows = x.tolist()\nrows[29].append(0.0)",
+        failing="net.fit(Rows(rows), None)",
+        fixed="net.fit(Rows([row[:6] for row in rows]), None)",
+    )
+)
+UNREADABLE_ROW = register(
+    Rule(
+        "unreadable-row",
+        "The dataset raises for one row.",
+        "A file is missing or damaged, or `__len__` counts more rows than there are. The finding gives the row, and "
+        "its file where the dataset lists files.",
+        ("Caught UnidentifiedImageError in DataLoader worker process 0.", "image file is truncated"),
+        setup=f"{_ROWS}{_NET}\nrows = x.tolist()\nrows[39] = None",
+        failing="net.fit(Rows(rows), None)",
+        fixed="net.fit(Rows(rows[:39]), None)",
+    )
+)
+_FOLLOW_FROM_THE_ROWS = ("index-range", "label-range", "input-dtype", "input-shape", "last-batch", "batch-structure")
+_UNEVEN = ("equal size", "resiz", "must match", "inhomogeneous", "same shape", "expected sequence of length", "padding")
+_SAME_FIELDS = "return the same fields and types for every row, or leave such rows out of the dataset"
+_COLLATED = ("Tensor", "ndarray", "number", "str", "bytes", "list", "tuple", "dict")
+
+
+@on_call(When.FAILED, codes=(UNEVEN_ROWS, UNREADABLE_ROW), hides=_FOLLOW_FROM_THE_ROWS)
+def explain_failed_load(step: Step, call: Call) -> Iterator[Finding]:
+    load = failed_load.of(call.error) if call.error and not isinstance(call.error, StopIteration) else None
+    if load is None or "cuda" in load.problem.lower():  # that is about the device, whatever the row
+        return
+    if finding := _uneven(step, load) if load.is_in_collation else _unreadable(step, load):
+        yield finding
+
+
+def _unreadable(step: Step, load: FailedLoad) -> Finding | None:
+    if not load.rows:
+        return None
+    size, kind = rows.length_of(load.dataset), load.problem.partition(":")[0].rpartition(".")[2]
+    where = (
+        f"one of {rows.named_rows(load.rows)}" if load.bad_row is None else rows.named_row(load.dataset, load.bad_row)
+    )
+    advice = "mend that row or its file, or leave it out of the dataset"
+    if kind == "KeyError" and re.search(r": (np\.int64\()?\d+\)?$", load.problem):
+        advice = "if the rows are in a DataFrame or a Series, take them with `.iloc`, or `reset_index(drop=True)` first"
+    elif kind == "IndexError":
+        advice = f"if `__len__` counts more rows than there are (it gives {size}), correct it; otherwise {advice}"
+    elif step.info.batch_index == 0 and load.bad_row == load.rows[0]:
+        advice = (
+            f"this is the first row that was asked for, so check `__getitem__` and its paths; if others load, {advice}"
+        )
+    message = f"`{type(load.dataset).__name__}` cannot load {where}"
+    return step.finding(UNREADABLE_ROW, load.site, message, advice, [f"it raises {load.problem[:300]}"])
+
+
+def _uneven(step: Step, load: FailedLoad) -> Finding | None:
+    is_about_sizes = any(word in load.problem.lower() for word in _UNEVEN)
+    collate = step.advice("own-collation", "give the loader a `collate_fn`")
+    padding = f"resize, crop or pad to one size in the dataset, or pad each batch: {collate}"
+    if load.has_own_collation:
+        padding = "resize, crop or pad to one size, in the dataset or in your `collate_fn`"
+    notes = [f"the loader raises {load.problem[:200]}"]
+    for way in dict.fromkeys(way for row in load.contents for way in row):
+        field, parts = f"`row{way}`" if way else "the row", [row.get(way) for row in load.contents]
+        usual, *rarer = (part for part, _ in Counter(parts).most_common())
+        is_one_kind = len({part and part.kind for part in parts}) == 1
+        if rarer and (is_about_sizes or not is_one_kind):
+            odd_row, usual_row = (_row(load, parts.index(part)) for part in (rarer[0], usual))
+            message = f"{field} is {_words(rarer[0])} in {odd_row}, but {_words(usual)} in {usual_row}"
+            return step.finding(UNEVEN_ROWS, load.site, message, padding if is_one_kind else _SAME_FIELDS, notes)
+        if usual and usual.kind not in _COLLATED and usual.kind in load.problem and not load.has_own_collation:
+            message = f"{field} is {_words(usual)}, which the loader cannot stack"
+            advice = f"make it a tensor in the dataset, leave it out, or {collate}"
+            return step.finding(UNEVEN_ROWS, load.site, message, advice)
+    subject = rows.named_rows(load.rows) if load.rows else "the rows of this batch"
+    return step.finding(UNEVEN_ROWS, load.site, f"{subject} differ in size", padding, notes) if is_about_sizes else None
+
+
+def _row(load: FailedLoad, position: int) -> str:
+    return rows.named_row(load.dataset, load.rows[position]) if load.rows else f"position {position} of the batch"
+
+
+def _words(part: Part | None) -> str:
+    if part is None or part.kind == "NoneType":
+        return "None" if part else "missing"
+    if part.kind in ("list", "tuple") and part.shape:
+        return f"a {part.kind} of {part.shape[0]}"
+    return f"of shape {part.shape}" if part.shape else f"a {part.kind}"
