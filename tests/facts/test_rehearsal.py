@@ -1,10 +1,26 @@
-"""What `rehearse_gpu` makes of moves outside the step. The faults themselves are in faults.py."""
+"""What `rehearse_gpu` makes of moves outside the step. The faults themselves are in rules/test_devices.py."""
+
+import functools
 
 import lightning
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CLASSES, Evaluated, Job, Net, audited, callback_for, loader, mlp, outcome_of, table, trainer
+from support import (
+    CLASSES,
+    FEATURES,
+    Evaluated,
+    Job,
+    Net,
+    audited,
+    callback_for,
+    loader,
+    mlp,
+    outcome_of,
+    table,
+    trainer,
+)
+from torch import nn
 from torchmetrics.classification import MulticlassAccuracy
 
 from sanity_callbacks import SanityWarning, audit
@@ -66,3 +82,47 @@ def test_in_a_plain_loop():
     model, (x, _) = mlp(), table()
     with pytest.warns(SanityWarning, match="tensor-device"), audit(model, x, rehearse_gpu=True):
         model(x) + torch.zeros(CLASSES)
+
+
+def masked_if(name):
+    def forward(m, x):
+        mask = torch.ones(FEATURES)
+        if name == "timestamps" and (timestamps := len(x)) < 0:
+            mask = mask.to(torch.float64) * timestamps
+        return m.head(x * mask)
+
+    return Net(forward, head=mlp())
+
+
+def test_letters_in_a_variables_name_are_no_test_of_the_device(framework):
+    assert audited(Job(masked_if("timestamps"), *table()), framework, rehearse_gpu=True).codes == ["tensor-device"]
+
+
+def into_a_device_tensor(m, x):
+    return m.head(x @ torch.eye(FEATURES, out=x.new_empty(FEATURES, FEATURES)))
+
+
+def host_mask_written_through_a_device_index(m, x):
+    kept = torch.ones(FEATURES + 1, dtype=torch.bool)
+    kept[torch.tensor([0], device=x.device)] = False
+    return m.head(F.pad(x, (1, 0))[:, kept])
+
+
+@pytest.mark.parametrize("forward", [into_a_device_tensor, host_mask_written_through_a_device_index])
+def test_portable_steps(framework, forward):
+    assert audited(Job(Net(forward, head=mlp()), *table()), framework, rehearse_gpu=True).codes == []
+
+
+def test_a_constant_cached_for_each_device_in_an_earlier_run():
+    ramp = functools.cache(lambda device: torch.linspace(0, 1, FEATURES, device=device))
+    task = Evaluated(Net(lambda m, x: m.head(x * ramp(x.device)), head=mlp()))
+    assert rehearse(task).codes == rehearse(task, method="validate").codes == []
+
+
+@pytest.mark.parametrize("through", ["infer", "module_"])
+def test_a_second_net_on_the_same_device(through):
+    from skorch import NeuralNet
+
+    teacher = NeuralNet(mlp(), nn.MSELoss).initialize()
+    student = Net(lambda m, x: m.head(x) + getattr(teacher, through)(x).detach(), head=mlp())
+    assert audited(Job(student, *table()), "skorch", rehearse_gpu=True).codes == []

@@ -6,17 +6,18 @@ import pytest
 import pytorch_lightning
 from support import QUIET, Job, Task, audited, loader, mlp, table, trainer
 
-from sanity_callbacks import ConfigError, SanityError, audit, config_search
-from sanity_callbacks.config import Settings, settle
+from sanity_callbacks import ConfigError, SanityError, audit
+from sanity_callbacks.config.options import DEFINITIONS, Options
+from sanity_callbacks.config.settings import Settings, settle
+from sanity_callbacks.engine.callback import rule_codes
 from sanity_callbacks.lightning import SanityCallback
-from sanity_callbacks.options import DEFINITIONS, Options
 
 OWN, SHARED = Path("sanity_callbacks.toml"), Path("pyproject.toml")
 CLEAN = 'num_classes = 7\nignore = ["label-range"]\n'
 
 
 def settled(**options):
-    return settle(Options(**options))
+    return settle(Options(**options), rule_codes)
 
 
 def test_every_option_is_settled():
@@ -80,7 +81,11 @@ def test_the_nearest_file_that_is_ours_wins(monkeypatch):
 
 def test_precedence(monkeypatch):
     OWN.write_text("enabled = false\nbatches = 2")
-    assert (settled().enabled, settled(enabled=True).enabled, settled(batches=5).batches) == (False, True, 5)
+    assert (settled().enabled, settled(enabled=True).enabled, settled(enabled=True, batches=5).batches) == (
+        False,
+        True,
+        5,
+    )
     monkeypatch.setenv("SANITY_CALLBACKS", "1")
     assert (settled().enabled, settled(enabled=False).enabled) == (True, False)
     monkeypatch.setenv("SANITY_CALLBACKS", "0")
@@ -127,10 +132,6 @@ def test_a_bad_value_in_an_idle_file_waits_for_an_audit():
         trainer(SanityCallback()).fit(Task(mlp()), loader(*table()))
 
 
-def test_a_glance_knows_every_other_option():
-    assert set(DEFINITIONS) - {"enabled"} == config_search.IDLE_KEYS
-
-
 @pytest.mark.parametrize(
     ("content", "enabled"),
     [
@@ -144,9 +145,8 @@ def test_a_glance_knows_every_other_option():
         ("tool.sanity_callbacks.enabled = true", True),
     ],
 )
-def test_a_glance_agrees_with_the_parser(content, enabled):
+def test_only_our_own_table_enables(content, enabled):
     SHARED.write_text(content)
-    assert config_search.is_plainly_idle(str(SHARED)) is not enabled
     assert len(trainer().callbacks) == enabled
 
 
