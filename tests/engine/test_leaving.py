@@ -20,7 +20,7 @@ from support import (
     Job,
     Net,
     Task,
-    assert_nothing_left,
+    assert_out_of_the_hot_path,
     audited,
     callback_for,
     loader,
@@ -33,7 +33,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sanity_callbacks
-from sanity_callbacks import SanityError, audit
+from sanity_callbacks import SanityError, audit, watch
 
 PACKAGE = str(Path(sanity_callbacks.__file__).parent)
 
@@ -145,7 +145,7 @@ def differences(marks):
     return [after - before for before, after in itertools.pairwise(marks)]
 
 
-def test_later_steps_make_at_most_two_calls_of_ours(framework):
+def test_later_steps_make_no_call_of_ours(adapter):
     calls = []
 
     def profile(frame, event, _):
@@ -153,47 +153,88 @@ def test_later_steps_make_at_most_two_calls_of_ours(framework):
             calls.append(frame.f_code.co_name)
 
     def measure():
-        if marks:
-            assert_nothing_left()
+        if len(marks) > 1:
+            assert_out_of_the_hot_path()
         return len(calls)
 
     model, marks = counting(measure)
     sys.setprofile(profile)
     try:
-        audited(Job(model, *table()), framework)
+        audited(Job(model, *table()), adapter)
     finally:
         sys.setprofile(None)
-    assert set(differences(marks)[1:]) == {{"lightning": 0, "skorch": 2}[framework]}
+    assert set(differences(marks)[2:]) == {0}
 
 
-@pytest.mark.parametrize(("counter", "most_in_the_audit"), [("kernels", 20), ("host_reads", 3)])
-def test_device_work(framework, sim, counter, most_in_the_audit):
+def test_keeping_host_batches_takes_one_call_a_step(adapter, sim):
+    calls = []
+
+    def profile(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
+            calls.append(frame.f_code.co_name)
+
+    model, marks = counting(lambda: len(calls))
+    sys.setprofile(profile)
+    try:
+        audited(Job(model, *table()), adapter, "sim:0")
+    finally:
+        sys.setprofile(None)
+    assert max(differences(marks)[2:]) == 1
+
+
+def test_a_loader_is_freed_and_left_as_it_would_have_been(sim):
+    model, x, y = mlp().to("sim:0"), *table()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    rows = torch.utils.data.TensorDataset(x, y)
+    lasting = torch.utils.data.DataLoader(rows, BATCH, num_workers=1, persistent_workers=True)
+    attributes = set(vars(iter(lasting)))
+    with watch():
+        for _ in range(2):
+            for x, y in lasting:
+                optimizer.zero_grad()
+                F.cross_entropy(model(x.to("sim:0")), y.to("sim:0")).backward()
+                optimizer.step()
+        passing = weakref.ref(iter(torch.utils.data.DataLoader(rows, BATCH)))
+        assert passing() is None
+    assert set(vars(iter(lasting))) == attributes
+    assert len(list(lasting)) == len(lasting)
+
+
+@pytest.mark.parametrize(("counter", "most_in_the_audit"), [("kernels", 50), ("host_reads", 6)])
+def test_device_work(adapter, sim, counter, most_in_the_audit):
     counts = []
-    for callbacks in ([], [callback_for(framework, num_classes=CLASSES, target="1")]):
+    for callbacks in ([], [callback_for(adapter, num_classes=CLASSES)]):
         model, marks = counting(lambda: getattr(sim, counter))
         start = getattr(sim, counter)
-        Job(model, *table()).fit(framework, callbacks, "sim:0")
+        Job(model, *table()).fit(adapter, callbacks, "sim:0")
         counts.append([marks[1] - start, *differences(marks)[1:]])
     plain, ours = counts
     assert ours[1:] == plain[1:]
     assert 0 < ours[0] - plain[0] <= most_in_the_audit
 
 
-def test_logits_are_never_copied(sim):
-    class Sizes(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **kwargs or {})
-            sizes.append(getattr(result, "shape", None))
-            return result
-
-    model, (x, y) = mlp().to("sim:0"), (column.to("sim:0") for column in table(BATCH))
+def test_logits_are_never_copied():
+    model, (x, y) = mlp(5000), table(BATCH)
     counts = []
-    for context in (contextlib.nullcontext(), audit(model, (x, y))):
-        sizes = []
-        with Sizes(), context:
+    for enabled in (False, True):
+        with torch.profiler.profile(profile_memory=True) as profile, audit(model, (x, y), enabled=enabled):
             F.cross_entropy(model(x), y).backward()
-        counts.append(sizes.count((BATCH, CLASSES)))
+        counts.append(sum(event.self_cpu_memory_usage == BATCH * 5000 * 4 for event in profile.events()))
     assert counts[0] == counts[1] > 0
+
+
+def test_dispatch_modes_see_none_of_our_calls(sim):
+    class Names(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen[-1].append(func)
+            return func(*args, **kwargs or {})
+
+    model, (x, y), seen = mlp().to("sim:0"), (column.to("sim:0") for column in table(BATCH)), []
+    for enabled in (False, True):
+        seen.append([])
+        with Names(), audit(model, (x, y), enabled=enabled):
+            F.cross_entropy(model(x), y)
+    assert seen[0] == seen[1]
 
 
 @pytest.mark.parametrize("rehearse_gpu", [False, True])

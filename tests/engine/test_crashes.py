@@ -1,0 +1,274 @@
+"""What any error that ends a run gains, and what it keeps."""
+
+import itertools
+import json
+import weakref
+from collections import UserDict
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from crashing import LATE_ROW, assert_explained, changing, computed, crash, crashed, ending_of
+from crashing import TestCrashes as TestCrashes
+from jobs import VOCABULARY, reader
+from late import Run, Stepping, batches
+from sklearn.metrics import roc_auc_score
+from support import (
+    BATCH,
+    CLASSES,
+    FEATURES,
+    ROWS,
+    Evaluated,
+    Job,
+    Net,
+    Task,
+    audited,
+    callback_for,
+    classifying,
+    loader,
+    mlp,
+    table,
+    trainer,
+)
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from sanity_callbacks.engine import late_steps
+
+
+@crash("label-range", "class 9", "train batch 3", "position 5 of the batch is row 29")
+def label_computed_in_a_late_row(mend):
+    return late_label(1 if mend else 9)
+
+
+@crash("index-range", "53", "`batch[0]`", "words", "train batch 3", "row 29")
+def id_computed_in_a_late_row(mend):
+    return Job(
+        reader(60 if mend else VOCABULARY), computed(lambda row: (torch.tensor([1, 53 if row == LATE_ROW else 2]), 0))
+    )
+
+
+@crash("target-range", "train batch 3", "row 29")
+def binary_target_of_two(mend):
+    rows = computed(lambda row: (torch.ones(FEATURES), torch.tensor([2.0 if row == LATE_ROW and not mend else 1.0])))
+    return Job(nn.Sequential(mlp(1), nn.Sigmoid()), rows, loss=F.binary_cross_entropy)
+
+
+def likelihood(out, y):
+    return -torch.distributions.Categorical(logits=out, validate_args=True).log_prob(y).mean()
+
+
+@crash("non-finite", "Categorical", "`batch[0]`", "train batch 3", "row 29")
+def distribution_refuses_a_missing_value(mend):
+    return Job(mlp(), changing(lambda x, y: (x if mend else x * torch.nan, y)), loss=likelihood)
+
+
+@crash("non-finite", "Normal", "`Tensor.sqrt`", "train batch 0")
+def distribution_refuses_before_any_loss(mend):
+    return classifying(
+        lambda out, y: torch.distributions.Normal(
+            (out.exp() if mend else out).sqrt(), 1.0, validate_args=True
+        ).mean.sum()
+    )
+
+
+@crash("non-finite", "the weights", "gain", "`Tensor.sqrt`", "an earlier update", "train batch 4")
+def update_makes_a_weight_nan(mend):
+    model = Net(
+        lambda m, x: m.head(((x + 1) * m.gain + mend).abs().sqrt()), gain=nn.Parameter(torch.ones(FEATURES)), head=mlp()
+    )
+    return Job(model, changing(lambda x, y: (x * 0 - 1, y)), loss=likelihood)
+
+
+def late_label(label=9, **loading):
+    return Job(mlp(), changing(lambda x, y: (x, label)), loading=loading)
+
+
+def test_the_error_keeps_its_type_and_the_file_has_the_finding(adapter):
+    outcome = crashed(late_label(), adapter, report_path="report.json")
+    assert type(outcome.error) is IndexError
+    assert outcome.error.__notes__ == [str(outcome.finding)]
+    assert [finding["batch"] for finding in json.loads(Path("report.json").read_text())["findings"]] == [3]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_row_of_a_shuffled_loader(framework, workers):
+    outcome = crashed(late_label(shuffle=True, num_workers=workers), framework)
+    assert_explained(outcome, "label-range", "is row 29 of the dataset")
+
+
+def test_a_later_epoch():
+    def step(self, batch):
+        return F.cross_entropy(self.head(batch[0]), batch[1] + self.current_epoch // 2)
+
+    run = Run(Stepping(step, head=mlp()), batches(*table()), {"max_epochs": 3})
+    assert_explained(
+        ending_of(lambda ours: run.fit(*ours), callback_for("lightning")), "label-range", "epoch 2, train batch 0"
+    )
+
+
+@pytest.mark.parametrize(("task", "stage"), [("validate", "validation"), ("test", "test"), ("predict", "predict")])
+def test_runs_that_do_not_train(task, stage):
+    rows = batches(changing(lambda x, y: (x.double(), y)))
+    outcome = ending_of(lambda ours: getattr(trainer(*ours), task)(Evaluated(mlp()), rows), callback_for("lightning"))
+    assert_explained(outcome, "input-dtype", f"{stage} batch 3")
+
+
+def test_a_hook_at_the_end_of_an_epoch():
+    class Gathering(Task):
+        def on_train_epoch_end(self):
+            torch.stack([torch.ones(8), torch.ones(5)])
+
+    outcome = ending_of(lambda ours: trainer(*ours).fit(Gathering(mlp()), loader(*table())), callback_for("lightning"))
+    assert_explained(outcome, "tensor-shape", "size 8", "has 5", "epoch 0")
+
+
+def failing_late(error):
+    def loss(out, y):
+        if (y == 9).any():
+            raise error
+        return F.cross_entropy(out, y.clamp(max=3))
+
+    return Job(mlp(), late_label().x, loss=loss)
+
+
+@pytest.mark.parametrize("kind", [KeyError, torch.OutOfMemoryError, MemoryError])
+def test_what_no_rule_explains_passes_untouched(adapter, kind):
+    error = kind("mine")
+    outcome = crashed(failing_late(error), adapter)
+    assert (outcome.error, outcome.codes, hasattr(error, "__notes__")) == (error, [], False)
+
+
+def test_a_bug_in_the_diagnosis_leaves_the_error(adapter, monkeypatch):
+    monkeypatch.delenv("SANITY_CALLBACKS_RAISE_BUGS")
+    monkeypatch.setattr(late_steps, "explain", None)
+    outcome = crashed(late_label(), adapter)
+    assert type(outcome.error) is IndexError and "the explanation of the crash" in outcome.skipped
+
+
+def test_an_ignored_code_adds_no_note(adapter):
+    assert not hasattr(crashed(late_label(), adapter, ignore=["label-range"]).error, "__notes__")
+
+
+def test_the_diagnosis_runs_no_layer_and_draws_no_number(framework):
+    calls = []
+
+    def forward(m, x):
+        calls.append(torch.get_rng_state())
+        return m.head(x) + torch.rand(1)
+
+    def loss(out, y):
+        calls.append(torch.get_rng_state())
+        return F.cross_entropy(out, y)
+
+    crashed(Job(Net(forward, head=mlp()), late_label().x, loss=loss), framework)
+    assert len(calls) == 8 and torch.equal(calls[-1], torch.get_rng_state())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_late_assert_is_explained_from_the_host(adapter, sim, workers):
+    outcome = crashed(late_label(num_workers=workers), adapter, "sim:0")
+    assert_explained(outcome, "label-range", "train batch 3 contains class 9", "row 29", "the device was not read")
+    assert "device-side assert" in str(outcome.error)
+
+
+def test_a_late_assert_in_a_stream(adapter, sim):
+    class Stream(IterableDataset):
+        def __len__(self):
+            return ROWS
+
+        def __iter__(self):
+            return ((torch.tensor([1, 53 if row == LATE_ROW else 2]), 0) for row in range(ROWS))
+
+    assert_explained(
+        crashed(Job(reader(), Stream()), adapter, "sim:0"), "index-range", "batch 3 contains id 53", "words"
+    )
+
+
+@pytest.mark.parametrize(
+    ("pack", "labels_of"),
+    [
+        (lambda x, y: {"x": x, "y": y}, lambda batch: batch["y"]),
+        (lambda x, y: UserDict(x=x, y=y), lambda batch: batch["y"]),
+        (lambda x, y: {"x": x, "more": [y]}, lambda batch: batch["more"][0]),
+    ],
+    ids=["dict", "UserDict", "nested"],
+)
+def test_a_late_assert_in_any_kind_of_batch(sim, pack, labels_of):
+    def step(self, batch):
+        return F.cross_entropy(self.head(batch["x"]), labels_of(batch))
+
+    x, y = table()
+    y[LATE_ROW] = 9
+    rows = computed(lambda row: (x[row], y[row]))
+    loader = DataLoader(rows, BATCH, collate_fn=lambda rows: pack(*torch.utils.data.default_collate(rows)))
+    run = Run(Stepping(step, head=mlp()), loader, {"device": "sim:0"})
+    outcome = ending_of(lambda ours: run.fit(*ours), callback_for("lightning"))
+    assert_explained(outcome, "label-range", "train batch 3 contains class 9", "row 29")
+
+
+def test_a_late_assert_with_no_dataloader(sim):
+    x, y = table(BATCH)
+    served = ((x, y + 9 * (number == 3)) for number in range(6))
+    outcome = ending_of(lambda ours: trainer(*ours, device="sim:0").fit(Task(mlp()), served), callback_for("lightning"))
+    assert_explained(outcome, "label-range", "train batch 3 contains")
+
+
+def test_a_late_assert_on_probabilities(adapter, sim):
+    rows = computed(lambda row: (torch.full((FEATURES,), float(row != LATE_ROW)), torch.ones(1)))
+    model = Net(lambda m, x: (m.head(x) * x[:, :1] / x[:, :1]).sigmoid(), head=mlp(1))
+    outcome = crashed(Job(model, rows, loss=F.binary_cross_entropy), adapter, "sim:0")
+    assert_explained(outcome, "non-finite", "`F.binary_cross_entropy` has most likely turned NaN")
+
+
+def test_a_late_assert_with_nothing_to_go_on(adapter, sim):
+    job = Job(
+        mlp(),
+        changing(lambda x, y: (x, 3), [LATE_ROW + 1]),
+        loss=lambda out, y: F.cross_entropy(out, y + y.roll(1) * (y.roll(2) == y.roll(1)) * 9),
+    )
+    outcome = crashed(job, adapter, "sim:0")
+    (note,) = outcome.error.__notes__
+    assert outcome.codes == [] and "`batches=-1`" in note and "F.cross_entropy" in note
+
+
+def test_later_pictures_are_not_kept(framework, sim):
+    served, alive = [], []
+
+    def collate(rows):
+        batch = torch.utils.data.default_collate(rows)
+        alive.append(sum(reference() is not None for reference in served))
+        served.append(weakref.ref(batch[0]))
+        return batch
+
+    model = nn.Sequential(nn.Flatten(), nn.Linear(48, CLASSES))
+    job = Job(model, torch.rand(80, 3, 4, 4), table(80)[1], loading={"collate_fn": collate})
+    assert audited(job, framework, "sim:0").codes == []
+    assert len(alive) == 10 and max(alive[3:]) <= 1
+
+
+def test_a_layer_that_gets_a_list_in_a_later_step(adapter):
+    steps = itertools.count()
+    model = Net(lambda m, x: m.head([x.double()] if next(steps) == 3 else x), head=nn.Linear(FEATURES, CLASSES))
+    assert_explained(crashed(Job(model, *table()), adapter), "input-dtype", "got a list, not a tensor")
+
+
+def test_a_host_tensor_in_a_later_branch(device):
+    def step(self, batch):
+        scores = self.head(batch[0])
+        return (scores + torch.ones(BATCH, CLASSES) if self.global_step == 3 else scores).sum()
+
+    run = Run(Stepping(step, head=mlp()), batches(*table()), {"device": device})
+    outcome = ending_of(lambda ours: run.fit(*ours), callback_for("lightning"))
+    assert_explained(outcome, "tensor-device", "train batch 3", "device=x.device")
+
+
+def test_nan_that_has_left_torch():
+    class Scoring(Task):
+        def on_train_epoch_end(self):
+            roc_auc_score([0, 1], self.net(torch.ones(2, FEATURES))[:, 0].tolist())
+
+    rows = batches(changing(lambda x, y: (x * torch.nan, y)))
+    outcome = ending_of(lambda ours: trainer(*ours).fit(Scoring(mlp()), rows), callback_for("lightning"))
+    assert_explained(outcome, "non-finite", "the weights", "an earlier update")
