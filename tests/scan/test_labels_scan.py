@@ -1,9 +1,12 @@
 """Bad labels beyond the first batch."""
 
+import contextlib
+import inspect
 import os
 import random
 import time
 import tracemalloc
+from pathlib import Path
 
 import lightning
 import numpy as np
@@ -25,6 +28,7 @@ from support import (
     assert_unchanged,
     audited,
     callback_for,
+    fitted,
     loader,
     mlp,
     outcome_of,
@@ -36,7 +40,7 @@ from torch.utils import data
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 
 from sanity_callbacks import SanityError
-from sanity_callbacks.scan import layout
+from sanity_callbacks.scan import search, throwaway
 
 
 def labels(bad=9, rows=(30, 41)):
@@ -147,11 +151,6 @@ class Tagging(Task):
 def pad(rows):
     tags = [torch.as_tensor(row["labels"]) for row in rows]
     return {"labels": nn.utils.rnn.pad_sequence(tags, batch_first=True, padding_value=-100)}
-
-
-def fitted(task, *loaders, **settings):
-    callback = callback_for("lightning")
-    return outcome_of(callback, lambda: trainer(callback, **settings).fit(task, *loaders))
 
 
 def tag_rows(bad_at):
@@ -302,12 +301,12 @@ NO_PROOF = {
     "slices the scores": sliced_head,
     "which this batch did not use": two_tasks,
     "changes the stored labels": lambda: Job(mlp(), Stored(labels(), lambda label: min(label, 3))),
-    "fetching it raised": lambda: Job(mlp(), Stored(labels()), loading={"collate_fn": drop_bad_rows}),
+    "the loader changes": lambda: Job(mlp(), Stored(labels()), loading={"collate_fn": drop_bad_rows}),
     "branch on it": lambda: Job(mlp(), Stored(labels()), loss=branching),
     "not a tensor of the batch": lambda: Job(mlp(), Stored(labels()), loss=rewriting),
     "catches": lambda: Job(mlp(), Stored(labels()), loss=catching),
     "as it was loaded": lambda: Job(mlp(), Stored(labels()), loss=lambda out, y: F.cross_entropy(out, y % CLASSES)),
-    "which rows the sampler draws": lambda: Job(mlp(), Stored(labels()), loading={"sampler": Skipping()}),
+    "never draws it": lambda: Job(mlp(), Stored(labels()), loading={"sampler": Skipping()}),
     "a stream": lambda: Job(mlp(), Stream()),
     "no stored labels": lambda: Job(mlp(), holding("secret", labels(rows=()), list.__getitem__)),
 }
@@ -333,7 +332,7 @@ def test_hooks_that_may_rewrite_the_labels():
         assert outcome_of(callback, lambda: run.fit(Task(mlp()), DataLoader(Stored(labels()), 8))).codes == codes  # noqa: B023
 
 
-def test_every_generator_is_put_back(framework):
+def test_no_generator_moves(framework):
     def make():
         own = random.Random(1), np.random.default_rng(1), np.random.RandomState(1), torch.Generator().manual_seed(1)
 
@@ -341,7 +340,7 @@ def test_every_generator_is_put_back(framework):
             late = None
 
             def __getitem__(self, row):
-                vars(self).update(late=self.late or np.random.default_rng(2))  # spelt so that it runs in this process
+                self.late = self.late or np.random.default_rng(2)
                 noise = own[0].random() + own[1].random() + own[2].rand() + torch.rand((), generator=own[3])
                 noise += random.random() + np.random.rand() + torch.rand(()) + self.late.random()
                 return torch.ones(FEATURES) * noise, min(self.targets[row], 3)
@@ -373,11 +372,11 @@ def test_an_accuracy_read_before_the_loss_is_no_branch(framework):
     assert audited(Job(mlp(), Stored(labels()), loss=loss), framework).codes == ["label-range"]
 
 
-@pytest.mark.parametrize(("rows", "extra"), [((), []), ((30, 41), [30])])
-def test_at_most_one_row_is_fetched(framework, rows, extra):
+@pytest.mark.parametrize("rows", [(), (30, 41)])
+def test_the_training_process_fetches_no_row(framework, rows):
     dataset = Stored(labels(rows=rows), lambda label: min(label, 3))
     audited(Job(mlp(), dataset), framework)
-    assert sorted(dataset.fetched) == sorted([*range(ROWS), *extra])
+    assert sorted(dataset.fetched) == list(range(ROWS))
 
 
 def test_the_parent_of_workers_fetches_nothing(framework):
@@ -407,7 +406,7 @@ def test_slow_storage_stops_at_the_budget(monkeypatch):
             time.sleep(0.01)
             return np.zeros(rows.stop - rows.start, dtype=np.int64) if isinstance(rows, slice) else 0
 
-    monkeypatch.setattr(layout, "BUDGET_SECONDS", 0.05)
+    monkeypatch.setattr(search, "BUDGET_SECONDS", 0.05)
     outcome = fitted(Task(mlp()), DataLoader(Stored(Slow()), 2), max_steps=1)
     assert f"after {outcome.report.scanned_rows} of 1000000000 rows" in outcome.skipped
 
@@ -421,3 +420,105 @@ def test_an_array_is_not_copied():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert outcome.report.scanned_rows == len(stored) and peak < stored.nbytes / 10
+
+
+def test_a_transform_with_state_runs_in_no_process_of_the_run(framework):
+    class WarmUp:
+        calls = 0
+
+        def __call__(self, label):
+            self.calls += 1
+            return min(label, self.calls % CLASSES)
+
+    assert_unchanged(lambda: Job(mlp(), Stored(labels(), WarmUp())), framework)
+
+
+def test_an_open_file_keeps_its_place(framework):
+    def make():
+        stream = stack.enter_context(open("noise", "rb", buffering=0))  # noqa: SIM115
+        return Job(mlp(), Stored(labels(), lambda label: min(label, stream.read(1)[0] % CLASSES)))
+
+    Path("noise").write_bytes(bytes(range(256)))
+    with contextlib.ExitStack() as stack:
+        assert_unchanged(make, framework)
+
+
+def test_a_fetch_that_hangs_is_given_up(monkeypatch):
+    monkeypatch.setattr(throwaway, "TIME_LIMIT_SECONDS", 0.2)
+    parent = os.getpid()
+    dataset = Stored(labels(), lambda label: min(label, 3) if os.getpid() == parent else time.sleep(60))
+    assert "row 30 holds class 9, but loading it took too long" in fitted(Task(mlp()), DataLoader(dataset, 8)).skipped
+
+
+def test_without_a_fork_only_direct_stores_are_proved(framework, monkeypatch):
+    monkeypatch.setattr(throwaway, "can_fork", lambda: False)
+    assert audited(Job(mlp(), table()[0], torch.tensor(labels())), framework).codes == ["label-range"]
+    outcome = audited(Job(mlp(), Stored(labels(), lambda label: min(label, 3))), framework)
+    assert outcome.codes == [] and "row 30 holds class 9" in outcome.skipped
+
+
+def test_a_row_that_a_short_run_never_reaches_is_not_called_clean():
+    assert "row 30 holds class 9" in fitted(Task(mlp()), DataLoader(Stored(labels()), 8), fast_dev_run=True).skipped
+
+
+def suppressing(out, y):
+    with contextlib.suppress(IndexError):
+        return F.cross_entropy(out, y)
+    return out.sum() * 0
+
+
+def test_a_step_that_suppresses_the_error_trains_on(framework):
+    assert "catches" in assert_unchanged(lambda: Job(mlp(), Stored(labels()), loss=suppressing), framework).skipped
+
+
+def test_a_handler_whose_source_is_gone_may_catch_anything(framework):
+    names = {"F": F}
+    exec(compile(inspect.getsource(catching), "gone.py", "exec"), names)
+    assert "catches" in audited(Job(mlp(), Stored(labels()), loss=names["catching"]), framework).skipped
+
+
+def test_handlers_that_let_the_error_out_are_no_obstacle(framework):
+    def loss(out, y):
+        try:
+            with torch.autocast("cpu", enabled=False):
+                return F.cross_entropy(out, y)
+        except (KeyboardInterrupt, torch.OutOfMemoryError):
+            return None
+        except IndexError:
+            raise
+
+    assert audited(Job(mlp(), Stored(labels()), loss=loss), framework).codes == ["label-range"]
+
+
+def test_a_flag_in_the_batch_may_keep_rows_from_the_loss():
+    class Flagged(Task):
+        def training_step(self, batch, index):
+            x, y, has_label = batch
+            return self.loss(self.net(x), y) if has_label.all() else None
+
+    y = torch.tensor(labels())
+    outcome = fitted(Flagged(mlp()), loader(table()[0], y, y < CLASSES))
+    assert outcome.codes == [] and "branch on it" in outcome.skipped
+
+
+def test_a_step_that_slices_rows_off_may_never_meet_the_label(framework):
+    job = Job(mlp(), Stored(labels(rows=(24, 39))), loss=lambda out, y: F.cross_entropy(out[1:7], y[1:7]))
+    outcome = audited(job, framework)
+    assert outcome.codes == [] and "picks among" in outcome.skipped
+
+
+def test_a_loss_for_each_position_reads_the_labels_once():
+    class Counted:
+        shape, dtype = (ROWS, 20), np.dtype("int64")
+
+        def __len__(self):
+            return ROWS
+
+        def __getitem__(self, rows):
+            reads.append(rows)
+            return np.zeros(self.shape, self.dtype)[rows]
+
+    reads = []
+    task = Task(mlp(), lambda out, y: sum(F.cross_entropy(out, y[:, at]) for at in range(20)))
+    assert fitted(task, DataLoader(Stored(Counted()), 8), max_steps=1).report.scanned_rows == ROWS
+    assert reads.count(slice(0, ROWS)) == 1
