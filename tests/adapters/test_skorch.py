@@ -1,52 +1,25 @@
 import copy
+import functools
 import pickle
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from nets import build, finding_of, report_of
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, LabelEncoder, OneHotEncoder, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor
 from skorch.callbacks import Callback, Checkpoint
 from skorch.dataset import ValidSplit
-from support import CLASSES, FEATURES, Net, assert_same_weights, mlp, seed, table, unpickles_nets
+from support import CLASSES, FEATURES, assert_same_weights, mlp, seed, unpickles_nets
 from torch import nn
 
 from sanity_callbacks import ConfigError, SanityError, SanityWarning
-from sanity_callbacks.options import DEFINITIONS
-from sanity_callbacks.skorch import SanityCallback
-
-
-@pytest.fixture
-def X():
-    return table()[0].numpy()
-
-
-@pytest.fixture
-def y():
-    return table()[1].numpy()
-
-
-def build(module=None, kind=NeuralNetClassifier, **settings):
-    defaults = {"max_epochs": 2, "batch_size": 8, "verbose": 0, "callbacks": [("sanity", SanityCallback())]}
-    if kind is NeuralNetClassifier:
-        defaults["criterion"] = nn.CrossEntropyLoss
-    return kind(module or mlp(), **defaults | settings)
-
-
-def report_of(net):
-    return dict(net.callbacks_)["sanity"].report
-
-
-def finding_of(net, X, y):
-    with pytest.raises(SanityError) as raised:
-        net.fit(X, y)
-    (finding,) = raised.value.report.findings
-    assert finding.file == __file__
-    return finding
+from sanity_callbacks.config.options import DEFINITIONS
+from sanity_callbacks.skorch import SanityCallback, internals
 
 
 def test_audits_the_first_training_and_validation_batch(X, y, capsys):
@@ -118,11 +91,11 @@ def test_a_failed_partial_fit_is_audited_again(X, y):
     assert report_of(net.partial_fit(X, y)).findings == []
 
 
-def test_an_error_in_a_later_step_is_torchs_alone(X, y):
+def test_an_error_in_a_later_step_keeps_its_type(X, y):
     y[30] = 9
     with pytest.raises(IndexError) as raised:
         build(callbacks=[SanityCallback(scan_labels=False)], train_split=ValidSplit(5)).fit(X, y)
-    assert not hasattr(raised.value, "__notes__")
+    assert raised.value.__notes__[0].startswith("error[label-range]: target contains class 9")
 
 
 def test_a_new_module_is_audited_again(X, y):
@@ -173,6 +146,10 @@ def test_accelerate(X, y, precision):
 
     assert_same_weights(net().fit(X, y).module_, net(callbacks=[]).fit(X, y).module_)
     assert finding_of(net(), X, y + 1).code == "label-range"
+    if torch.is_autocast_enabled("cpu"):  # an older accelerate leaves it on after any error
+        torch.set_autocast_enabled("cpu", False)
+        torch.autocast_decrement_nesting()
+        torch.clear_autocast_cache()
 
 
 @pytest.mark.parametrize("last", [nn.Identity(), nn.LogSoftmax(-1)])
@@ -184,70 +161,10 @@ def test_the_default_criterion_takes_a_log(X, y, last):
     build(nn.Sequential(mlp(), last, nn.Softmax(dim=-1)), criterion=nn.NLLLoss).fit(X, y)
 
 
-NAMES = np.array(["ash", "birch", "cedar", "fir"])
-
-
-@pytest.mark.parametrize(
-    ("spoil", "code", "advice", "mend"),
-    [
-        (lambda y: np.eye(CLASSES)[y], "one-hot-target", "y.argmax(1)", lambda y: y.argmax(1)),
-        (lambda y: NAMES[y], "target-dtype", "LabelEncoder", LabelEncoder().fit_transform),
-        (lambda y: NAMES[y].tolist(), "target-dtype", "LabelEncoder", LabelEncoder().fit_transform),
-        (lambda y: pd.Series(NAMES[y]), "target-dtype", "LabelEncoder", LabelEncoder().fit_transform),
-        (lambda y: y.astype(object), "target-dtype", "astype(np.int64)", lambda y: y.astype(np.int64)),
-        (lambda y: np.where(y == 3, np.nan, y), "non-finite", "nan_to_num", lambda y: np.nan_to_num(y).astype(int)),
-    ],
-)
-def test_y_that_fails_before_any_batch(X, y, spoil, code, advice, mend):
-    finding = finding_of(build(), X, spoil(y))
-    assert (finding.code, advice in finding.help) == (code, True)
-    build().fit(X, mend(spoil(y)))
-
-
 def test_independent_scores_into_the_default_criterion(X, y):
     with pytest.warns(SanityWarning, match=r"nn.Softmax\(dim=-1\)` in place of the `torch.sigmoid`"):
         build(nn.Sequential(mlp(), nn.Sigmoid()), criterion=nn.NLLLoss).fit(X, y)
     build(nn.Sequential(mlp(), nn.Softmax(dim=-1)), criterion=nn.NLLLoss).fit(X, y)
-
-
-def test_y_as_a_list_or_missing(X, y):
-    assert finding_of(build(), X, y.tolist()).help == "fit on `np.asarray(y)`"
-    build().fit(X, np.asarray(y.tolist()))
-    assert "net.fit(X, y)" in finding_of(build(kind=NeuralNet, criterion=nn.CrossEntropyLoss), X, None).help
-
-
-def test_fractional_y(X, y):
-    measured = (y + 0.5).astype(np.float32)
-    assert "NeuralNetRegressor" in finding_of(build(), X, measured).help
-    build(mlp(1), NeuralNetRegressor).fit(X, measured[:, None])
-
-
-def test_several_labels_a_row(X, y):
-    hot = (np.eye(CLASSES)[y] + np.eye(CLASSES)[(y + 1) % CLASSES]).astype(np.float32)
-    assert "stratified=False" in finding_of(build(criterion=nn.BCEWithLogitsLoss), X, hot).help
-    build(criterion=nn.BCEWithLogitsLoss, train_split=ValidSplit(5, stratified=False)).fit(X, hot)
-
-
-def test_binary_classifier(X, y):
-    y = (y % 2).astype(np.float32)
-    assert "y.squeeze(1)" in finding_of(build(mlp(1), NeuralNetBinaryClassifier), X, y[:, None]).help
-    assert "1 output" in finding_of(build(mlp(2), NeuralNetBinaryClassifier), X, y).help
-    build(mlp(1), NeuralNetBinaryClassifier).fit(X, y)
-
-
-def test_a_tuple_into_the_default_criterion(X, y):
-    module = Net(lambda m, x: (m.head(x).softmax(1), x), head=mlp())
-    assert finding_of(build(module, criterion=nn.NLLLoss), X, y).code == "prediction-dtype"
-
-
-def test_a_data_frame_as_the_target(X, y):
-    classes, measurements = pd.DataFrame({"kind": y}), pd.DataFrame(X[:, :CLASSES])
-    for kind, frame in ((NeuralNetClassifier, classes), (NeuralNetRegressor, measurements)):
-        finding = finding_of(build(kind=kind), X, frame)
-        assert finding.code == "target-dtype"
-        assert "`y.to_numpy()`, or on `y[column]`" in finding.help
-    assert report_of(build().fit(X, classes["kind"])).findings == []
-    assert report_of(build(kind=NeuralNetRegressor).fit(X, measurements.to_numpy())).findings == []
 
 
 def test_a_series_against_a_column_of_predictions(X):
@@ -256,24 +173,10 @@ def test_a_series_against_a_column_of_predictions(X):
     assert report_of(build(mlp(1), NeuralNetRegressor).fit(X, y.to_numpy().reshape(-1, 1))).findings == []
 
 
-def test_columns_and_keys_become_keywords(X, y):
-    frame = pd.DataFrame(X, columns=list("abcdef"))
-    finding = finding_of(build(), frame, y)
-    assert (finding.code, finding.help) == ("forward-arguments", "fit on `X.to_numpy(np.float32)`")
-    build().fit(frame.to_numpy(np.float32), y)
-    assert "after the keys" in finding_of(build(), {"rows": X}, y).help
-    build().fit({"input": X}, y)
-
-
-def test_objects_in_x(X, y):
-    assert "X.astype(np.float32)" in finding_of(build(), X.astype(object), y).help
-    build().fit(X.astype(object).astype(np.float32), y)
-
-
 def test_a_pipeline_step_upcasts(y):
     X, encoder = (y[:, None] + np.arange(48)[:, None] // 24 * 2), OneHotEncoder(sparse_output=False)
     assert "FunctionTransformer" in finding_of(make_pipeline(encoder, build()), X, y).help
-    make_pipeline(encoder, FunctionTransformer(lambda X: X.astype(np.float32)), build()).fit(X, y)
+    make_pipeline(encoder, FunctionTransformer(np.asarray, kw_args={"dtype": np.float32}), build()).fit(X, y)
 
 
 def test_get_loss_sees_the_batch_as_it_was_loaded(X, y, device):
@@ -289,3 +192,47 @@ def test_get_loss_sees_the_batch_as_it_was_loaded(X, y, device):
     assert (finding.code, ".to(self.device)" in finding.help) == ("input-device", True)
     Weighted.moves = True
     assert torch.isfinite(torch.tensor(net.fit(X, y).history[-1, "train_loss"]))
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_net_may_name_its_own_modules(X, y, enabled):
+    class TwoParts(NeuralNetClassifier):
+        def initialize_module(self):
+            self.encoder_, self.head_ = mlp(FEATURES), mlp()
+            return self
+
+        def infer(self, x):
+            return self.head_(self.encoder_(x))
+
+    callbacks = [("sanity", SanityCallback(enabled=enabled))]
+    net = build(kind=TwoParts, criterion=nn.CrossEntropyLoss, callbacks=callbacks).fit(X, y)
+    assert bool(report_of(net).checks) == enabled
+
+
+def test_a_summary_that_cannot_be_printed_ends_no_fit(X, y):
+    def sink(line):
+        if line.startswith("sanity"):
+            raise UnicodeEncodeError("cp1252", line, 0, 1, "no such character")
+
+    assert report_of(build(verbose=1, callbacks__print_log__sink=sink).fit(X, y)).checks
+
+
+def test_a_hook_may_be_a_partial(X, y):
+    other = Callback()
+    other.on_batch_begin = functools.partial(lambda seen, net, **kwargs: None, [])
+    assert "on_batch_begin" in str(report_of(build(callbacks=[other, ("sanity", SanityCallback())]).fit(X, y)).skipped)
+
+
+def test_skorchs_internals_are_where_we_read_them(X, y):
+    def error_of(net, X, y):
+        with pytest.raises((TypeError, ValueError, AttributeError)) as raised:
+            net.set_params(callbacks=[]).fit(X, y)
+        return internals.handover(raised.value)
+
+    net = build().fit(X, y)
+    assert (list(internals.modules(net)), list(internals.criteria(net))) == (["module_"], ["criterion_"])
+    assert internals.optimizers(net) == [net.optimizer_]
+    assert list(error_of(build(), {"rows": X}, y).keywords) == ["rows"], "`infer` has renamed `x` or `x_dict`"
+    assert error_of(build(), X, y + 0.5).is_checking_data, "`get_split_datasets` has been renamed"
+    binary = error_of(build(mlp(2), NeuralNetBinaryClassifier), X, (y % 2).astype("float32"))
+    assert binary.needs_one_score and binary.output is not None, "`infer` has renamed `y_infer`"

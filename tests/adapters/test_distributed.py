@@ -8,13 +8,19 @@ import pytest
 import torch
 from support import ROOT, loopback, python
 
-JOBS = [("ddp", False), ("ddp_spawn", False), ("ddp", True), ("accelerate", True), ("fsdp2", True), ("dtensor", True)]
+JOBS = [
+    ("ddp", False),
+    ("ddp_spawn", False),
+    *((engine, True) for engine in ("ddp", "accelerate", "trainer", "loop", "fsdp2", "dtensor")),
+]
 jobs = pytest.mark.parametrize(("engine", "torchrun"), JOBS)
 
 
 def launch(engine, mode, torchrun, *prefix):
     if engine == "fsdp2" and not hasattr(torch.cpu.Stream, "record_event"):
         pytest.skip("this torch cannot run FSDP2 on a CPU")
+    if engine == "trainer":
+        pytest.importorskip("transformers")
     ranks = loopback()
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", ranks["MASTER_ADDR"]]
     launcher += ["--master-port", ranks["MASTER_PORT"]]
@@ -41,7 +47,7 @@ def test_a_fault_on_one_rank_ends_the_job(engine, torchrun):
     assert re.search(r"error\[label-range\].*\n.*rank 1\)", done.stdout), done.stdout
 
 
-@pytest.mark.parametrize(("engine", "torchrun"), JOBS[:4])
+@pytest.mark.parametrize(("engine", "torchrun"), JOBS[:6])
 def test_check_waits_for_every_rank(engine, torchrun):
     done = launch(engine, "audited", torchrun, "-m", "sanity_callbacks", "check")
     assert (done.returncode, "weights" in done.stdout) == (0, False), done.stdout

@@ -1,6 +1,7 @@
 import copy
 import logging
 import pickle
+import sys
 
 import lightning
 import pytest
@@ -14,10 +15,11 @@ from support import (
     Evaluated,
     Task,
     assert_same_weights,
+    fitted,
     loader,
     mlp,
     outcome_of,
-    python,
+    python_with_lightning,
     script,
     seed,
     table,
@@ -26,7 +28,7 @@ from support import (
 from torch.utils.data import DataLoader
 
 from sanity_callbacks import SanityError
-from sanity_callbacks.lightning import SanityCallback
+from sanity_callbacks.lightning import SanityCallback, internals
 
 
 def bad_loader():
@@ -73,7 +75,7 @@ def test_is_a_callback_of_both_namespaces(namespace):
 
 
 def test_importing_it_leaves_lightnings_logger_alone():
-    done = python(
+    done = python_with_lightning(
         script("""
         import logging, lightning
         logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -94,7 +96,7 @@ def test_a_healthy_fit_logs_one_line(caplog, monkeypatch, level, lines):
         trainer(SanityCallback(), max_epochs=2).fit(Evaluated(mlp()), loader(*table()), loader(*table()))
     ours = [message for message in caplog.messages if message.startswith("sanity_callbacks")]
     assert len(ours) == lines
-    assert all("1 validation batch, 1 train batch, the stored labels of 96 rows" in line for line in ours)
+    assert all("1 validation batch, 1 train batch, 96 stored rows" in line for line in ours)
 
 
 @pytest.mark.parametrize(("saved_with", "resumed_with"), [(True, True), (True, False), (False, True)])
@@ -257,3 +259,71 @@ def test_pickles_in_mid_fit():
     with pytest.raises(SanityError):
         trainer(copies[-1]).fit(Task(mlp()), bad_loader())
     assert copies[-1].num_classes == 4
+
+
+def test_the_other_namespace_is_not_imported_and_still_works():
+    text = """
+    import sys, lightning
+    from sanity_callbacks.lightning import SanityCallback
+    SanityCallback()
+    assert "pytorch_lightning" not in sys.modules and "sanity_callbacks.rules" not in sys.modules
+    import pytorch_lightning
+    assert isinstance(SanityCallback(), pytorch_lightning.Callback)
+    """
+    done = python_with_lightning(script(text))
+    assert done.returncode == 0, done.stdout
+
+
+def test_a_pickled_callback_does_not_carry_the_model():
+    callback = SanityCallback()
+    trainer(callback).fit(Task(mlp(5000)), loader(*table()))
+    assert len(pickle.dumps(callback)) < 10_000
+
+
+def test_an_automatic_callback_stays_out_of_pickles_but_not_of_copies(monkeypatch):
+    monkeypatch.setenv("SANITY_CALLBACKS", "1")
+    run = trainer()
+    assert b"sanity_callbacks" not in pickle.dumps(run)
+    with pytest.raises(SanityError):
+        copy.deepcopy(run).fit(Task(mlp()), bad_loader())
+
+
+def test_deepspeeds_scaling_counts_as_a_scaler():
+    class DeepSpeedPrecision(lightning.pytorch.plugins.Precision):
+        """The real plugin needs DeepSpeed's engine."""
+
+        precision = "16-mixed"
+
+    x, y = table()
+    x[0] = torch.inf
+    outcome = fitted(Task(mlp()), loader(x, y), plugins=[DeepSpeedPrecision()])
+    assert (outcome.codes, outcome.error) == (["non-finite"], None)
+
+
+def test_lightnings_internals_are_where_we_read_them(monkeypatch):
+    found = []
+    connector = lightning.pytorch.trainer.connectors.callback_connector
+    monkeypatch.setattr(
+        connector,
+        "_load_external_callbacks",
+        lambda _: found.append(internals.trainer_being_built(sys._getframe())) or [],
+    )
+    run = trainer()
+    run.fit(Evaluated(mlp()), loader(*table()), [loader(*table())] * 2)
+    assert found == [run], "a callback factory no longer runs inside `on_trainer_init`"
+    assert callable(getattr(run, internals.RUN_STAGE, None)), "the Trainer has renamed the method around its loops"
+    assert internals.loop_of(run, "validation")._is_sequential, "the evaluation loop has renamed `_is_sequential`"
+
+
+def test_the_loops_variables_are_where_we_read_them():
+    class Failing(Evaluated):
+        def validation_step(self, batch, index, dataloader_idx=0):
+            assert (index, dataloader_idx) != (2, 1)
+
+    run = trainer()
+    with pytest.raises(AssertionError) as raised:
+        run.validate(Failing(mlp()), [loader(*table())] * 2)
+    batch, *numbers = internals.failed_batch(run, raised.value)
+    assert (len(batch or ()), numbers) == (2, [2, 1]), "the loop's frame no longer holds the batch and its numbers"
+    for method in (internals.RUN_STAGE, internals.TEAR_DOWN):
+        assert hasattr(run, method), f"the Trainer no longer has `{method}`"
