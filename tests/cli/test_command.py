@@ -1,11 +1,16 @@
 """The command, the config file and the environment, end to end in processes of their own."""
 
 import json
+import os
 import pickle
+import re
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from support import python, script, unpickles_nets
+from support import cold_python, python, python_with_lightning, script, unpickles_nets
 
 from sanity_callbacks import __version__
 from sanity_callbacks.cli.main import main
@@ -28,7 +33,7 @@ class Task(lightning.LightningModule):
         self.head = nn.Linear(6, 4)
     def training_step(self, batch, index):
         scores = self.head(batch[0])
-        scores = scores.view(7) if "crash" in sys.argv else scores.softmax(1) if "softmax" in sys.argv else scores
+        scores = scores.histc(bins=0) if "crash" in sys.argv else scores.softmax(1) if "softmax" in sys.argv else scores
         return nn.functional.cross_entropy(scores, batch[1])
     validation_step = training_step
     def configure_optimizers(self):
@@ -53,7 +58,7 @@ from skorch.callbacks import Checkpoint
 from skorch.helper import predefined_split
 
 layers = [nn.Linear(6, 4), *[nn.Softmax(1)] * ("softmax" in sys.argv)]
-criterion = (lambda: lambda out, y: out.view(7)) if "crash" in sys.argv else nn.CrossEntropyLoss
+criterion = (lambda: lambda out, y: out.histc(bins=0)) if "crash" in sys.argv else nn.CrossEntropyLoss
 net = NeuralNetClassifier(
     nn.Sequential(*layers), criterion=criterion, max_epochs=1, batch_size=8,
     train_split=predefined_split(torch.utils.data.TensorDataset(x, y_valid)),
@@ -71,11 +76,15 @@ def command(*words, **settings):
     return python("-m", "sanity_callbacks", *words, **settings)
 
 
+def cold_command(*words, **settings):
+    return cold_python("-m", "sanity_callbacks", *words, **settings)
+
+
 @pytest.mark.parametrize(
     ("flag", "text"), [("--help", "explain"), ("--version", __version__), ("run --help", "--report")]
 )
 def test_help_and_version_do_not_import_torch(flag, text):
-    done = python("-X", "importtime", "-m", "sanity_callbacks", *flag.split())
+    done = cold_python("-X", "importtime", "-m", "sanity_callbacks", *flag.split())
     assert (done.returncode, text in done.stdout, " torch\n" in done.stdout) == (0, True, False)
 
 
@@ -113,8 +122,15 @@ def test_run_is_as_python_would(program):
         "folder/show.py",
     )
     words, environment = [*program, "--report", "x", "-m", "--", "-h", "a b"], {"PYTHONPATH": "site"}
-    plain, ours = python(*words, env=environment), command("run", "--batches", "2", *words, env=environment)
-    assert (ours.returncode, ours.stdout) == (7, plain.stdout)
+    plain, ours = cold_python(*words, env=environment), cold_command("run", "--batches", "2", *words, env=environment)
+    assert ours.returncode == 7
+    assert ours.stdout.partition("sanity-callbacks: nothing was audited")[0] == plain.stdout
+
+
+def test_run_explains_a_crash_in_a_skorch_prediction():
+    done = command("run", script(f"{SKORCH}net.predict(x.double())"))
+    assert (done.returncode, done.stdout.count("error[input-dtype]")) == (1, 1), done.stdout
+    assert "predict on `X.astype(np.float32)`" in done.stdout
 
 
 def test_run_names_the_cause_and_writes_the_report(framework):
@@ -141,7 +157,7 @@ def test_nets_pickled_under_run_are_free_of_the_package():
         ("train.py bad-valid", 1, "error[label-range]"),
         ("--fail-on never train.py bad-train", 1, "error[label-range]"),
         ("train.py softmax", 1, "warning[wrong-activation]"),
-        ("train.py crash", 2, "is invalid for input"),
+        ("train.py crash", 2, "bins must be"),
     ],
 )
 def test_check(framework, words, code, text):
@@ -200,14 +216,14 @@ def test_check_with_nothing_to_audit():
     assert command("check", "train.py", env={"SANITY_CALLBACKS": "0"}).returncode == 2
 
 
-def test_a_file_alone_attaches_one_callback_to_lightning_but_not_to_skorch():
+def test_a_file_alone_attaches_one_callback_to_lightning_and_to_skorch():
     Path("pyproject.toml").write_bytes(
         "[tool.sanity-callbacks]\r\nenabled = true\r\nreport-path = '.'".encode("utf-16")
     )
     done = python(script(LIGHTNING), "own")
     assert done.stdout.count("sanity_callbacks: no findings") == 1
     assert "could not write the report" in done.stdout and done.returncode == 0
-    assert "sanity_callbacks" not in python(script(SKORCH)).stdout
+    assert python(script(SKORCH)).stdout.count("sanity_callbacks: no findings") == 1
 
 
 def test_the_switch_in_the_environment():
@@ -227,11 +243,12 @@ def test_bad_config_stops_before_any_training():
 @pytest.mark.parametrize(
     ("project", "switch"),
     [
+        ('[project]\nname = "ours"', ""),
         ('[project]\ndependencies = ["sanity-callbacks"]', ""),
         ('[tool.sanity_callbacks]\nignore = ["non-finite"]', ""),
         ("[tool.sanity_callbacks]\nenabled = true", "0"),
     ],
-    ids=["no table", "an idle table", "switched off"],
+    ids=["no mention", "no table", "an idle table", "switched off"],
 )
 def test_installed_but_not_enabled_it_loads_next_to_nothing(project, switch):
     Path("pyproject.toml").write_text(project)
@@ -240,5 +257,45 @@ def test_installed_but_not_enabled_it_loads_next_to_nothing(project, switch):
     trainer = lightning.Trainer(accelerator="cpu", barebones=True)
     print(trainer.callbacks, sorted(name for name in sys.modules if name.startswith("sanity_callbacks.")))
     """
-    done = python(script(text), env={"SANITY_CALLBACKS": switch})
-    assert "[] ['sanity_callbacks.config_search', 'sanity_callbacks.entry_points']" in done.stdout
+    done = python_with_lightning(script(text), env={"SANITY_CALLBACKS": switch})
+    assert "\n[] [" in done.stdout, done.stdout
+    assert set(re.findall(r"'sanity_callbacks\.(\w+)", done.stdout)) == {"config", "entry_points"}
+    assert ("config.settings" in done.stdout) == ("sanity" in project and not switch)
+
+
+BLOCKS = """
+import torch, torch.nn.functional as F
+from sanity_callbacks import audit
+model, x, y = torch.nn.Linear(4, 3), torch.randn(8, 4), torch.arange(8) % 3
+"""
+
+
+def test_check_keeps_the_findings_of_an_earlier_block():
+    blocks = [f"with audit(model): F.cross_entropy(model(x){end}, y).backward()\n" for end in (".softmax(1)", "")]
+    assert command("check", script(BLOCKS + "".join(blocks))).returncode == 1
+
+
+def test_check_does_not_pass_after_a_check_has_crashed():
+    broken = "import sanity_callbacks.facts.values as values; del values.Span.is_empty\n"
+    text = BLOCKS + broken + "with audit(model): F.cross_entropy(model(x), y).backward()"
+    done = command("check", script(text), env={"SANITY_CALLBACKS_RAISE_BUGS": ""})
+    assert (done.returncode, "a bug in sanity_callbacks" in done.stdout) == (2, True), done.stdout
+
+
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM", "SIGINT", "SIGQUIT", "SIGUSR1"])
+def test_a_signal_that_ends_check_lets_the_script_clean_up(name, tmp_path):
+    text = """
+    import signal, sys, time
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("cleaned up"))
+    print("started", flush=True)
+    time.sleep(60)
+    """
+    (temporary := tmp_path / "temporary").mkdir()
+    number = getattr(signal, name)
+    settings = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "env": os.environ | {"TMPDIR": str(temporary)}}
+    words = [sys.executable, "-m", "sanity_callbacks", "check", script(text)]
+    with subprocess.Popen(words, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL), **settings) as running:
+        running.stdout.readline()
+        running.send_signal(number)
+        assert (running.communicate(timeout=30)[0], running.returncode) == (b"cleaned up\n", 128 + number)
+    assert list(temporary.iterdir()) == []
