@@ -28,12 +28,12 @@ class Digits(lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=0.01)
 
 
-def train(x, y, callbacks):
+def train(dataset, callbacks):
     torch.manual_seed(0)
     model = Digits()
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = lightning.Trainer(max_epochs=8, devices=1, callbacks=callbacks, enable_model_summary=False, **quiet)
-    trainer.fit(model, DataLoader(TensorDataset(x, y), batch_size=32, shuffle=True))
+    trainer.fit(model, DataLoader(dataset, batch_size=32, shuffle=True))
     return model
 
 
@@ -46,12 +46,12 @@ def main():
 
     print("The labels count from 1:\n")
     try:
-        train(x, y + 1, [SanityCallback()])
+        train(TensorDataset(x, y + 1), [SanityCallback()])
     except SanityError as error:
         print(error)
 
     print("\nWith 1 subtracted:\n", flush=True)
-    model = train(x, y, [SanityCallback()])
+    model = train(TensorDataset(x, y), [SanityCallback()])
     print(f"accuracy: {(model.net(x_test).argmax(1) == y_test).float().mean():.3f}\n")
 
 

@@ -2,37 +2,44 @@ import json
 import os
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, execute, loopback, python
+from support import ROOT, execute, loopback, python, warm_programs
 
-from sanity_callbacks.options import DEFINITIONS
+from sanity_callbacks.config.options import DEFINITIONS
 
 SET_UPS = {
     "lightning_cli": ("python train.py fit --config config.yaml", "--model.outputs 9"),
     "hydra_lightning": ("python train.py", "model.outputs=9"),
     "hydra_skorch": ("python train.py", "outputs=9"),
     "pyproject_switch": ("python train.py", "9"),
+    "skorch_switch": ("python train.py", "9"),
+    "hf_trainer": ("python train.py", "9"),
+    "plain_loop": ("sanity-callbacks run train.py", "9"),
     "ci_gate": ("./gate.sh", "9"),
     "torchrun": ("./launch.sh", "9"),
 }
 
 
 def run(folder, command):
-    shutil.copytree(ROOT / "integrations" / folder, ".", dirs_exist_ok=True)
+    if folder == "hf_trainer":
+        pytest.importorskip("transformers")
+    shutil.copytree(ROOT / "integrations", ".", dirs_exist_ok=True)
+    os.chdir(folder)
     ranks = loopback()
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    path = os.pathsep.join([str(warm_programs()), os.environ["PATH"]])
     return execute(*command.split(), env=ranks | {"PATH": path, "PORT": ranks["MASTER_PORT"]})
 
 
 def test_every_folder_is_run_and_listed():
-    assert {path.name for path in (ROOT / "integrations").glob("[a-z]*/")} - {"README.md", "digits_model.py"} == set(
-        SET_UPS
-    )
+    assert {path.name for path in (ROOT / "integrations").glob("[a-z]*/") if path.is_dir()} == set(SET_UPS)
     listing = (ROOT / "integrations/README.md").read_text()
     assert all(f"`{healthy}` | `{fault}`" in listing for healthy, fault in SET_UPS.values())
+
+
+def test_a_clone_needs_no_symbolic_links():
+    assert [path for path in (ROOT / "integrations").rglob("*") if path.is_symlink()] == []
 
 
 @pytest.mark.parametrize("folder", SET_UPS)
@@ -65,7 +72,13 @@ def test_print_config_shows_the_options_as_given():
 
 @pytest.mark.parametrize(
     ("example", "code"),
-    [("digits_lightning", "label-range"), ("digits_skorch", "target-dtype"), ("rehearse_gpu", "tensor-device")],
+    [
+        ("digits_lightning", "label-range"),
+        ("digits_skorch", "target-dtype"),
+        ("rehearse_gpu", "tensor-device"),
+        ("digits_loop", "stale-gradient"),
+        ("late_crash", "label-range"),
+    ],
 )
 def test_example(example, code):
     done = python(ROOT / "examples" / f"{example}.py")

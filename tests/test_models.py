@@ -4,7 +4,7 @@ import lightning
 import pytest
 import torch
 from skorch import NeuralNetClassifier
-from support import assert_same_weights, callback_for, outcome_of, seed, trainer
+from support import ROOT, assert_same_weights, callback_for, cold_python, outcome_of, seed, trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -100,13 +100,21 @@ def test_healthy(hf, make):
 
 NEW_TOKEN = {"texts": ["a <marker> here"] * 8, "added": ["<marker>"]}
 PLANTED = {
-    "too few labels": (lambda hf: classification(hf, labels=3), "label-range", "4 outputs"),
-    "too few tags": (lambda hf: tagging(hf, labels=3), "label-range", "classifier"),
-    "too few picture classes": (lambda hf: pictures(hf, labels=3), "label-range", "4 outputs"),
+    "too few labels": (lambda hf: classification(hf, labels=3), "label-range", "num_labels=4"),
+    "too few tags": (lambda hf: tagging(hf, labels=3), "label-range", "num_labels="),
+    "too few picture classes": (lambda hf: pictures(hf, labels=3), "label-range", "num_labels=4"),
     "new token in distilbert": (lambda hf: classification(hf, **NEW_TOKEN), "index-range", "word_embeddings"),
     "new token in distilgpt2": (lambda hf: language_model(hf, **NEW_TOKEN), "index-range", "resize_token_embeddings"),
-    "long text in distilbert": (lambda hf: classification(hf, texts=["so " * 600] * 8), "index-range", "to 512"),
-    "long text in distilgpt2": (lambda hf: language_model(hf, texts=["so " * 1100] * 8), "index-range", "to 1024"),
+    "long text in distilbert": (
+        lambda hf: classification(hf, texts=["so " * 600] * 8),
+        "index-range",
+        "max_length=512",
+    ),
+    "long text in distilgpt2": (
+        lambda hf: language_model(hf, texts=["so " * 1100] * 8),
+        "index-range",
+        "max_length=1024",
+    ),
 }
 
 
@@ -149,3 +157,32 @@ def test_under_skorch(hf):
     assert_same_weights(fitted(callback), fitted())
     assert callback.report.findings == []
     assert "first row 3 of `y`" in str(outcome_of(callback, lambda: fitted(callback, labels=3)).error)
+
+
+def test_the_example_under_the_trainer(hf):
+    done = cold_python(ROOT / "examples/distilbert_trainer.py")
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.count("error[label-range]") == 1 and "build the model with `num_labels=3`" in done.stdout
+    assert "sanity_callbacks: no findings" in done.stdout and float(done.stdout.split()[-1]) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("text", "mentions"),
+    [
+        ("a <marker> here", ["id 30522", "word_embeddings", "resize_token_embeddings"]),
+        ("so " * 600, ["length 602", "512 positions", "max_length=512"]),
+    ],
+    ids=["new token", "long text"],
+)
+def test_a_late_row_of_a_tokenised_dataset_is_foreseen(hf, text, mentions):
+    tokenizer = hf.AutoTokenizer.from_pretrained(BERT)
+    tokenizer.add_tokens(["<marker>"])
+    columns = {"text": [*TEXTS * 25, text], "label": [0, 1] * 100 + [0]}
+    data = pytest.importorskip("datasets").Dataset.from_dict(columns)
+    data = data.map(lambda rows: tokenizer(rows["text"]), batched=True, remove_columns="text")
+    rows = DataLoader(data, batch_size=2, collate_fn=hf.DataCollatorWithPadding(tokenizer))
+    callback, task = callback_for("lightning"), FineTuning(hf.AutoModelForSequenceClassification.from_pretrained(BERT))
+    run = trainer(callback)
+    outcome = outcome_of(callback, lambda: run.fit(task, rows))
+    assert (outcome.codes, run.global_step) == (["index-range"], 0), outcome.report
+    assert [text for text in [*mentions, "row 200"] if text not in str(outcome.finding)] == [], outcome.finding

@@ -1,8 +1,11 @@
-"""A long job that writes checkpoints. Under `check` it stops before its first update."""
+"""A long job that writes checkpoints. Under `check` it stops after its first batches."""
 
 import sys
+from pathlib import Path
 
 import lightning
+
+sys.path.append(str(Path(__file__).resolve().parent.parent))  # for the model that the set-ups share
 from digits_model import Classifier
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 import sys
+from pathlib import Path
 
 import lightning
+
+sys.path.append(str(Path(__file__).resolve().parent.parent))  # for the model that the set-ups share
 from digits_model import Classifier
 
 if __name__ == "__main__":

@@ -1,1 +1,0 @@
-../digits_model.py
