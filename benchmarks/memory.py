@@ -1,23 +1,36 @@
 """Peak resident memory of a short fit of the transformer, each in a process of its own. Importing us counts."""
 
+import os
 import resource
 import subprocess
 import sys
 from functools import partial
-from importlib import import_module
 
-from workloads import interleaved, ratios, spread, step_times, transformer
+from workloads import WAYS_IN, interleaved, our_callbacks, ratios, show, step_times, transformer
+
+# Left alone, glibc moves this threshold and keeps freed tensors: the peak then varies by several percent.
+STEADY_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 
 
 def peak(framework, variant):
-    return int(subprocess.check_output([sys.executable, __file__, framework, variant]))
+    command = [sys.executable, __file__, framework, variant]
+    return int(subprocess.check_output(command, env=os.environ | STEADY_ALLOCATOR))
+
+
+def compare(framework):
+    measures = {variant: partial(peak, framework, variant) for variant in ("plain", "audited")}
+    peaks = interleaved(measures, rounds=2, warm_up_rounds=0)
+    show(framework, ratios(peaks["audited"], peaks["plain"]), target=1.02)
+
+
+def fit(framework, variant):
+    step_times(framework, transformer, 2, our_callbacks(framework) if variant == "audited" else [])
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 if __name__ == "__main__" and len(sys.argv) > 1:
-    name, audited = sys.argv[1], sys.argv[2] == "audited"
-    step_times(name, transformer, 3, [import_module(f"sanity_callbacks.{name}").SanityCallback()] if audited else [])
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    fit(*sys.argv[1:])
 elif __name__ == "__main__":
-    for name in ("lightning", "skorch"):
-        peaks = interleaved({variant: partial(peak, name, variant) for variant in ("plain", "audited")}, rounds=3)
-        print(f"{name}: peak memory over the plain run's: {spread(ratios(peaks['audited'], peaks['plain']), 3)}")
+    print("peak memory of the transformer's fit, over the plain fit's")
+    for name in WAYS_IN:
+        compare(name)

@@ -1,92 +1,143 @@
-"""What the audited step and the later steps cost, beside the tools that stay attached."""
+"""What the audited step and the later steps cost, beside the tools that stay attached.
 
+Arguments pick some of the parts: later, peers, audited.
+"""
+
+import sys
 from functools import partial
-from statistics import median
+from statistics import median, quantiles
+from unittest import mock
 
-import lightning
-import skorch
 import torch
-import torch_audit
-import torcheck
 from skorch.helper import SkorchDoctor
-from workloads import interleaved, ratios, spread, step_times, tiny_mlp, transformer
+from workloads import (
+    FRAMEWORKS,
+    WAYS_IN,
+    interleaved,
+    our_callbacks,
+    ratios,
+    show,
+    step_times,
+    tiny_calls,
+    tiny_mlp,
+    transformer,
+)
 
-import sanity_callbacks.lightning
-import sanity_callbacks.skorch
-
-EMPTY = {"lightning": lightning.Callback, "skorch": skorch.callbacks.Callback}
+from sanity_callbacks.engine.crash import CrashExplainer
 
 
-def ours(framework):
-    return [getattr(sanity_callbacks, framework).SanityCallback()]
+def later_step(framework, **settings):
+    """The lower decile: other work on the machine only ever adds time, and a cost of ours is in every step."""
+    return quantiles(step_times(framework, tiny_mlp, 400, **settings)[10:], n=10)[0]
 
 
-def attach_torcheck(model, optimizer):
-    registry = torcheck.Registry()
-    registry.register(optimizer)
-    registry.add_module(model, module_name="model", check_nan=True, check_inf=True)
+def assert_audited(callbacks):
+    """An audit that is switched off, or that has given up, would look cheap."""
+    report = callbacks[0].report
+    assert report.checks and not report.findings, report
+    assert not any("a bug" in entry.why for entry in report.skipped), report
 
 
 def later_steps(framework):
-    def later(**settings):
-        return median(step_times(framework, tiny_mlp, 100, **settings)[10:])
+    plain = partial(later_step, framework)
+
+    def ours():
+        callbacks = our_callbacks(framework)
+        seconds = later_step(framework, callbacks=callbacks)
+        assert_audited(callbacks)
+        return seconds
+
+    def keeping_host_batches():
+        """As on an accelerator."""
+        begin = CrashExplainer.begin
+        with mock.patch.object(
+            CrashExplainer, "begin", lambda self, info: (begin(self, info), self.keep_host_batches())
+        ):
+            return ours()
+
+    measures = {
+        "no callback": plain,
+        "no callback, again": plain,
+        "sanity_callbacks": ours,
+        "sanity_callbacks, keeping host batches": keeping_host_batches,
+    }
+    results = interleaved(measures, rounds=120)
+    baseline = results.pop("no callback")
+    print(f"{framework}: later steps of a tiny MLP, over the plain step ({median(baseline) * 1e6:.0f} us)")
+    for name, times in results.items():
+        show(name, ratios(times, baseline), target=1.02 if name.startswith("sanity") else None)
+
+
+def peers(framework):
+    import torch_audit
+    import torcheck
+
+    later = partial(later_step, framework)
+
+    def attach_torcheck(model, optimizer):
+        registry = torcheck.Registry()
+        registry.register(optimizer)
+        registry.add_module(model, module_name="model", check_nan=True, check_inf=True)
+
+    def attach_torch_audit(every, model, optimizer):
+        torch_audit.autopatch(model, optimizer=optimizer, every_n_steps=every, reporters=[])
 
     def with_anomaly_detection():
         with torch.autograd.set_detect_anomaly(True):
             return later()
 
-    def attach_torch_audit(every):
-        return lambda model, optimizer: torch_audit.autopatch(
-            model, optimizer=optimizer, every_n_steps=every, reporters=[]
-        )
-
     measures = {
         "no callback": later,
-        "no callback, again": later,
-        "empty callback": lambda: later(callbacks=[EMPTY[framework]()]),
-        "sanity_callbacks": lambda: later(callbacks=ours(framework)),
-        "torch-audit, its default of every 1000th step": partial(later, attach=attach_torch_audit(1000)),
-        "torch-audit, every step": partial(later, attach=attach_torch_audit(1)),
+        "torch-audit, its default of every 1000th step": partial(later, attach=partial(attach_torch_audit, 1000)),
+        "torch-audit, every step": partial(later, attach=partial(attach_torch_audit, 1)),
         "torcheck, NaN and inf": partial(later, attach=attach_torcheck),
         "detect_anomaly": with_anomaly_detection,
     }
     if framework == "skorch":
         measures["SkorchDoctor"] = partial(later, wrap=SkorchDoctor)
-    results = interleaved(measures, rounds=40)
-    plain = results.pop("no callback")
-    print(f"  later steps of a tiny MLP, as a multiple of the plain step ({median(plain) * 1e6:.0f} us):")
+    results = interleaved(measures, rounds=10)
+    baseline = results.pop("no callback")
+    print(f"{framework}: the same under the tools that stay attached")
     for name, times in results.items():
-        print(f"    {name:<48}{spread(ratios(times, plain), 3)}")
+        show(name, ratios(times, baseline), digits=2)
 
 
-def first_steps(framework, workloads, rounds, ready=True):
-    """For each workload, the first step's time without the audit and with it."""
+def first_steps(framework, workload, rounds, steps=1):
+    """For each of the first steps, its times without the audit and with it."""
 
-    def first(workload, audited):
-        return step_times(framework, workload, 1, callbacks=ours(framework) if audited else (), ready=ready)[0]
+    def audited():
+        callbacks = our_callbacks(framework)
+        times = step_times(framework, workload, steps, callbacks)
+        assert_audited(callbacks)
+        return times
 
-    measures = {(at, audited): partial(first, load, audited) for at, load in enumerate(workloads) for audited in (0, 1)}
-    results = interleaved(measures, rounds)
-    return [(results[at, 0], results[at, 1]) for at in range(len(workloads))]
-
-
-def added(plain, audited):
-    return [b - a for a, b in zip(plain, audited, strict=True)]
+    results = interleaved({"plain": partial(step_times, framework, workload, steps), "audited": audited}, rounds)
+    return list(zip(zip(*results["plain"], strict=True), zip(*results["audited"], strict=True), strict=True))
 
 
-def audited_step(framework):
-    for ready, loading in ((False, "loaded row by row"), (True, "ready batches")):
-        ((plain, audited),) = first_steps(framework, [tiny_mlp], rounds=60, ready=ready)
-        extra = spread(ratios(added(plain, audited), plain))
-        print(f"  tiny MLP, {loading}: first steps ({median(plain) * 1e6:.0f} us each) that the audit adds: {extra}")
-    deep, deeper = first_steps(framework, [partial(tiny_mlp, 20), partial(tiny_mlp, 200)], rounds=20)
-    print(f"  the audit's cost at 200 layers over that at 20: {spread(ratios(added(*deeper), added(*deep)), 1)}")
-    ((plain, audited),) = first_steps(framework, [transformer], rounds=25)
-    print(f"  transformer: audited over plain step ({median(plain) * 1e3:.0f} ms): {spread(ratios(audited, plain), 3)}")
+def added_milliseconds(framework, hidden_layers):
+    ((plain, audited),) = first_steps(framework, partial(tiny_mlp, hidden_layers), rounds=10)
+    return [(ours - theirs) * 1e3 for theirs, ours in zip(plain, audited, strict=True)]
 
+
+def audited_steps(framework):
+    print(f"{framework}: the audited steps, over the plain ones")
+    steps = first_steps(framework, transformer, rounds=60, steps=2)
+    for name, (plain, audited) in zip(("first", "second"), steps, strict=True):
+        show(f"transformer, {name} step ({median(plain) * 1e3:.0f} ms)", ratios(audited, plain), target=1.10)
+    ((plain, audited),) = first_steps(framework, tiny_calls, rounds=7)
+    show(f"40,000 tiny calls ({median(plain) * 1e3:.0f} ms)", ratios(audited, plain), target=2, digits=2)
+    for layers in (1, 20, 200):
+        show(
+            f"ms added to an MLP's first step, hidden layers: {layers}", added_milliseconds(framework, layers), digits=1
+        )
+
+
+PARTS = {"later": later_steps, "peers": peers, "audited": audited_steps}
 
 if __name__ == "__main__":
-    for name in EMPTY:
-        print(name)
-        later_steps(name)
-        audited_step(name)
+    if unknown := set(sys.argv[1:]).difference(PARTS):
+        sys.exit(f"no such part: {', '.join(sorted(unknown))}; choose among {', '.join(PARTS)}")
+    for part in sys.argv[1:] or PARTS:
+        for name in FRAMEWORKS if part == "peers" else WAYS_IN:
+            PARTS[part](name)

@@ -1,11 +1,15 @@
 """The models and the timed fits that the benchmarks share."""
 
+import contextlib
 import gc
 import itertools
 import logging
+import resource
 import statistics
+import tempfile
 import time
 import warnings
+from importlib import import_module
 
 import lightning
 import skorch
@@ -13,9 +17,18 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+FRAMEWORKS = ("lightning", "skorch")
+WAYS_IN = (*FRAMEWORKS, "transformers", "loop")
+
 torch.set_num_threads(1)
 warnings.simplefilter("ignore")
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
+
+def cpu_seconds():
+    """Of this process and the children that it has waited for. Other work on the machine adds little to it."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
 def tiny_mlp(hidden_layers=1):
@@ -42,6 +55,24 @@ def transformer():
     return Transformer(), torch.randint(1000, (8, 32)), torch.arange(8) % 4
 
 
+class Recurrence(nn.Module):
+    """A recurrent net written by hand, which makes four tiny calls at each of 10,000 time steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.eye(4))
+
+    def forward(self, x):
+        state, weight = x, self.weight
+        for _ in range(10_000):
+            state = torch.tanh(state @ weight + x) * 0.9
+        return state
+
+
+def tiny_calls():
+    return Recurrence(), torch.randn(8, 4), torch.arange(8) % 4
+
+
 class Stopwatch(Dataset):
     """Notes when each batch is asked for. With `ready`, it serves one collated batch, so that loading costs nothing."""
 
@@ -58,8 +89,12 @@ class Stopwatch(Dataset):
     def collate(self, rows):
         return [self.x, self.y] if self.ready else default_collate(rows)
 
+    def collate_by_name(self, rows):
+        """As the Trainer expects. It looks for keys in each batch, which in a list costs it C++ exceptions."""
+        return dict(zip("xy", self.collate(rows), strict=True))
+
     def __getitems__(self, rows):
-        self.stamps.append(time.perf_counter())
+        self.stamps.append(cpu_seconds())
         return rows if self.ready else [self[row] for row in rows]
 
 
@@ -77,15 +112,63 @@ class Task(lightning.LightningModule):
         return optimizer
 
 
+class Watching:
+    """`watch()`, with the report where a callback has it."""
+
+    def __enter__(self):
+        self.block = import_module("sanity_callbacks").watch()
+        self.report = self.block.__enter__()
+
+    def __exit__(self, *exception):
+        self.block.__exit__(*exception)
+
+
+def train_by_hand(model, batches, blocks):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with contextlib.redirect_stderr(None), blocks[0] if blocks else contextlib.nullcontext():
+        for x, y in batches:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+
+def train_with_transformers(model, batches, callbacks):
+    from transformers import PrinterCallback, Trainer, TrainingArguments
+
+    class PairTrainer(Trainer):
+        def get_train_dataloader(self):
+            return batches
+
+        def compute_loss(self, model, inputs, **kwargs):
+            return nn.functional.cross_entropy(model(inputs["x"]), inputs["y"])
+
+    quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "logging_strategy": "no"}
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(None):
+        arguments = TrainingArguments(folder, num_train_epochs=1, use_cpu=True, optim="sgd", max_grad_norm=0, **quiet)
+        trainer = PairTrainer(model, arguments, train_dataset=batches.dataset, callbacks=list(callbacks))
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+
+
+def our_callbacks(framework):
+    if framework == "loop":
+        return [Watching()]
+    return [import_module(f"sanity_callbacks.{framework}").SanityCallback()]
+
+
 def step_times(
     framework, workload, steps, callbacks=(), attach=lambda model, optimizer: None, wrap=lambda net: net, ready=True
 ):
-    """The seconds that each step of a real fit takes, with all of the framework's own work."""
+    """The CPU seconds that each step of a real fit takes, with all of the framework's own work."""
     torch.manual_seed(0)
     model, x, y = workload()
     data = Stopwatch(x, y, steps, ready)
     gc.collect()
-    if framework == "lightning":
+    if framework == "loop":
+        train_by_hand(model, DataLoader(data, len(x), collate_fn=data.collate), callbacks)
+    elif framework == "transformers":
+        train_with_transformers(model, DataLoader(data, len(x), collate_fn=data.collate_by_name), callbacks)
+    elif framework == "lightning":
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         anomalies = torch.is_anomaly_enabled()
         trainer = lightning.Trainer(
@@ -107,22 +190,29 @@ def step_times(
     return [after - before for before, after in itertools.pairwise(data.stamps)]
 
 
-def interleaved(measures, rounds):
-    """Each measure's result in each round. The order rotates, and a first round warms up."""
+def interleaved(measures, rounds, warm_up_rounds=1):
+    """Each measure's result in each round. The order rotates."""
     gc.freeze()  # so that the collection before each fit passes over the imported libraries
     results = {name: [] for name in measures}
     names = list(measures)
-    for number in range(rounds + 1):
+    for number in range(warm_up_rounds + rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:
             results[name].append(measures[name]())
-    return {name: values[1:] for name, values in results.items()}
+    return {name: values[warm_up_rounds:] for name, values in results.items()}
 
 
 def spread(values, digits=2):
     """The median, with the quartiles."""
-    low, middle, high = statistics.quantiles(values, n=4)
+    low, middle, high = statistics.quantiles(values, n=4, method="inclusive")
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def ratios(ours, baseline):
     return [a / b for a, b in zip(ours, baseline, strict=True)]
+
+
+def show(name, values, target=None, digits=3):
+    verdict = (
+        "" if target is None else f"  target {target}: {'met' if statistics.median(values) <= target else 'MISSED'}"
+    )
+    print(f"  {name:<56}{spread(values, digits)}{verdict}", flush=True)
