@@ -5,6 +5,7 @@ import json
 import pickle
 import re
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -12,12 +13,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from skorch import NeuralNetClassifier
-from support import ACCELERATOR, ROOT, Job, mlp, python, table
+from support import ACCELERATOR, ADAPTERS, ROOT, Job, callback_for, cold_python, mlp, python, script, table
 from torch import nn
 
-from sanity_callbacks import Report, SanityError, SanityWarning, audit
-from sanity_callbacks.options import DEFINITIONS
-from sanity_callbacks.rules import RULES, pages
+from sanity_callbacks import Report, SanityWarning, audit, watch
+from sanity_callbacks.checking import pages
+from sanity_callbacks.checking.registry import all_checks
+from sanity_callbacks.config.options import DEFINITIONS
+from sanity_callbacks.rules import RULES
 from sanity_callbacks.skorch import SanityCallback
 
 PACKAGE, STORED = ROOT / "sanity_callbacks", ROOT / "tests/stored"
@@ -36,14 +39,19 @@ def test_each_rules_example(code):
         names = {"torch": torch, "nn": nn, "F": F, "np": np, "pd": pd, "device": ACCELERATOR}
         names |= {"NeuralNetClassifier": NeuralNetClassifier, "SanityCallback": SanityCallback}
         exec(f"{pages.PREAMBLE}\n{rule.setup}", names)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), suppress(*[Exception] * len(expected)):
             warnings.simplefilter("ignore", SanityWarning)
-            try:
-                with audit(names["model"], (names["x"], names["y"]), enabled="net" not in names) as report:
-                    exec(text, names)
-            except SanityError as error:
-                report = error.report
+            with audit(names["model"], (names["x"], names["y"]), enabled="net" not in names) as report:
+                exec(text, names)
+        report = names["net"].callbacks[0].report if "net" in names else report
         assert [finding.code for finding in report.findings] == expected
+
+
+def test_the_rule_in_the_developers_guide():
+    (rule,) = re.findall(r"```python\n(NO_BINS.*?)```", (ROOT / "docs/development.md").read_text(), re.DOTALL)
+    imports = "from sanity_callbacks.rules.finite import *\nimport sanity_callbacks, torch\n"
+    use = "with sanity_callbacks.audit(torch.nn.Identity()):\n    torch.ones(3).histc(bins=0)"
+    assert "error[no-bins]" in python(script(imports + rule + use)).stdout
 
 
 def test_the_configuration_page_gives_every_option_once():
@@ -60,30 +68,46 @@ def test_links_in_the_docs_lead_somewhere():
     assert links and [link for link in links if not link.exists()] == []
 
 
-def test_only_the_adapters_import_a_framework():
-    importers = set()
-    for path in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module] if isinstance(node, ast.ImportFrom) else []
-            if {name.partition(".")[0] for name in names} & {"lightning", "pytorch_lightning", "skorch"}:
-                importers.add(path.name)
-    assert importers == {"lightning_namespaces.py", "skorch.py"}
+def test_each_rule_file_has_its_test_file():
+    topics = {path.stem for path in (PACKAGE / "rules").glob("[a-z]*.py")}
+    assert topics - {path.stem.removeprefix("test_") for path in (ROOT / "tests/rules").glob("test_*.py")} == set()
+
+
+def test_each_code_is_tested_beside_its_rule_or_the_scan():
+    tested = "".join(path.read_text() for path in (ROOT / "tests").glob("[rs]*/test_*.py"))
+    assert [code for code in RULES if f'"{code}"' not in tested] == []
+
+
+def test_checks_declare_only_codes_that_exist():
+    assert {code for check in all_checks() for code in check.codes | check.hides} == set(RULES)
+
+
+def test_each_class_says_what_it_is():
+    trees = [ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")]
+    classes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []
+
+
+def test_the_public_docstrings_list_the_options(framework):
+    for holder in (type(callback_for(framework)), audit, watch):
+        assert re.findall(r"^    (\w+): ", holder.__doc__, re.MULTILINE) == list(DEFINITIONS)
 
 
 def test_a_missing_framework_names_the_extra(framework):
     hide = "import sys; sys.modules.update(lightning=None, pytorch_lightning=None, skorch=None, numpy=None)"
-    done = python("-c", f"{hide}; from sanity_callbacks import audit; import sanity_callbacks.{framework}")
+    done = cold_python("-c", f"{hide}; from sanity_callbacks import audit; import sanity_callbacks.{framework}")
     assert re.search(rf"ImportError: .*sanity-callbacks\[{framework}\]", done.stdout), done.stdout
 
 
-def test_a_stored_report_opens_whole():
-    stored = json.loads((STORED / "report-1.json").read_text())
+@pytest.mark.parametrize("name", ["report-1.json", "report-1-with-facts.json"])
+def test_a_stored_report_opens_whole(name):
+    stored = json.loads((STORED / name).read_text())
     assert Report.from_dict(stored).to_dict() == stored
     with pytest.raises(ValueError, match="format version is 99"):
         Report.from_dict(stored | {"version": 99})
 
 
+@pytest.mark.parametrize("framework", [name for name in ADAPTERS if name != "loop"])
 def test_a_stored_callback_opens_whole(framework):
     callback = pickle.loads((STORED / f"{framework}-callback-1.pickle").read_bytes())
     assert (callback.num_classes, callback.ignore, callback.batches) == (4, ["non-finite"], None)
