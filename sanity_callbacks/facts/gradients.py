@@ -83,7 +83,7 @@ _RISKY = (LOSSES - CLASS_LOSSES) | {
     *("cdist", "pdist", "dist", "pairwise_distance", "cosine_similarity", "triplet_margin_loss", "lp_pool2d"),
     *("svd", "linalg_svd", "linalg_eig", "linalg_eigh", "linalg_qr", "linalg_cholesky", "linalg_det", "det", "logdet"),
 }
-_DIVISIONS = frozenset({"div", "divide", "truediv", "true_divide"})
+_SCALINGS = frozenset({"mul", "div", "divide", "truediv", "true_divide"})  # which are safe with a plain number
 _MOST_TRACED = 2000
 _MOST_NODES_OF_A_CALL = 16
 
@@ -109,10 +109,10 @@ class BackwardTrace:
         return name in _RISKY or name == "mul"
 
     def follow(self, call: Call) -> None:
+        if len(call.sources) < 2 and call.name in _SCALINGS and call.args[1:] != (0,):
+            return
         results = tensors_in(call.result)
         if not call.made or not results or len(self._handles) >= _MOST_TRACED:
-            return
-        if call.name in _DIVISIONS | {"mul"} and len(call.sources) < 2 and call.args[1:] != (0,):
             return
         if call.name == "mul" and not any(source.fields and not source.from_model for source in call.sources):
             return  # a product does harm only with a value that is missing from the data

@@ -3,9 +3,10 @@
 import os
 import sys
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -36,7 +37,7 @@ _METADATA = DEVICE_READS | SIZE_READS | {
 }  # fmt: skip
 EDITS_NO_VALUE = SAME_VALUES | {"requires_grad", "set_requires_grad", "set_grad"}
 _NUMBERS = (int, type(None), type(Ellipsis))
-_SLICE = op_of(Tensor.__getitem__)._replace(is_slice=True)
+_SLICE = replace(op_of(Tensor.__getitem__), is_slice=True)
 
 
 class Listener:
@@ -78,13 +79,14 @@ class Observer(TorchFunctionMode):
         super().__init__()
         self.names, self.origins = names, Origins()
         self.modules = [module for _, module in names.registered_modules()]
-        self.seen: Counter[str] = Counter()
+        self.seen: defaultdict[str, int] = defaultdict(int)
         self.unseen: dict[str, None] = {}  # the kinds of code that ran out of sight, in order
         self.outer_frames: set[FrameKey] = set()  # those that were running before the step
         self.patches = Patches()
         self._contain, self._eager = contain, eager
         self._listeners: Sequence[Listener] = ()
         self._audiences: dict[Op, list[Listener]] = {}
+        self._passed_over: set[Op] = set()  # in a very long step, those that no listener asks for
         self._calls = 0
         self._exit: ExitStack | None = None
 
@@ -107,7 +109,7 @@ class Observer(TorchFunctionMode):
         stack, self._exit = self._exit, None
         if stack:
             stack.close()
-        self._listeners, self._audiences = (), {}
+        self._listeners, self._audiences, self._passed_over = (), {}, set()
 
     def avoid_compiled(self, modules: list[nn.Module]) -> None:
         if not self._eager:
@@ -135,7 +137,16 @@ class Observer(TorchFunctionMode):
         kwargs = kwargs or {}
         if is_compiling() or self._exit is None:
             return func(*args, **kwargs)
-        op, caller = op_of(func), sys._getframe(1)
+        op = op_of(func)
+        # If the call fails and the error escapes the step, this is read back from this frame of the traceback.
+        call: Call | None
+        if op in self._passed_over:
+            try:
+                return func(*args, **kwargs)
+            except Exception:
+                call = _failed(Call(op, args, kwargs, locate(sys._getframe(1)), sys._getframe(1), func))
+                raise
+        caller = sys._getframe(1)
         is_metadata = op.name in _METADATA and not op.in_place
         is_update = not torch.is_grad_enabled() and _is_optimizers(caller)
         if op.label == ".grad" and not op.in_place and (is_update or author_of(caller) is Author.PLUMBING):
@@ -145,7 +156,6 @@ class Observer(TorchFunctionMode):
         if op.name == "getitem" and _is_slice(args[1]):
             op = _SLICE
         audience = None if is_metadata or is_update else self._audience(op)
-        # If the call fails and the error escapes the step, `call` is read back from this frame of the traceback.
         call = None if audience is None else Call(op, args, kwargs, locate(caller), caller, func)
         if call and audience:
             for listener in audience:
@@ -153,8 +163,7 @@ class Observer(TorchFunctionMode):
         try:
             result = func(*args, **kwargs)
         except Exception:
-            call = call or Call(op, args, kwargs, locate(caller), caller, func)
-            call.autocast = call.is_under_autocast()  # it will be off by the time that the error is explained
+            call = _failed(call or Call(op, args, kwargs, locate(caller), caller, func))
             raise
         if is_metadata and not is_update:
             for listener in self._listeners:
@@ -180,7 +189,10 @@ class Observer(TorchFunctionMode):
             self._audiences.clear()
         if (audience := self._audiences.get(op)) is None:
             audience = self._audiences[op] = [listener for listener in self._listeners if listener.wants(op)]
-        return audience if audience or op.in_place or self._calls <= MOST_CALLS else None
+        if audience or op.in_place or self._calls <= MOST_CALLS:
+            return audience
+        self._passed_over.add(op)
+        return None
 
     def _record(self, call: Call, audience: list[Listener]) -> None:
         op, site, origins = call.op, call.site, self.origins
@@ -211,7 +223,8 @@ class Observer(TorchFunctionMode):
             made.append(self.origins.add_result(tensor, call.op, call.sources, call.site))
             base = None if call.name in EDITS_NO_VALUE else torch_internals.base_of(tensor)
             if base is not None and (before := self.origins.find(base)) and before.op is not PARAMETER:
-                whole = self.origins.add_result(base, call.op._replace(name="setitem"), (before, made[-1]), call.site)
+                op = replace(call.op, name="setitem")
+                whole = self.origins.add_result(base, op, (before, made[-1]), call.site)
                 whole.place = before.place
         return made
 
@@ -251,6 +264,11 @@ class Observer(TorchFunctionMode):
                     listener.made_out_of_sight(kind, sources, made)
         except Exception as error:
             self._contain(f"the origin of {kind} code's results", error)
+
+
+def _failed(call: Call) -> Call:
+    call.autocast = call.is_under_autocast()  # it will be off by the time that the error is explained
+    return call
 
 
 def _is_optimizers(frame: FrameType | None) -> bool:

@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -50,8 +52,9 @@ _BUILTIN_PARAMETERS: dict[str, tuple[str, ...]] = {
 _AUGMENTED = frozenset({"iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"})
 
 
-class Op(NamedTuple):
-    """A torch function, method or operator."""
+@dataclass(frozen=True, slots=True, eq=False)
+class Op:
+    """A torch function, method or operator. It is looked up at every call, so it goes by identity."""
 
     name: str  # with no underscores of operators or in-place forms: `add` for `+`, `+=` and `add_`
     label: str  # for messages
@@ -62,6 +65,7 @@ class Op(NamedTuple):
 
 
 _ops: dict[Any, Op] = {}
+_shared_op = cache(Op)
 
 
 def op_of(function: Callable[..., Any]) -> Op:
@@ -79,7 +83,7 @@ def _describe(function: Any) -> Op:
         owner = getattr(function.__self__, "fget", function.__self__)
         attribute = getattr(owner, "__name__", spelling)
         is_setter = spelling == "__set__"
-        return Op(f"set_{attribute}" if is_setter else attribute, f".{attribute}", in_place=is_setter)
+        return _shared_op(f"set_{attribute}" if is_setter else attribute, f".{attribute}", in_place=is_setter)
     is_operator = spelling.startswith("__")
     name = spelling.strip("_") if is_operator else spelling.removesuffix("_")
     in_place = name in _AUGMENTED or name == "setitem" or (spelling.endswith("_") and not is_operator)
@@ -95,4 +99,4 @@ def _describe(function: Any) -> Op:
         label = f"F.{spelling}"
     else:
         label = f"torch.{spelling}" if vars(torch).get(spelling) is function else f"Tensor.{spelling}"
-    return Op(name, label, parameters, in_place, functional)
+    return _shared_op(name, label, parameters, in_place, functional)

@@ -168,16 +168,20 @@ def traceback_lines(traceback: TracebackType | None) -> dict[FrameType, int]:
     return dict(reversed(lines)) | {frame: frame.f_lineno for frame in callers}
 
 
-def locate(frame: FrameType | None) -> Site:
-    """The site of the call that `frame` is making."""
-    return locate_in(outward(frame))
-
-
 def locate_in(frames: Iterable[FrameType], lines: Mapping[FrameType, int] | None = None) -> Site:
     """`frames` go outward, and `lines` stands in for those that have moved on since."""
+    callers = iter(frames)
+    return locate(next(callers, None), callers, lines)
+
+
+def locate(
+    start: FrameType | None, callers: Iterator[FrameType] | None = None, lines: Mapping[FrameType, int] | None = None
+) -> Site:
+    """The site of the call that `start` is making. Its callers are those on the stack, unless they are given."""
     file = line = layer = issuer = None
     in_step = True
-    for frame in frames:
+    while (frame := start) is not None:
+        start = frame.f_back if callers is None else next(callers, None)
         code = frame.f_code
         if code is MODULE_CALL_CODE:
             if layer is None and in_step:

@@ -134,6 +134,19 @@ def test_a_very_long_step_records_less_and_still_names_its_fault(monkeypatch, de
     assert audited_block(lambda: step(y + 1), model, (x, y)).codes == ["label-range"]
 
 
+def test_a_call_that_is_passed_over_in_a_very_long_step_is_explained_when_it_fails(monkeypatch):
+    monkeypatch.setattr(observer, "MOST_CALLS", 50)
+    layer, (x, _) = nn.Linear(FEATURES, FEATURES), table()
+
+    def step():
+        hidden = x
+        for _ in range(60):
+            hidden = hidden @ layer.weight
+        return x.double() @ layer.weight  # a layer's failure could be explained from its frame alone
+
+    assert audited_block(step, layer, x).codes == ["input-dtype"]
+
+
 def test_memory_is_linear_in_the_tensors_of_a_batch():
     def peak(lists):
         batch = [[torch.zeros(1) for _ in range(200)] for _ in range(lists)]
