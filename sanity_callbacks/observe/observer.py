@@ -25,7 +25,7 @@ from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, SAME_VALUES, Ed
 from sanity_callbacks.observe.patches import Patches
 from sanity_callbacks.observe.sites import Author, FrameKey, Site, author_of, locate, module_of, running_frames
 
-MOST_CALLS = 20_000  # of one step, that are recorded in full
+MOST_CALLS = 16_000  # of one step, that are recorded in full
 
 DEVICE_READS = frozenset({"device", "is_cuda", "is_cpu", "is_mps", "get_device"})
 SIZE_READS = frozenset({"shape", "size", "len", "numel", "nelement"})
