@@ -1,7 +1,5 @@
 """Traces NaN or inf back to where it began."""
 
-import math
-
 import torch
 from torch import nn
 
@@ -120,4 +118,4 @@ def damage_of(tensor: torch.Tensor) -> int | None:
         span = values.span(tensor)
     except values.UnreadableError:
         return None
-    return NAN if span.has_nan else int(not span.is_empty and not all(map(math.isfinite, span)))
+    return NAN if span.has_nan else int(span.has_nan_or_inf)

@@ -14,12 +14,18 @@ from sanity_callbacks.render import counted
 from sanity_callbacks.report import Finding, Severity
 
 BUILD_ONCE = "build the layer once, in `__init__`, and assign it to an attribute"
+DROP_LAST = "pass `drop_last=True` to the training loader"
 ENCODE_NAMES = "encode the class names as integers first: `y = LabelEncoder().fit_transform(y)`"
 FILL_OR_DROP = "drop or fill the missing values in the data, for example with `nan_to_num`"
 MATCH_SHAPES = "make the model's output and the target describe the same rows, in the same layout"
 REGISTER_LAYERS = (
     "hold the module in an `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`, which the model knows of"
 )
+
+
+def split_name(stage: str) -> str:
+    """As in "the training data"."""
+    return {"train": "training", "predict": "prediction"}.get(stage, stage)
 
 
 def target_name(step: Step, loss: Loss) -> str:

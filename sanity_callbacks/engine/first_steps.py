@@ -12,7 +12,7 @@ from sanity_callbacks.facts.contract import Requirement
 from sanity_callbacks.facts.routes import NoProofError, Route
 from sanity_callbacks.observe import graph_internals
 from sanity_callbacks.observe.containers import leaves
-from sanity_callbacks.observe.origins import BATCH, Origin, ancestry
+from sanity_callbacks.observe.origins import BATCH, Origin
 
 
 class Term(NamedTuple):
@@ -51,7 +51,7 @@ class FirstStep:
 
     @cached_property
     def origins(self) -> list[Origin]:
-        return list(ancestry([*self.record.origins, *self.record.results]))
+        return list(self.record.all_origins())
 
     def revive(self, batch: Any) -> None:
         """The model's tensors and those of this batch take up the origins that theirs had."""

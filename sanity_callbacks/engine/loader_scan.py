@@ -9,6 +9,7 @@ import numpy as np
 from sanity_callbacks import render
 from sanity_callbacks.checking.adapter import LoaderInfo
 from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import split_name
 from sanity_callbacks.engine import stored_proof
 from sanity_callbacks.engine.breaches import rows_outside
 from sanity_callbacks.engine.reporter import Reporter
@@ -24,7 +25,6 @@ from sanity_callbacks.scan.search import Matches, Query
 from sanity_callbacks.scan.stores import Wanted
 from sanity_callbacks.scan.throwaway import NoAnswerError
 
-_SPLITS = {"train": "training", "predict": "prediction"}
 _NOUNS = {Need.CLASSES: ("class", "classes"), Need.IDS: ("id", "ids"), Need.LENGTH: ("a length of", "lengths of")}
 _STORED = {Need.CLASSES: "labels", Need.IDS: "ids", Need.LENGTH: "sequences"}
 _MOST_SUSPECTS_LISTED = 4
@@ -205,7 +205,7 @@ class LoaderScan:
 
     @property
     def _split(self) -> str:
-        return _SPLITS.get(self._info.stage, self._info.stage)
+        return split_name(self._info.stage)
 
     @property
     def _which_loader(self) -> str:

@@ -1,6 +1,5 @@
 """The audit of a run's first updates: from its first training step to each optimizer's second step."""
 
-import math
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -24,7 +24,7 @@ from sanity_callbacks.facts.gradients import BackwardTrace
 from sanity_callbacks.facts.modes import ModeSwitches
 from sanity_callbacks.facts.record import Objective
 from sanity_callbacks.facts.update_recorder import Pending, UpdateRecorder
-from sanity_callbacks.facts.updates import Checkpointed, Updates, is_lazy
+from sanity_callbacks.facts.updates import Checkpointed, Updates
 from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import Op
@@ -94,7 +94,7 @@ class UpdateAudit(StepFollower, UpdateListener):
     def loss_known(self, step: Step, objective: Objective) -> None:
         if self._audit and objective.trained and objective.value.is_floating_point():
             span = objective.span  # the check of the loss shares this read
-            self._audit[1].updates.has_broken_loss |= not span.is_empty and not all(map(math.isfinite, span))
+            self._audit[1].updates.has_broken_loss |= span.has_nan_or_inf
 
     def step_ended(self, step: Step, error: BaseException | None) -> None:
         if self._audit is None or self._audit[0] is not step:

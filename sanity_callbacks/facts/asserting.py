@@ -3,7 +3,7 @@
 from sanity_callbacks.facts.lookups import INDEXING
 from sanity_callbacks.facts.losses import CLASS_LOSSES
 from sanity_callbacks.facts.record import StepRecord
-from sanity_callbacks.observe.origins import Origin, ancestry
+from sanity_callbacks.observe.origins import Origin
 
 ON_PROBABILITIES = frozenset({"binary_cross_entropy", "multinomial", "bernoulli", "poisson"})
 _ON_COUNTS = frozenset({"masked_scatter", "repeat_interleave", "segment_reduce", "_grouped_mm"})
@@ -11,7 +11,7 @@ _ON_COUNTS = frozenset({"masked_scatter", "repeat_interleave", "segment_reduce",
 
 def _calls(record: StepRecord) -> list[Origin]:
     """One result for each line, layer and function."""
-    made = ancestry([*record.origins, *record.results])
+    made = record.all_origins()
     return list({(origin.op.name, origin.site): origin for origin in made if origin.parents}.values())
 
 
@@ -27,7 +27,8 @@ def unchecked_calls(record: StepRecord) -> list[Origin]:
         return any(not parent.dtype.is_floating_point and parent.shape for parent in origin.parents)
 
     asserting = INDEXING | CLASS_LOSSES | _ON_COUNTS
-    found = [origin for origin in _calls(record) if origin.op.name in asserting and takes_integers(origin)]
-    found += [origin for origin in _calls(record) if origin.op.name in ON_PROBABILITIES]
+    calls = _calls(record)
+    found = [origin for origin in calls if origin.op.name in asserting and takes_integers(origin)]
+    found += [origin for origin in calls if origin.op.name in ON_PROBABILITIES]
     checked = {requirement.site for requirement in record.contract if requirement.is_enforced}
     return sorted(found, key=lambda origin: (origin.site in checked, str(origin.site)))

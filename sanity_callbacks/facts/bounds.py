@@ -73,8 +73,7 @@ def _derived(origins: Origins, call: Call, slot: int, results: int) -> Bounds | 
     if not isinstance(first, Tensor):
         return None
     if name in _POSITIONS and slot == results - 1 and (results > 1 or name not in ("max", "min")):
-        at, default = _POSITIONS[name]
-        dim = call.kwargs.get("dim", call.args[at] if at < len(call.args) else default)
+        dim = call.argument("dim", *_POSITIONS[name])
         return Bounds(0, (first.numel() if dim is None or not first.ndim else first.shape[dim]) - 1)
     if name in ("nonzero", "argwhere") or (name == "where" and len(call.args) == 1 and not call.kwargs):
         sizes = first.shape[slot : slot + 1] if isinstance(call.result, tuple) else first.shape

@@ -39,14 +39,10 @@ def _indices(call: Call) -> Iterator[tuple[Any, ...]]:
         amounts = list(call.get("pad", ()))
         if amounts and not any(amounts[::2]) and min(amounts) >= 0:  # each value stays at its place
             yield ()
-    elif isinstance(dim := _argument(call, "dim", _DIM_POSITION[call.name], 0), int):
+    elif isinstance(dim := call.argument("dim", _DIM_POSITION[call.name], 0), int):
         dim %= len(call.sources[0].shape)
         for part in _parts_along(call, dim):
             yield (*[ALL] * dim, part)
-
-
-def _argument(call: Call, name: str, position: int, default: Any = None) -> Any:
-    return call.kwargs.get(name, call.args[position] if position < len(call.args) else default)
 
 
 def _parts_along(call: Call, dim: int) -> list[int | slice]:
@@ -55,7 +51,7 @@ def _parts_along(call: Call, dim: int) -> list[int | slice]:
     if call.name in ("split", "chunk"):
         ends = list(accumulate(origin.shape[dim] for origin in call.made))
         return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
-    start = _argument(call, "index" if call.name == "select" else "start", 2)
+    start = call.argument("index" if call.name == "select" else "start", 2)
     if not isinstance(start, int):
         return []
     return [start if call.name == "select" else slice(start, start + call.made[0].shape[dim] or None)]

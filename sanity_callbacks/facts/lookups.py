@@ -13,14 +13,13 @@ from sanity_callbacks.facts.contract import Requirement
 from sanity_callbacks.facts.heads import LOG_SOFTMAXES, SOFTMAXES, head_of, head_width
 from sanity_callbacks.facts.probes import take_along_dim_checks_range
 from sanity_callbacks.observe.calls import Call
-from sanity_callbacks.observe.ops import INDEXING_ALONG_DIM
+from sanity_callbacks.observe.ops import EMBEDDINGS, INDEXING_ALONG_DIM
 from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, SAME_VALUES, Origin, Origins
 from sanity_callbacks.observe.source import words_of
 
-TABLES = frozenset({"embedding", "embedding_bag"})
 BRACKETS = frozenset({"getitem", "setitem", "index_put"})
 _UNPOOLING = frozenset({"max_unpool1d", "max_unpool2d", "max_unpool3d"})
-INDEXING = TABLES | BRACKETS | _UNPOOLING | {"one_hot", "take", "put", "take_along_dim", *INDEXING_ALONG_DIM}
+INDEXING = EMBEDDINGS | BRACKETS | _UNPOOLING | {"one_hot", "take", "put", "take_along_dim", *INDEXING_ALONG_DIM}
 
 _WRAPPING = BRACKETS | {"take", "put", "index_fill"}
 _LABEL_WORD = re.compile(r"(label|target|tag)s?|class(es)?|y")
@@ -57,7 +56,7 @@ def _lookups(call: Call) -> list[Lookup]:
         classes = call.get("num_classes", -1)
         classes = int(classes) if isinstance(classes, Tensor) and classes.numel() == 1 else _whole_number(classes)
         return [Lookup(call.get("tensor", indexed), classes if classes and classes > 0 else math.inf)]
-    if name in TABLES:
+    if name in EMBEDDINGS:
         table = call.get("weight")
         return [Lookup(indexed, table.shape[0], table)] if isinstance(table, Tensor) and table.ndim == 2 else []
     if not isinstance(indexed, Tensor) or indexed.is_nested or not indexed.ndim:
@@ -152,7 +151,7 @@ def holds_labels(origins: Origins, known: list[Requirement], call: Call, lookup:
     if call.name == "one_hot":
         return True
     index = origins.of(lookup.ids)
-    if call.name in TABLES or index.from_model or lookup.indexed is None:
+    if call.name in EMBEDDINGS or index.from_model or lookup.indexed is None:
         return False
     if scores(origins, lookup) or any(labels.tensor.fields & index.fields for labels in known):
         return True

@@ -12,13 +12,12 @@ from sanity_callbacks.facts.uses import TensorUses
 from sanity_callbacks.observe import branches
 from sanity_callbacks.observe.hook_internals import has_gradient_hook, step_hooks
 from sanity_callbacks.observe.observer import Observer
-from sanity_callbacks.observe.ops import CONVOLUTIONS, RECURRENT, RECURRENT_CELLS
+from sanity_callbacks.observe.ops import CONVOLUTIONS, NORMS, RECURRENT, RECURRENT_CELLS
 from sanity_callbacks.observe.origins import BATCH, SAME_VALUES, Origin, ancestry
 from sanity_callbacks.observe.sites import is_users
 
-_NORMS = frozenset({"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"})
 # The gradient of such a layer's weight is a product with its input, so not even a mask further on can keep it finite.
-_LAYERS = _NORMS | {
+_LAYERS = NORMS | {
     "linear", "bilinear", "addmm", "matmul", "mm", "multi_head_attention_forward", *CONVOLUTIONS, *RECURRENT,
     *RECURRENT_CELLS,
 }  # fmt: skip
@@ -26,14 +25,14 @@ _LOSSES_ON_SCORES = BINARY_LOSSES | CROSS_ENTROPIES | {"kl_div"}
 _LOSSES = REGRESSION_LOSSES | _LOSSES_ON_SCORES | {"pow", "square", "abs"}
 _BOUNDED_GRADIENT = frozenset({"l1_loss", "abs"})
 # Calls whose result is not finite if an operand is not.
-_SPREADING = SAME_VALUES | _NORMS | {
+_SPREADING = SAME_VALUES | NORMS | {
     "getitem", "pad", "cat", "concat", "hstack", "stack", "add", "sub", "rsub", "mul", "div", "neg", "mean", "sum",
     "dropout", "flip", "linear", "avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d",
     *CONVOLUTIONS,
 }  # fmt: skip
 # These drop -inf, so they pass it on only behind a mixer, which has turned some of that into inf or NaN.
 _RECTIFIERS = frozenset({"relu", "leaky_relu", "gelu", "silu", "max_pool1d", "max_pool2d"})
-_MIXERS = _NORMS | {"linear", *CONVOLUTIONS}
+_MIXERS = NORMS | {"linear", *CONVOLUTIONS}
 _MASKS = frozenset({
     "where", "masked_fill", "masked_select", "setitem", "nan_to_num", "nanmean", "nansum", "nanmedian", "clamp", "clip",
     "min", "minimum", "fmin", "topk", "median",

@@ -1,5 +1,6 @@
 """What one step has shown so far: its losses, and what its calls require of the batch."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.observer import Listener, Observer
 from sanity_callbacks.observe.ops import Op
-from sanity_callbacks.observe.origins import Origin
+from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.observe.sites import Site
 
 _MOST_KEPT = 1000  # losses, so that a loop of any length takes bounded memory
@@ -83,6 +84,14 @@ class StepRecord(Listener):
     @property
     def results(self) -> list[Origin]:
         return [*self.trained_losses, *(loss.result for loss in self.losses)]
+
+    def all_origins(self) -> Iterator[Origin]:
+        """Those of the tensors that are known and of the losses, with all that they depend on."""
+        return ancestry([*self.origins, *self.results])
+
+    def backpropagated(self) -> Iterator[Origin]:
+        """Those that the gradient of a trained loss passes through."""
+        return ancestry(self.trained_losses, lambda origin: origin.grad)
 
     def wants(self, op: Op) -> bool:
         if op.name in LOSSES or not self.origins.is_complete:

@@ -8,12 +8,13 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer, Rprop
 
 from sanity_callbacks.facts.gradients import Stamp, norms, not_finite, stamp
 from sanity_callbacks.facts.leftovers import Leftover
 from sanity_callbacks.facts.optimizers import optimized, parameters_of
-from sanity_callbacks.facts.updates import STEPS_JUDGED, Backward, Round, Stepper, Update, Updates, is_lazy
+from sanity_callbacks.facts.updates import STEPS_JUDGED, Backward, Round, Stepper, Update, Updates
 from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.sites import Author, Site, author_of, locate, outward
 from sanity_callbacks.observe.update_hooks import StepCall

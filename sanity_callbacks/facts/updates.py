@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from sanity_callbacks.facts.gradients import BackwardTrace, norms
@@ -133,6 +134,10 @@ class Updates:
     def held(self) -> set[int]:
         return optimized(self.optimizers).union(*(stepper.held for stepper in self.steppers))
 
+    @property
+    def has_several_optimizers(self) -> bool:
+        return max(len(self.steppers), len(self.optimizers)) > 1
+
     def model(self) -> dict[int, Tensor]:
         """The parameters of the models that the adapter knows."""
         return {id(parameter): parameter for parameter in parameters_in(self._record.observer.modules)}
@@ -157,10 +162,6 @@ class Updates:
         """Whether something other than an optimizer's step with a gradient has changed one of these weights."""
         now = self.weight_lengths(among.intersection(self.first_lengths))
         return bool(among & self.edited_by_hand) or any(now[key] != self.first_lengths[key] for key in now)
-
-
-def is_lazy(parameter: Tensor) -> bool:
-    return isinstance(parameter, nn.UninitializedParameter)
 
 
 def parameters_in(modules: Iterable[nn.Module]) -> list[Tensor]:

@@ -12,7 +12,7 @@ from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.names import Names
 from sanity_callbacks.observe.observer import SIZE_READS, Listener
 from sanity_callbacks.observe.ops import Op
-from sanity_callbacks.observe.origins import Origin, Origins
+from sanity_callbacks.observe.origins import PARAMETER, Origin, Origins
 from sanity_callbacks.observe.sites import Author, Site, author_of, layer_under_construction
 
 # Calls that let Python, or a shape, depend on a tensor's values.
@@ -43,6 +43,11 @@ class TensorUses(Listener):
     def changed_fields(self) -> int:
         """The bits of the batch's tensors that the step has rewritten, or may have branched on."""
         return self._changed_fields if self._origins.is_complete else _ALL_FIELDS
+
+    @property
+    def asks_for_other_gradients(self) -> bool:
+        """Of a tensor that is no parameter. The step may pass such a gradient on, or apply it, by hand."""
+        return any(origin.op is not PARAMETER for origin in self.gradients_asked_for)
 
     def attached(self, origins: Origins, names: Names) -> None:
         self._origins = origins

@@ -37,6 +37,10 @@ class Span(NamedTuple):
     def has_nan(self) -> bool:
         return math.isnan(self.low) or math.isnan(self.high)
 
+    @property
+    def has_nan_or_inf(self) -> bool:
+        return not self.is_empty and not all(map(math.isfinite, self))
+
     def __str__(self) -> str:
         return f"{number(self.low)} to {number(self.high)}"
 

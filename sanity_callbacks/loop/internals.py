@@ -1,4 +1,4 @@
-"""Every use of what is private to torch's loaders and compiler, to accelerate and to Fabric, that `watch()` needs."""
+"""Every use of what is private to torch's compiler, to accelerate and to Fabric, that `watch()` needs."""
 
 import sys
 from collections.abc import Callable
@@ -7,11 +7,9 @@ from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import dataloader
 
 from sanity_callbacks.observe.sites import module_of, outward, variables
 
-LOADER_ITERATOR: type = dataloader._BaseDataLoaderIter
 NO_BATCH = object()
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sanity_callbacks.loop import internals
 from sanity_callbacks.observe.containers import leaves
-from sanity_callbacks.observe.sites import Author, author_of, module_of, outward, variables
+from sanity_callbacks.observe.sites import Author, author_of, method_owners, outward, variables_in_use
 
 # The instruction that each frame is at. A loop has come round when it is at the same place again.
 Place = tuple[tuple[CodeType, int], ...]
@@ -30,18 +30,13 @@ def users_frames() -> list[FrameType]:
 
 def _users_variables() -> Iterator[tuple[str, Any]]:
     for frame in users_frames():
-        used = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
-        yield from (used | variables(frame)).items()
+        yield from variables_in_use(frame).items()
 
 
 def _model_running_a_method() -> nn.Module | None:
     """The outermost, as in `model.step(batch)`."""
-    found = None
-    for frame in outward(sys._getframe()):
-        if frame.f_code.co_varnames[:1] == ("self",) and not module_of(frame).startswith("sanity_callbacks."):
-            owner = variables(frame).get("self")
-            found = owner if issubclass(type(owner), nn.Module) else found
-    return found
+    models = [owner for owner in method_owners(sys._getframe()) if issubclass(type(owner), nn.Module)]
+    return models[-1] if models else None
 
 
 def whole_model(called: nn.Module) -> tuple[str, nn.Module]:

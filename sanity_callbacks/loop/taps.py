@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.hooks import RemovableHandle
 
 from sanity_callbacks.loop import internals
-from sanity_callbacks.observe import torch_internals
+from sanity_callbacks.observe import loader_internals, torch_internals
 from sanity_callbacks.observe.observer import switched_off
 from sanity_callbacks.observe.patches import Patch
 
@@ -83,7 +83,7 @@ class Taps:
         self._patches = {
             Tap.LOADERS: Patch(DataLoader, "__iter__", self._iterate),
             Tap.EVAL: Patch(nn.Module, "eval", self._eval),
-            Tap.BATCHES: Patch(internals.LOADER_ITERATOR, "__next__", self._fetch),
+            Tap.BATCHES: Patch(loader_internals.BASE_ITERATOR, "__next__", self._fetch),
             Tap.MODELS: Patch(nn.Module, "__call__", self._call),
             Tap.UPDATES: Patch(Tensor, "backward", self._backward),
         }
@@ -127,7 +127,7 @@ class Taps:
         with self._busy():
             self._events.loader_starts(loader)
             iterator = iterate(loader)
-        if isinstance(iterator, internals.LOADER_ITERATOR):
+        if isinstance(iterator, loader_internals.BASE_ITERATOR):
             self._loaders[iterator] = loader
         return iterator
 

@@ -73,6 +73,10 @@ class Call:
         value = self.arguments.get(name)
         return default if value is None else value
 
+    def argument(self, name: str, position: int, default: Any = None) -> Any:
+        """For a function whose parameters are not listed."""
+        return self.kwargs.get(name, self.args[position] if position < len(self.args) else default)
+
     @property
     def operands(self) -> list[Operand]:
         if self._operands is None:

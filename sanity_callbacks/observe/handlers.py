@@ -10,8 +10,9 @@ from types import CodeType, FrameType
 from typing import Any
 
 from sanity_callbacks.observe.best_effort import best_effort
+from sanity_callbacks.observe.branches import frames_of_step
 from sanity_callbacks.observe.expressions import Scope, syntax_of
-from sanity_callbacks.observe.sites import Author, FrameKey, author_of, is_frameworks, module_of, outward
+from sanity_callbacks.observe.sites import Author, FrameKey, author_of, is_frameworks, module_of
 
 _ERRORS = (IndexError, RuntimeError, ValueError)  # what a bad value makes torch raise
 _LEAVES_A_HANDLER = (ast.Return, ast.Continue, ast.Break)
@@ -20,13 +21,11 @@ _LEAVES_A_HANDLER = (ast.Return, ast.Continue, ast.Break)
 @best_effort(True)
 def may_be_caught(frame: FrameType | None, outside: Collection[FrameKey]) -> bool:
     """`outside` are the frames that were running before the step. The innermost holds the loop."""
-    for caller in outward(frame):
+    for caller in frames_of_step(frame, outside):
         is_the_loop = (id(caller), caller.f_code) in outside
         is_foreign = author_of(caller) in (Author.USER, Author.LIBRARY) or module_of(caller) == "contextlib"
         if is_foreign and _has_handler(caller.f_code, caller.f_lasti) and _may_swallow(caller, is_the_loop):
             return True
-        if is_the_loop:
-            break
     return False
 
 

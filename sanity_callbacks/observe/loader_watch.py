@@ -49,11 +49,14 @@ class Pass:
 
     def rows(self, batch: int) -> list[int] | None:
         """Those of one of the latest batches."""
-        drawn = dict(self._latest).get(batch) if self.has_rows else None
-        try:
-            return [int(row) for row in drawn]  # type: ignore[union-attr]
-        except (TypeError, ValueError):  # the dataset takes other keys, or makes its own batches
-            return None
+        return row_numbers(dict(self._latest).get(batch)) if self.has_rows else None
+
+
+def row_numbers(drawn: Any) -> list[int] | None:
+    try:
+        return [int(row) for row in drawn]
+    except (TypeError, ValueError):  # the dataset takes other keys, or makes its own batches
+        return None
 
 
 def rows_in_order(loader: Any, batch: int) -> list[int] | None:

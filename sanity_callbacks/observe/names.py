@@ -10,7 +10,7 @@ from torch import nn
 
 from sanity_callbacks.observe.best_effort import best_effort
 from sanity_callbacks.observe.containers import leaves
-from sanity_callbacks.observe.sites import Author, author_of, outward, variables
+from sanity_callbacks.observe.sites import Author, author_of, outward, variables_in_use
 from sanity_callbacks.observe.torch_internals import plain_attributes, registered_tensors, without_wrappers
 
 
@@ -79,9 +79,8 @@ class Names:
         """The tensors and layers that the user's variables hold, from `frame` outward."""
         for caller in outward(frame):
             if author_of(caller) is Author.USER:
-                used = {name: caller.f_globals[name] for name in caller.f_code.co_names if name in caller.f_globals}
                 found: dict[int, Holder] = {}
-                for name, variable in (used | variables(caller)).items():
+                for name, variable in variables_in_use(caller).items():
                     if id(variable) not in self.holders:
                         _add(found, Holder(variable, name, Keeping.VARIABLE, None, name))
                 yield from found.values()

@@ -142,6 +142,19 @@ def variables(frame: FrameType) -> dict[str, Any]:
     return copied
 
 
+def variables_in_use(frame: FrameType) -> dict[str, Any]:
+    """Its local variables, and the globals that its code names."""
+    used = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
+    return used | variables(frame)
+
+
+def method_owners(frame: FrameType | None) -> Iterator[Any]:
+    """The `self` of each running method but ours, from `frame` outward."""
+    for caller in outward(frame):
+        if caller.f_code.co_varnames[:1] == ("self",) and not module_of(caller).startswith("sanity_callbacks."):
+            yield variables(caller).get("self")
+
+
 def layer_under_construction(frame: FrameType | None) -> nn.Module | None:
     for caller in islice(outward(frame), 8):
         if caller.f_code.co_name == "__init__" and isinstance(layer := caller.f_locals.get("self"), nn.Module):

@@ -28,6 +28,12 @@ def line_text(file: str | None, line: int | None) -> str:
     return linecache.getline(file, line).strip() if file and line else ""
 
 
+def line_of_call(site: Site) -> str:
+    """The line that made the call, be it a library's."""
+    place = site.issuer or site
+    return line_text(place.file, place.line)
+
+
 def ignored_codes(text: str) -> set[str]:
     return {rule_code(code) for listed in _IGNORE_COMMENT.findall(text) for code in listed.split(",")}
 

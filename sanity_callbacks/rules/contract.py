@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sanity_callbacks.checking.registry import on_breach
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import FILL_OR_DROP, consequence
+from sanity_callbacks.checking.wording import DROP_LAST, FILL_OR_DROP, consequence
 from sanity_callbacks.facts import values
 from sanity_callbacks.facts.contract import Breach, Need, Requirement
 from sanity_callbacks.facts.optimizers import is_scaled
@@ -123,7 +123,7 @@ def name_lone_last_row(step: Step, breach: Breach) -> Iterator[Finding]:
     layer = step.layer(needed.site.layer)
     has_one_row = "ends with a batch of 1 row" if breach.store else "has 1 row"
     effect = "would fail at the end of the first pass" if breach.store else "has failed on that"
-    edit = step.advice("drop-last", "pass `drop_last=True` to the training loader")
+    edit = step.advice("drop-last", DROP_LAST)
     if breach.stage not in (None, "train"):
         edit = f"let {layer} keep running statistics, and leave it in evaluation mode"
     yield step.finding(

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 from sanity_callbacks.checking import rows
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import split_name
 from sanity_callbacks.observe import failures
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.render import counted
@@ -36,7 +37,6 @@ _FROM_NOTHING = (
     *("is not defined", "conditioned on metric", "monitored key", "not found in history", "cannot be found in history"),
     *("batches (0)", "out of range", "no samples", "0 sample"),
 )
-_SPLITS = {"train": "training", "predict": "prediction"}
 
 
 @on_call(When.FAILED, codes=EMPTY_LOADER, hides="tensor-shape")
@@ -52,7 +52,7 @@ def explain_empty_loader(step: Step, call: Call) -> Iterator[Finding]:
     is_from_nothing = isinstance(call.error, StopIteration | ZeroDivisionError) or call.error_mentions(*_FROM_NOTHING)
     if not is_from_nothing or (step.info.batch is not None and call.error_mentions("out of range")):
         return
-    named = [(f"the {_SPLITS.get(info.stage, info.stage)} loader", info.loader) for info in step.adapter.all_loaders()]
+    named = [(f"the {split_name(info.stage)} loader", info.loader) for info in step.adapter.all_loaders()]
     named += [(f"`{name}`", value) for name, value in in_frames if isinstance(value, DataLoader)]
     for name, loader in named:
         if isinstance(loader, DataLoader) and rows.length_of(loader) == 0:

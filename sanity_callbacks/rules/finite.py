@@ -1,6 +1,5 @@
 """A loss that is NaN or infinite, traced back to where that began."""
 
-import math
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -45,7 +44,7 @@ def flag_non_finite_loss(step: Step) -> Iterator[Finding]:
     if objective is None or not objective.value.is_floating_point():
         return
     value = objective.span
-    if value.is_empty or (math.isfinite(value.low) and math.isfinite(value.high)):
+    if not value.has_nan_or_inf:
         return
     if not value.has_nan and _is_scalers_overflow(objective.origin):
         return

@@ -11,7 +11,7 @@ from sanity_callbacks.checking.step import Step
 from sanity_callbacks.facts.optimizers import optimized, optimized_anywhere
 from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.calls import Call, tensors_in
-from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, Origin, ancestry
+from sanity_callbacks.observe.origins import OUTSIDE, Origin, ancestry
 from sanity_callbacks.observe.sites import Site
 from sanity_callbacks.report import Finding
 
@@ -65,7 +65,7 @@ def follow_gradient(step: Step) -> Iterator[Finding]:
 @on_step(When.END, codes=DETACHED_LOSS)
 def flag_loose_ends(step: Step) -> Iterator[Finding]:
     """Only the step's end shows that nothing carried the gradient on by hand."""
-    is_passed_on = any(origin.op is not PARAMETER for origin in step.record.uses.gradients_asked_for)
+    is_passed_on = step.record.uses.asks_for_other_gradients
     paths = step.state(_Paths)
     if paths.reach_a_parameter or paths.first_loose is None or is_passed_on or step.info.may_pass_gradients_on:
         return

@@ -4,12 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from torch.nn.parameter import is_lazy
+
 from sanity_callbacks.checking.registry import Rule, When, on_updates, register
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.checking.update_wording import layers, optimizer_name, part
 from sanity_callbacks.facts.optimizers import optimized_anywhere
-from sanity_callbacks.facts.updates import Stepper, Update, Updates, is_lazy
-from sanity_callbacks.observe.origins import PARAMETER, Origin, ancestry
+from sanity_callbacks.facts.updates import Stepper, Update, Updates
+from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.report import Finding
 
 NO_UPDATE = register(
@@ -50,7 +52,7 @@ def flag_idle_optimizers(step: Step, updates: Updates) -> Iterator[Finding]:
         idle = [update for update in stepper.judged if update.round.passes and not update.round.movers]
         if not idle or sum(map(math.prod, stepper.shapes)) <= 1:  # a placeholder, stepped to advance a counter
             continue
-        name = optimizer_name(step, stepper, max(len(updates.steppers), len(updates.optimizers)) > 1)
+        name = optimizer_name(step, stepper, updates.has_several_optimizers)
         for explain in (_cleared, _all_frozen, _gradients_elsewhere, _cut_off):
             if finding := explain(step, updates, idle[-1], name):
                 yield finding
@@ -81,7 +83,7 @@ def _decays(stepper: Stepper) -> bool:
 
 
 def _all_frozen(step: Step, updates: Updates, update: Update, name: str) -> Finding | None:
-    if updates.reached or updates.applied or not updates.ran or _asks_for_gradients(step):
+    if updates.reached or updates.applied or not updates.ran or step.record.uses.asks_for_other_gradients:
         return None
     parameters = updates.parameters()
     in_sight = step.origins.is_complete and not step.record.observer.unseen
@@ -97,11 +99,6 @@ def _all_frozen(step: Step, updates: Updates, update: Update, name: str) -> Find
         [f"frozen: {layers(step, updates.ran)}", "torch does not raise, because another tensor needs a gradient"],
         "warning",
     )
-
-
-def _asks_for_gradients(step: Step) -> bool:
-    """Of an input, which the step may be updating by hand."""
-    return any(origin.op is not PARAMETER for origin in step.record.uses.gradients_asked_for)
 
 
 def _gradients_elsewhere(step: Step, updates: Updates, update: Update, name: str) -> Finding | None:

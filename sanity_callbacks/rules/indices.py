@@ -9,9 +9,10 @@ from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.checking.wording import Limits, disagreement, out_of_range
 from sanity_callbacks.facts import bounds, lookups, values
-from sanity_callbacks.facts.lookups import BRACKETS, INDEXING, TABLES, Lookup
+from sanity_callbacks.facts.lookups import BRACKETS, INDEXING, Lookup
 from sanity_callbacks.facts.values import Outliers, dtype_name
 from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.ops import EMBEDDINGS
 from sanity_callbacks.observe.origins import BATCH, SAME_VALUES, Origin
 from sanity_callbacks.report import Finding
 
@@ -77,7 +78,7 @@ def _bad_ids(step: Step, call: Call, lookup: Lookup, found: Outliers) -> Finding
     index, size = step.origins.of(lookup.ids), int(lookup.size)
     name = step.describe(index, "the index", call.frame)
     indexed = None if lookup.indexed is None else step.origins.of(lookup.indexed)
-    if call.name in TABLES and hasattr(call.site.layer, "num_embeddings"):
+    if call.name in EMBEDDINGS and hasattr(call.site.layer, "num_embeddings"):
         table = step.layer(call.site.layer)
     elif indexed:
         table = step.describe(indexed, "the indexed tensor", call.frame)
@@ -93,7 +94,7 @@ def _bad_ids(step: Step, call: Call, lookup: Lookup, found: Outliers) -> Finding
         advice = _too_long_advice(step, call, size, needed)
     else:
         advice = f"if these ids are right, make room for at least {needed}; ids count from 0"
-        advice = step.advice("widen-table", advice, call.site if call.name in TABLES else None)
+        advice = step.advice("widen-table", advice, call.site if call.name in EMBEDDINGS else None)
     at = found.first[0] if len(found.first) == 1 else found.first
     notes = [
         f"{name} spans {found.span}; valid ids are 0 to {size - 1}",
@@ -108,7 +109,7 @@ def _too_long_advice(step: Step, call: Call, size: int, length: int) -> str:
     return step.advice("shorten-sequences", advice, call.site, size=size)
 
 
-@on_call(When.FAILED, INDEXING - TABLES, codes=("target-shape", "target-dtype"))
+@on_call(When.FAILED, INDEXING - EMBEDDINGS, codes=("target-shape", "target-dtype"))
 def explain_unusable_labels(step: Step, call: Call) -> Iterator[Finding]:
     for lookup in lookups.of_call(call):
         is_refused = call.error_mentions("int64", "long", "int32") and lookup.ids.dtype is not torch.int64

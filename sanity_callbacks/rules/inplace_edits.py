@@ -68,7 +68,7 @@ def explain_overwritten_tensor(step: Step, call: Call) -> Iterator[Finding]:
 
 def _overwritten_unwatched(step: Step, call: Call, saved: Overwritten, saver: str) -> Finding:
     """The first step did not take the branch that edits it, so only the source can suggest a line."""
-    made = ancestry([*step.origins, *step.record.results])
+    made = step.record.all_origins()
     makers = [origin for origin in made if graphs.plain_name(origin.op.name) == saver and origin.site.file]
     seen = {edit.site[:2] for edit in step.origins.edits}
     suspects = [site for maker in makers for site in source.edits_in_place_after(maker.site) if site[:2] not in seen]
@@ -153,21 +153,16 @@ def _overwritten_activation(step: Step, edit: Edit, saved: Overwritten) -> Findi
     )
 
 
-def _line(site: Site) -> str:
-    place = site.issuer or site
-    return source.line_text(place.file, place.line)
-
-
 def _editor(step: Step, name: str, label: str, site: Site) -> str:
     if getattr(site.layer, "inplace", False) is True:
         return f"{step.layer(site.layer)}, with `inplace=True`,"
-    if name in _SIGNS and f"{_SIGNS[name]}=" in _line(site):
+    if name in _SIGNS and f"{_SIGNS[name]}=" in source.line_of_call(site):
         return f"`{_SIGNS[name]}=`"
     return "the assignment" if name == "setitem" else f"`{label}`"
 
 
 def _out_of_place(name: str, site: Site) -> str:
-    line = _line(site)
+    line = source.line_of_call(site)
     if getattr(site.layer, "inplace", False) is True or "inplace" in line:
         return "pass `inplace=False`"
     if name == "setitem" or f"] {_SIGNS.get(name)}=" in line:

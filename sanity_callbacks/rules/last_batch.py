@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sanity_callbacks.checking.operands import failed_in, operands_of, shape_note, torch_says
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import DROP_LAST
 from sanity_callbacks.facts import history
 from sanity_callbacks.observe import source
 from sanity_callbacks.observe.best_effort import best_effort
@@ -71,7 +72,7 @@ def explain_short_batch(step: Step, call: Call) -> Iterator[Finding]:
     elif call.error_mentions("is invalid for input"):
         problem = f"{subject} asks for a shape that they do not fill"
         mend = "take the sizes from the batch, with `x.size(0)` or `-1`; if rows come in groups, complete the last one"
-    drop = step.advice("drop-last", "pass `drop_last=True` to the training loader") if step.may_train else ""
+    drop = step.advice("drop-last", DROP_LAST) if step.may_train else ""
     notes = [_remainder(step, short), *(shape_note(step, operand) for operand in operands_of(step, call)[:1])]
     yield step.finding(
         LAST_BATCH,
@@ -110,11 +111,10 @@ def _is_about_rows(call: Call, short: _Shortfall) -> bool:
 def _bare_squeeze(step: Step, call: Call) -> Origin | None:
     """Preferably one behind the call."""
     behind = ancestry(operand.origin for operand in operands_of(step, call))
-    anywhere = ancestry([*step.origins, *step.record.results])
+    anywhere = step.record.all_origins()
     for origin in (*behind, *anywhere):
-        place = origin.site.issuer or origin.site
         if origin.op.name == "squeeze" and re.search(
-            r"squeeze\(\)|torch\.squeeze\([^,]*\)", source.line_text(place.file, place.line)
+            r"squeeze\(\)|torch\.squeeze\([^,]*\)", source.line_of_call(origin.site)
         ):
             return origin
     return None

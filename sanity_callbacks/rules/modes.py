@@ -217,7 +217,7 @@ def _trained_on(step: Step, updates: Updates, at: int, inside: list[nn.Module]) 
     has_dropout = any(use.statistics is None for use in uses)
     back = next((later for later in range(at, len(calls)) if _switches_back(calls[later], layers, switch)), len(calls))
     off = [use for use in uses if at < use.switches_before <= back and not use.is_live]
-    trained = set(ancestry(step.record.trained_losses, lambda origin: origin.grad))
+    trained = set(step.record.backpropagated())
     names = listed(list(dict.fromkeys(step.names.layer(use.site.layer) or "" for use in uses)))
     is_ever_switched_back = back < len(calls)
     if any(use.result in trained for use in off) and not any(use.is_live and use.result in trained for use in uses):

@@ -9,7 +9,7 @@ from sanity_callbacks.checking.step import Step
 from sanity_callbacks.checking.wording import BUILD_ONCE, REGISTER_LAYERS
 from sanity_callbacks.facts.optimizers import optimized, optimized_anywhere
 from sanity_callbacks.observe.names import Keeping
-from sanity_callbacks.observe.origins import OUTSIDE, Origin, ancestry
+from sanity_callbacks.observe.origins import OUTSIDE, Origin
 from sanity_callbacks.report import Finding
 
 UNREGISTERED_MODULE = register(
@@ -47,7 +47,7 @@ def flag_untrained_layers(step: Step) -> Iterator[Finding]:
     if not suspects:
         return
     findings = {}
-    for use in ancestry(step.record.trained_losses, lambda origin: origin.grad):
+    for use in step.record.backpropagated():
         for parameter in suspects.intersection(use.parents):
             if finding := _finding(step, parameter, use):
                 findings[id(parameter.tensor())] = finding
@@ -84,7 +84,7 @@ def flag_copied_parameters(step: Step) -> Iterator[Finding]:
     }
     if not copies:
         return
-    trained = set(ancestry(step.record.trained_losses, lambda origin: origin.grad))
+    trained = set(step.record.backpropagated())
     held = {origin: holder for origin in copies if origin in trained and (holder := step.names.holder(origin.tensor()))}
     owned = optimized_anywhere() if held else set()
     for origin, holder in held.items():

@@ -29,7 +29,7 @@ STALE_GRADIENT = register(
 
 @on_updates(When.UPDATES_SEEN, codes=STALE_GRADIENT)
 def flag_stale_gradients(step: Step, updates: Updates) -> Iterator[Finding]:
-    among_several = max(len(updates.steppers), len(updates.optimizers)) > 1
+    among_several = updates.has_several_optimizers
     for stepper in updates.steppers:
         for update in stepper.judged:
             if update.repeated:
@@ -90,6 +90,6 @@ def _meant_for_another(step: Step, updates: Updates, update: Update) -> Backward
 def _lies_between(step: Step, updates: Updates, ours: set[int], theirs: set[int]) -> bool:
     """Whether the other optimizer's gradient has to pass through these layers, as a generator's does the critic."""
     passed, reached = ({updates.ran[key] for key in keys if key in updates.ran} for keys in (ours, theirs))
-    trained = ancestry(step.record.trained_losses, lambda origin: origin.grad)
+    trained = step.record.backpropagated()
     uses = [origin for origin in trained if not passed.isdisjoint(origin.parents)]
     return not reached.isdisjoint(ancestry(uses, lambda origin: origin.grad))

@@ -61,7 +61,7 @@ def note_uses_of_losses(step: Step, call: Call) -> None:
 def flag_forgotten_losses(step: Step, updates: Updates) -> Iterator[Finding]:
     if not step.record.trained_losses or not (starved := _starved(step, updates)):
         return
-    trained = set(ancestry(step.record.trained_losses, lambda origin: origin.grad))
+    trained = set(step.record.backpropagated())
     for loss in step.record.losses:
         if loss.result in trained or loss.site.issuer is not None or not loss.result.grad:
             continue

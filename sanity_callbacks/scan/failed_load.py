@@ -82,7 +82,7 @@ def _in_this_process(error: BaseException, iterator: Any) -> FailedLoad | None:
     loaded = fetch.get("data")
     is_loaded = loaded is not None and (has_rows or _is_collation_of(iterator, inside))
     load = FailedLoad(dataset, problem, sites.locate_in(inside, lines)._replace(layer=None), is_loaded)
-    load.rows = _whole_numbers(index) if has_rows else None
+    load.rows = loader_watch.row_numbers(index) if has_rows else None
     load.has_own_collation = sites.is_users(loader_internals.collate_function_of(iterator))
     if is_loaded and isinstance(loaded, list):
         load.contents = [parts_of(row) for row in loaded]
@@ -101,13 +101,6 @@ def _is_collation_of(iterator: Any, inside: list[FrameType]) -> bool:
     collate = loader_internals.collate_function_of(iterator)
     code = getattr(collate, "__code__", None) or getattr(getattr(type(collate), "__call__", None), "__code__", None)  # noqa: B004
     return any(frame.f_code is code for frame in inside)
-
-
-def _whole_numbers(index: Any) -> list[int] | None:
-    try:
-        return [int(row) for row in index]
-    except (TypeError, ValueError):
-        return None
 
 
 def _row_in_frames(dataset: Any, rows: list[int], inside: list[FrameType]) -> int | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-from sanity_callbacks.observe.sites import frames_of, module_of, outward, variables
+from sanity_callbacks.observe.sites import frames_of, method_owners, outward, variables
 
 TRAINING_LOOP = "_inner_training_loop"  # `train` calls it once the model is final
 PREPARE_INPUTS = ("_prepare_inputs", "_prepare_input")
@@ -38,12 +38,7 @@ def _trainer_class() -> Any:
 
 def calling_trainer() -> Any:
     """A callback's hooks are not told which Trainer calls them."""
-    for frame in outward(sys._getframe(1)):
-        if frame.f_code.co_varnames[:1] == ("self",) and not module_of(frame).startswith("sanity_callbacks."):
-            owner = variables(frame).get("self")
-            if isinstance(owner, _trainer_class()):
-                return owner
-    return None
+    return next((owner for owner in method_owners(sys._getframe(1)) if isinstance(owner, _trainer_class())), None)
 
 
 def _variables_of(functions: tuple[str, ...], frames: Iterable[FrameType]) -> dict[str, Any]:
