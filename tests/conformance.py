@@ -35,6 +35,26 @@ def fault(code, advice, *mentions, severity="error", needs_device=False, foresee
     return add
 
 
+@dataclass
+class Named:
+    make: Callable
+    code: str
+    mentions: tuple
+
+
+def listing_in(cases):
+    """Gives a decorator for makers that take `mend`, and then follow the advice."""
+
+    def named(code, *mentions):
+        def add(make):
+            cases.append(Named(make, code, mentions))
+            return make
+
+        return add
+
+    return named
+
+
 def healthy(make):
     """A correct job that a careless audit would flag or change."""
     HEALTHY.append(make)

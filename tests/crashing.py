@@ -4,12 +4,10 @@ A test file lists its own with `@crash`, and imports `TestCrashes`. A maker take
 """
 
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import pytest
 import torch
-from conformance import CRASHES
+from conformance import CRASHES, listing_in
 from late import holding
 from support import BATCH, CLASSES, FEATURES, ROWS, Outcome, audited, callback_for, reset_device, seed
 
@@ -18,19 +16,7 @@ from sanity_callbacks import SanityError
 LATE_ROW, LATE_BATCH = 29, 3
 
 
-@dataclass
-class Crash:
-    make: Callable
-    code: str
-    mentions: tuple
-
-
-def crash(code, *mentions):
-    def add(make):
-        CRASHES.append(Crash(make, code, mentions))
-        return make
-
-    return add
+crash = listing_in(CRASHES)
 
 
 def computed(row_at, rows=ROWS):

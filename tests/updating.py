@@ -11,7 +11,7 @@ import lightning
 import pytest
 import torch
 import torch.nn.functional as F
-from conformance import SILENT, SOUND
+from conformance import SILENT, SOUND, listing_in
 from support import (
     FEATURES,
     assert_same_weights,
@@ -63,21 +63,7 @@ class _Manual(lightning.LightningModule):
         return self.given.optimizers
 
 
-@dataclass
-class Silent:
-    make: Callable
-    code: str
-    mentions: tuple
-
-
-def silent(code, *mentions):
-    """The maker takes `mend`, and then follows the advice."""
-
-    def add(make):
-        SILENT.append(Silent(make, code, mentions))
-        return make
-
-    return add
+silent = listing_in(SILENT)
 
 
 def sound(make):
