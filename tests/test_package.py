@@ -13,7 +13,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from skorch import NeuralNetClassifier
-from support import ACCELERATOR, ADAPTERS, ROOT, Job, callback_for, cold_python, mlp, python, script, table
+from support import (
+    ACCELERATOR,
+    ADAPTERS,
+    ROOT,
+    Job,
+    callback_for,
+    cold_python,
+    mlp,
+    python,
+    script,
+    table,
+    unpickles_nets,
+)
 from torch import nn
 
 from sanity_callbacks import Report, SanityWarning, audit, watch
@@ -99,10 +111,11 @@ def test_a_missing_framework_names_the_extra(framework):
     assert re.search(rf"ImportError: .*sanity-callbacks\[{framework}\]", done.stdout), done.stdout
 
 
-@pytest.mark.parametrize("name", ["report-1.json", "report-1-with-facts.json"])
+@pytest.mark.parametrize("name", ["report-1.json", "report-1-with-facts.json", "report-1-with-earlier-runs.json"])
 def test_a_stored_report_opens_whole(name):
     stored = json.loads((STORED / name).read_text())
-    assert Report.from_dict(stored).to_dict() == stored
+    for run in (*stored.pop("earlier_runs", ()), stored):
+        assert Report.from_dict(run).to_dict() == run
     with pytest.raises(ValueError, match="format version is 99"):
         Report.from_dict(stored | {"version": 99})
 
@@ -114,3 +127,19 @@ def test_a_stored_callback_opens_whole(framework):
     assert callback.report.findings[0].code == "label-range"
     Job(mlp(), *table()).fit(framework, [callback])
     assert callback.report.checks and not callback.report.findings
+
+
+def test_a_pickled_report_opens_whole():
+    report = pickle.loads((STORED / "report-1.pickle").read_bytes())
+    (written,) = json.loads((STORED / "report-1-with-earlier-runs.json").read_text())["earlier_runs"]
+    assert report.to_dict() == written | {"class_counts": report.to_dict()["class_counts"]}
+    assert "error[label-range]" in str(report)
+
+
+@unpickles_nets
+def test_a_pickled_net_opens_whole_and_trains_on():
+    net = pickle.loads((STORED / "skorch-net-1.pickle").read_bytes())
+    callback = dict(net.callbacks_)["sanity"]
+    assert (callback.fail_on, callback.report.scanned_rows) == ("warning", 48)
+    net.partial_fit(*table(40))
+    assert callback.report.scanned_rows == 40
