@@ -8,7 +8,7 @@ from dataclasses import replace
 from sanity_callbacks import render
 from sanity_callbacks.engine import progress_bars
 from sanity_callbacks.engine.repeats import SAID, Gist
-from sanity_callbacks.report import Finding, Report, SanityWarning, summary
+from sanity_callbacks.report import Finding, Report, SanityWarning, summary_with_remarks
 
 
 class Output:
@@ -55,7 +55,7 @@ class Console(Output):
         if report.rank or not report.batches or (gist := Gist.of(report)) in SAID:
             return
         with progress_bars.cleared():
-            if self._say(summary(report)) is not False:
+            if self._say(summary_with_remarks(report)) is not False:
                 SAID.add(gist)
 
 

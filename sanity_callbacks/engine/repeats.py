@@ -26,6 +26,7 @@ class Gist(NamedTuple):
             report.run and (report.run.framework, report.run.model),
             sorted(report.batches),
             report.codes,
+            [remark.code for remark in report.remarks],
             [entry.what for entry in report.skipped],
             sorted(report.ignored_findings),
             report.ignored_rules,

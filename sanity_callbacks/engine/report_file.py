@@ -73,7 +73,8 @@ class _Runs:
 
 
 def _findings_in(stored: dict[str, Any]) -> set[tuple[Any, ...]]:
-    return {(found["code"], found["file"], found["line"], found["message"]) for found in stored["findings"]}
+    told = (*stored["findings"], *stored.get("remarks", ()))
+    return {(found["code"], found["file"], found["line"], found["message"]) for found in told}
 
 
 _runs_by_file: dict[str, _Runs] = {}

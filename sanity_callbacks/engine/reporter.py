@@ -34,7 +34,7 @@ class Reporter:
         self._told, self._ignored = ToldFindings(), ToldFindings()
         self._complaints: set[str] = set()
         self._saved: object = None
-        self._summarized_codes: list[str] | None = None
+        self._summarized: tuple[list[str], set[str]] | None = None  # the codes of findings, and the remarks
         started = datetime.now().astimezone().isoformat(timespec="seconds")
         report.run = Run(started, task, torch=str(torch.__version__))
         report.ignored_rules = list(settings.ignore)
@@ -100,7 +100,7 @@ class Reporter:
         is_fatal = may_raise and any(finding.severity in _RAISING[self.settings.fail_on] for finding in findings)
         for output in self._outputs:
             output.found(self.report, new, is_fatal)
-        if may_raise and not is_fatal and self._summarized_codes is not None:
+        if may_raise and not is_fatal and self._summarized is not None:
             self.summarize()
         return SanityError(self.report) if is_fatal else None
 
@@ -111,14 +111,19 @@ class Reporter:
             output.explained(self.report, new, error)
 
     def _add(self, findings: Sequence[Finding], info: StepInfo) -> list[Finding]:
+        """Put those that are no repeats in the report. Gives the errors and warnings among them."""
         new = []
         for finding in self._told.new_among(findings):
             if finding.stage is None:  # a finding about stored data has a stage of its own, and no batch
                 finding = replace(finding, stage=info.stage, batch=info.batch_index, dataloader=info.dataloader)
             new.append(replace(finding, rank=self.report.rank))
-        self.report.findings += new
-        self.save()
-        return new
+        for finding in new:
+            self._list_of(finding).append(finding)
+        self.save(always=bool(new))
+        return [finding for finding in new if finding.severity != "remark"]
+
+    def _list_of(self, finding: Finding) -> list[Finding]:
+        return self.report.remarks if finding.severity == "remark" else self.report.findings
 
     def save(self, always: bool = False) -> None:
         """Further batches of one stage add only counts, which can wait."""
@@ -131,9 +136,11 @@ class Reporter:
                 output.changed(report)
 
     def summarize(self) -> None:
-        """Once, and again only for a code that the line has not named."""
-        if self.report.batches and self._summarized_codes != self.report.codes:
-            self._summarized_codes = self.report.codes
+        """Once, and again only if the codes have changed or a remark is new."""
+        codes, remarks = self.report.codes, {remark.message for remark in self.report.remarks}
+        said_codes, said_remarks = self._summarized or (None, set())
+        if self.report.batches and (codes != said_codes or remarks - said_remarks):
+            self._summarized = codes, remarks | said_remarks
             for output in self._outputs:
                 output.summarized(self.report)
 

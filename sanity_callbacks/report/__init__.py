@@ -5,7 +5,7 @@ from typing import Any
 from sanity_callbacks.report import html, table, tracebacks
 from sanity_callbacks.report.contents import FORMAT_VERSION, Contents
 from sanity_callbacks.report.finding import Finding, Severity, Skipped
-from sanity_callbacks.report.summary_line import summary
+from sanity_callbacks.report.summary_line import summary, summary_with_remarks
 
 __all__ = [
     "FORMAT_VERSION",
@@ -17,6 +17,7 @@ __all__ = [
     "Severity",
     "Skipped",
     "summary",
+    "summary_with_remarks",
 ]
 
 OWN_BUG = "a bug in sanity_callbacks"  # opens the reason of a check that crashed
@@ -28,7 +29,7 @@ class Report(Contents):
     """The outcome of one fit, validate, test or predict call, or of one `audit()` or `watch()` block."""
 
     def __str__(self) -> str:
-        return "\n\n".join(filter(None, [*map(str, self.findings), table.as_text(self), summary(self)]))
+        return "\n\n".join(filter(None, [*map(str, self.findings), table.as_text(self), summary_with_remarks(self)]))
 
     def _repr_html_(self) -> str:
         return html.page(self)
@@ -44,7 +45,7 @@ class SanityError(RuntimeError):
     def __init__(self, report: Report | str) -> None:
         if isinstance(report, Report):
             findings = "\n\n".join(map(str, report.findings))
-            super().__init__(f"{findings}\n{summary(report)}".lstrip())
+            super().__init__(f"{findings}\n{summary_with_remarks(report)}".lstrip())
             self.report = report
         else:  # torch rebuilds a worker's exception from its text alone
             super().__init__(report)

@@ -78,6 +78,7 @@ class Contents:
     ignored_findings: dict[str, int] = field(default_factory=dict)  # by code
     ignored_rules: list[str] = field(default_factory=list)  # they do not run, so their findings cannot be counted
     run: Run | None = field(default=None, compare=False)
+    remarks: list[Finding] = field(default_factory=list)
 
     @property
     def codes(self) -> list[str]:
@@ -107,6 +108,7 @@ class Contents:
             "skipped": [skipped._asdict() for skipped in self.skipped],
         }
         unless_empty = {
+            "remarks": [remark.to_dict() for remark in self.remarks],
             "run": to_json(self.run) if self.run else None,
             "ignored_findings": dict(self.ignored_findings),
             "ignored_rules": list(self.ignored_rules),
@@ -132,6 +134,7 @@ class Contents:
             ignored_findings=stored.get("ignored_findings", {}),
             ignored_rules=stored.get("ignored_rules", []),
             run=from_json(Run, stored["run"]) if "run" in stored else None,
+            remarks=[Finding.from_dict(entry) for entry in stored.get("remarks", ())],
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from sanity_callbacks import render
 
-Severity = Literal["error", "warning"]
+Severity = Literal["error", "warning", "remark"]
 
 
 @dataclass(frozen=True)

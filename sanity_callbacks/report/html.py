@@ -7,7 +7,7 @@ from sanity_callbacks import render
 from sanity_callbacks.report import table
 from sanity_callbacks.report.contents import Contents
 from sanity_callbacks.report.finding import Finding
-from sanity_callbacks.report.summary_line import summary
+from sanity_callbacks.report.summary_line import remark_lines, summary
 
 _MOST_BARS = 30
 _COLOURS = {"error": "#d64545", "warning": "#d9931a", "clean": "#3a9a5c", "bar": "#5b8fd6"}
@@ -21,6 +21,7 @@ _NO_FORMULAS = "tex2jax_ignore mathjax_ignore"
 def page(report: Contents) -> str:
     parts = [_finding(finding) for finding in report.findings]
     parts.append(_card("clean" if report.batches and not report.findings else None, _text(summary(report))))
+    parts += [_card(None, _prose(line)) for line in remark_lines(report)]
     parts += map(_section, table.of_first_step(report.first_step))
     if report.class_counts:
         charts = "".join(_bars(split, counts) for split, counts in report.class_counts.items())

@@ -1,4 +1,4 @@
-"""The one line that a run prints."""
+"""The one line that a run prints, and the remarks under it."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,19 @@ from sanity_callbacks.report import phrases
 from sanity_callbacks.report.contents import Contents, FirstStep
 
 LONGEST_LINE = 199
+_MOST_REMARKS = 3
+
+
+def summary_with_remarks(report: Contents) -> str:
+    return "\n  ".join([summary(report), *map(render.printable, remark_lines(report))])
+
+
+def remark_lines(report: Contents) -> list[str]:
+    """One line for each of the first remarks. The last says how many are left out."""
+    lines = [f"remark[{remark.code}]: {remark.message}" for remark in report.remarks[:_MOST_REMARKS]]
+    if more := report.remarks[_MOST_REMARKS:]:
+        lines[-1] += f" ({len(more)} more in `report.remarks`)"
+    return lines
 
 
 def summary(report: Contents) -> str:

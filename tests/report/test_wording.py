@@ -112,3 +112,22 @@ def test_the_users_text_stays_text():
     assert page.tags == harmless.tags and "&amp;" in page.text
     assert "<b id" not in report._repr_html_() and "<i>" not in report._repr_html_()
     assert all(line.isprintable() and not line.startswith("next") for line in str(report).splitlines())
+
+
+def test_remarks_stand_under_the_summary_and_three_at_most():
+    remarks = [Finding("label-range", "remark", f"row {row}\nis odd", "mend it", ("a note",)) for row in range(5)]
+    report = replace(HEALTHY, remarks=remarks)
+    assert str(report).splitlines()[-4:] == [
+        summary(HEALTHY),
+        "  remark[label-range]: row 0\\nis odd",
+        "  remark[label-range]: row 1\\nis odd",
+        "  remark[label-range]: row 2\\nis odd (2 more in `report.remarks`)",
+    ]
+    assert "row 2" in Page(report).text and "row 3" not in Page(report).text
+
+
+def test_remarks_are_stored_apart_from_findings():
+    report = replace(HEALTHY, remarks=[Finding("label-range", "remark", "odd", "mend it")])
+    stored = report.to_dict()
+    assert (stored["findings"], stored["remarks"][0]["severity"], report.codes) == ([], "remark", [])
+    assert Report.from_dict(stored) == report
