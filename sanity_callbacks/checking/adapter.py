@@ -1,15 +1,17 @@
 """What an adapter tells the engine about its framework. An adapter translates hooks, and holds no rule."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
 from sanity_callbacks.facts.rehearsal import Transfer
 from sanity_callbacks.observe.containers import Path
+from sanity_callbacks.observe.weak import WeakList, weak_values
 
 LEAST_CHECKED_BATCHES = 2  # of training under `check`: a graph that is carried over fails only in the second
 
@@ -18,14 +20,14 @@ LEAST_CHECKED_BATCHES = 2  # of training under `check`: a graph that is carried 
 class StepInfo:
     """One step, or as much of it as is known when a run fails between steps."""
 
-    roots: dict[str, Any]  # what the framework moves and trains, by name; the main model's is empty
+    roots: MutableMapping[str, Any]  # what the framework moves and trains, by name; the main model's is empty
     stage: str | None = None  # "train", "validation", "test" or "predict"
     batch: Any = None
     batch_index: int | None = None
     dataloader: int = 0
     epoch: int | None = None
     device: torch.device | None = None  # where the framework means the step to run
-    optimizers: Sequence[Any] = ()
+    optimizers: Collection[Any] = ()
     scales_gradients: bool = False
     may_pass_gradients_on: bool = False  # by hand, in a hook that runs after the step
     is_compiled: bool = False  # as a whole, loss included
@@ -33,6 +35,13 @@ class StepInfo:
     transfer: Transfer = Transfer.UNKNOWN
     inputs: Mapping[str, Any] | None = None  # where no loader gave a batch: the model's arguments, by the user's names
     data: tuple[Any, Any] = (None, None)  # the `X` and `y` of a framework that is given arrays
+
+    def __post_init__(self) -> None:
+        """Models and optimizers are held weakly, since the record of a step lasts as long as its run."""
+        if not isinstance(self.roots, WeakValueDictionary):
+            self.roots = weak_values(self.roots)
+        if not isinstance(self.optimizers, WeakList):
+            self.optimizers = WeakList(self.optimizers)
 
 
 class LoaderInfo(NamedTuple):

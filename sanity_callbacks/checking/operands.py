@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.error_text import words_of_torch
 from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.observe.rebuilding import Freed
 
@@ -65,4 +66,5 @@ def failed_in(step: Step, call: Call) -> str:
 
 
 def torch_says(call: Call) -> str:
-    return f"torch says: {str(call.error).strip().partition(chr(10))[0][:200]}"
+    words = call.error and words_of_torch(call.error)
+    return f"torch says: {words}" if words else f"it raises {type(call.error).__name__}"

@@ -15,9 +15,9 @@ def file_of(dataset: Any, row: int) -> str | None:
 
 
 @best_effort(None)
-def length_of(sized: Any) -> int:
-    """Of a dataset, a sampler or a loader. None for a stream."""
-    return len(sized)
+def length_of(dataset: Any) -> int:
+    """None for a stream."""
+    return len(dataset)
 
 
 def named_row(dataset: Any, row: int) -> str:

@@ -1,7 +1,7 @@
 """What a check may know about the step that it judges, and how it words a finding."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, TypeVar
@@ -52,7 +52,7 @@ class Step:
         return self.record.observer.names
 
     @property
-    def modules(self) -> list[nn.Module]:
+    def modules(self) -> Collection[nn.Module]:
         return self.record.observer.modules
 
     @property
@@ -123,7 +123,7 @@ class Step:
     ) -> Finding:
         """Without a site, the finding points at the line that started the run."""
         if site is None or site == Site():
-            site = locate(sys._getframe())._replace(layer=None, issuer=None)
+            site = locate(sys._getframe())._replace(layer_ref=None, issuer=None)
         all_notes = [note for note in notes if note]
         if site.issuer and site.issuer.author is Author.LIBRARY:
             all_notes.append(f"the call is in {site}: `{source.line_text(site.issuer.file, site.issuer.line)}`")

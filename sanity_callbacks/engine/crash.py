@@ -18,7 +18,7 @@ from sanity_callbacks.engine.reporter import Reporter
 from sanity_callbacks.facts import asserting
 from sanity_callbacks.facts.history import History, Served, layouts_of
 from sanity_callbacks.facts.record import StepRecord
-from sanity_callbacks.observe import failures, graph_internals, torch_internals
+from sanity_callbacks.observe import failed_load, failures, graph_internals, torch_internals
 from sanity_callbacks.observe.calls import Call, mentions
 from sanity_callbacks.observe.loader_watch import LoaderWatch, rows_in_order
 from sanity_callbacks.observe.names import Names
@@ -26,7 +26,6 @@ from sanity_callbacks.observe.observer import Observer
 from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.observe.sites import Site
 from sanity_callbacks.report import Finding, SanityError
-from sanity_callbacks.scan import failed_load
 
 _RERUN = "rerun with `batches=-1`, which checks every batch before its kernels"
 
@@ -96,8 +95,8 @@ class CrashExplainer(StepFollower):
         finally:
             for first in self._first_steps.values():
                 first.record.release_tensors()
-        if raised := self._reporter.publish(refusal, info):
-            raise raised from error
+        if self._reporter.publish(refusal, info):
+            raise SanityError(self._reporter.report) from error
         for finding in findings:
             error.add_note(str(replace(finding, rank=self._reporter.report.rank)))
         self._reporter.crashed(error, findings, replace(info, stage=None, batch_index=None))
@@ -178,12 +177,12 @@ class CrashExplainer(StepFollower):
         for loader, latest in self._loaders.latest.items():
             drawn = latest.rows(info.batch_index)
             if drawn and len(drawn) in sizes and (not of_stage or id(loader.dataset) in datasets):
-                found.append(Served(drawn, loader, latest.ends_with(info.batch_index)))
+                found.append(Served(drawn, loader, info.batch_index))
         if not self._loaders.latest:  # the run was not watched before its crash
             for loader in of_stage:
                 drawn = rows_in_order(loader, info.batch_index)
                 if drawn and len(drawn) in sizes:
-                    found.append(Served(drawn, loader, len(loader) == info.batch_index + 1))
+                    found.append(Served(drawn, loader, info.batch_index))
         exact = [served for served in found if any(served.loader is loader for loader in of_stage)]
         return (exact or found)[0] if len(exact or found) == 1 else None
 

@@ -61,7 +61,7 @@ def _point_at_the_loss(step: Step, call: Call) -> None:
         if loss.requires_grad:
             rebuilding.inherit(step.origins, loss, in_first_step)
     if call.site.by_framework and in_first_step.site.file:
-        call.site = in_first_step.site._replace(layer=None)
+        call.site = in_first_step.site.in_layer(None)
 
 
 def _evidence(step: Step, finding: Finding, breaches: list[tuple[Breach, list[int]]]) -> list[str]:

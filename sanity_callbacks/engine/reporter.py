@@ -16,6 +16,7 @@ from sanity_callbacks.engine import short_tracebacks
 from sanity_callbacks.engine.findings import Found, ToldFindings, run_checks
 from sanity_callbacks.engine.outputs import Output
 from sanity_callbacks.facts.values import UnreadableError
+from sanity_callbacks.observe.error_text import quoted
 from sanity_callbacks.observe.failures import is_device_error
 from sanity_callbacks.report import OWN_BUG, Finding, Report, SanityError, Skipped
 from sanity_callbacks.report.facts import ModelFacts, Run
@@ -83,7 +84,7 @@ class Reporter:
         elif os.environ.get(STRICT_VARIABLE):
             raise error
         else:
-            self.skip(what, f"{OWN_BUG}: {type(error).__name__}: {error}"[:200])
+            self.skip(what, f"{OWN_BUG}: {quoted(error)}")
 
     def complain(self, text: str) -> None:
         if text not in self._complaints:
@@ -92,17 +93,17 @@ class Reporter:
             for output in self._outputs:
                 output.complained(self.report, text)
 
-    def publish(self, findings: Sequence[Finding], info: StepInfo, may_raise: bool = True) -> SanityError | None:
-        """Add the findings to the report. Gives the error for the caller to raise, if one is due."""
+    def publish(self, findings: Sequence[Finding], info: StepInfo, may_raise: bool = True) -> bool:
+        """Add the findings to the report. True if the caller has to raise a SanityError."""
         if not findings:
-            return None
+            return False
         new = self._add(findings, info)
         is_fatal = may_raise and any(finding.severity in _RAISING[self.settings.fail_on] for finding in findings)
         for output in self._outputs:
             output.found(self.report, new, is_fatal)
         if may_raise and not is_fatal and self._summarized is not None:
             self.summarize()
-        return SanityError(self.report) if is_fatal else None
+        return is_fatal
 
     def crashed(self, error: BaseException, findings: Sequence[Finding], info: StepInfo) -> None:
         """The run ends with this error, which stays what it is."""

@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class Session:
         self._audited: Counter[tuple[str | None, int]] = Counter()
         self._rehearsal: Rehearsal | None = None
         self._hook_observer: Observer | None = None
-        self._roots: dict[str, Any] = {}
+        self._roots: Mapping[str, Any] = {}
 
     @classmethod
     def start(cls, options: Options, adapter: Adapter, task: str, rank: int | None = None) -> "Session | None":

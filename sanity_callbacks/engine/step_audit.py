@@ -59,7 +59,7 @@ class StepAudit(Listener):
         self.when_closed: Callable[[StepAudit, bool], None] | None = None
         self._held = HeldFindings()
         self._has_error = False
-        self._raised: SanityError | None = None
+        self.has_raised = False
         self._latest_loss: Objective | None = None
 
     def __enter__(self) -> Self:
@@ -101,7 +101,7 @@ class StepAudit(Listener):
         """For a loop whose models come to light as they are called."""
         self.step.info.roots[name] = model
         modules = list(nn.Module.modules(model))
-        self.observer.modules += modules
+        self.observer.modules.extend(modules)
         self.observer.avoid_compiled(modules)
         self.observer.names.refresh()
         if self.step.rehearsal:
@@ -114,7 +114,7 @@ class StepAudit(Listener):
         self.observer.detach()
         self._tell_followers(lambda follower: follower.step_dropped(self.step))
         self.step.record.release_tensors()
-        self.step.info = replace(self.step.info, batch=None, inputs=None)
+        self.step.info = replace(self.step.info, batch=None, inputs=None, data=(None, None))
         self._latest_loss = self.when_closed = None
 
     def returned(self, loss: Any, trained: bool) -> None:
@@ -131,21 +131,21 @@ class StepAudit(Listener):
 
     def close(self, error: BaseException | None = None) -> None:
         self.observer.detach()
-        is_clean = False
         try:
             if error is None:
                 self._conclude()
-                is_clean = True
             else:
                 self.explain(error)
-        except SanityError as raised:
-            error = raised
+        except BaseException as raised:
+            self._end(raised if isinstance(raised, SanityError) else error or raised)
             raise
+        self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
+        try:
+            self._tell_followers(lambda follower: follower.step_ended(self.step, error))
         finally:
-            try:
-                self._tell_followers(lambda follower: follower.step_ended(self.step, error))
-            finally:
-                self._release(is_clean)
+            self._release(is_clean=error is None)
 
     def _tell_followers(self, tell: Callable[[StepFollower], None]) -> None:
         for follower in self.followers:
@@ -159,8 +159,8 @@ class StepAudit(Listener):
         self._flush()
         self._reporter.save()
         self.step.record.release_tensors()
-        self.step.info = replace(self.step.info, batch=None, inputs=None)
-        self._raised = self._latest_loss = None  # a traceback holds this object
+        self.step.info = replace(self.step.info, batch=None, inputs=None, data=(None, None))
+        self._latest_loss = None  # a traceback holds this object
         when_closed, self.when_closed = self.when_closed, None
         if when_closed:
             when_closed(self, is_clean)
@@ -205,7 +205,7 @@ class StepAudit(Listener):
 
     def explain(self, error: BaseException) -> None:
         """Raise a SanityError in place of the error that ended the step, or add a note to it, or leave it alone."""
-        if isinstance(error, SanityError) or self._raised or failures.passes_untouched(error):
+        if isinstance(error, SanityError) or self.has_raised or failures.passes_untouched(error):
             self._tell(self._release_rest(), may_raise=False)
             return
         findings = []
@@ -227,10 +227,11 @@ class StepAudit(Listener):
         findings += self._findings(When.LOSS)
         step.objective = None
         self._tell([*findings, *self._scanned(findings)])
+        self.observer.names.refresh()  # a plain loop's step stays open until its next batch
 
     def _conclude(self) -> None:
-        if self._raised:  # the step caught it, but on a GPU it would not have got this far
-            raise self._raised
+        if self.has_raised:  # the step caught it, but on a GPU it would not have got this far
+            raise SanityError(self._reporter.report)
         loss, self._latest_loss = self._latest_loss, None
         if loss and (loss.trained or not (self.step.record.trained_losses or self.step.info.stage == "train")):
             self._judge_loss(loss)
@@ -259,9 +260,9 @@ class StepAudit(Listener):
         self.observer.names.refresh()
         self._flush()
         self._has_error |= any_error(findings)
-        if error := self._reporter.publish(findings, self.step.info, may_raise):
-            self._raised = error
-            raise error from cause
+        if self._reporter.publish(findings, self.step.info, may_raise):
+            self.has_raised = True
+            raise SanityError(self._reporter.report) from cause
 
     def _flush(self) -> None:
         step, observer, reporter = self.step, self.observer, self._reporter

@@ -32,6 +32,7 @@ from sanity_callbacks.observe.origins import PARAMETER
 from sanity_callbacks.observe.patches import Patches
 from sanity_callbacks.observe.sites import Site, locate
 from sanity_callbacks.observe.update_hooks import StepCall, UpdateHooks, UpdateListener
+from sanity_callbacks.report import SanityError
 
 MOST_BATCHES = 50  # or backward passes, or steps of one optimizer, after which it waits no longer
 _EDITS_OF_NO_WEIGHT = frozenset({"set_grad", "requires_grad", "set_requires_grad"})
@@ -253,8 +254,8 @@ class UpdateAudit(StepFollower, UpdateListener):
         found = reporter.run_checks(checks, (step, recorder.updates), any_error(reporter.report.findings))
         step.names.refresh()
         info = step.info if when is When.UPDATE else replace(step.info, batch_index=None)  # it takes several batches
-        if error := reporter.publish([entry.finding for entry in found], info, may_raise):
-            raise error
+        if reporter.publish([entry.finding for entry in found], info, may_raise):
+            raise SanityError(reporter.report)
 
     def _leave(self) -> None:
         audit, self._audit, self._is_step_open = self._audit, None, False

@@ -45,7 +45,7 @@ class Served(NamedTuple):
 
     rows: list[int]
     loader: Any
-    is_last: bool
+    number: int  # of the batch, in its pass
 
 
 @dataclass

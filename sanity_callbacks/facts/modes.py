@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ _MOST_SWITCHES = 5000
 class Switch:
     """One call, without those that it makes of the layers inside."""
 
-    module: nn.Module
+    module: "weakref.ref[nn.Module]"
     to_training: bool
     was_training: bool
     site: Site
@@ -46,7 +47,8 @@ class ModeSwitches:
             self._is_inside = False
         if len(self.calls) < _MOST_SWITCHES:
             had_run, steps = self.progress(module) if was_training and not module.training else (False, 0)
-            self.calls.append(Switch(module, module.training, was_training, locate(sys._getframe()), had_run, steps))
+            site = locate(sys._getframe())
+            self.calls.append(Switch(weakref.ref(module), module.training, was_training, site, had_run, steps))
         else:
             self.is_complete = False
         return result

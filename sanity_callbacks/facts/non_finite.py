@@ -1,7 +1,7 @@
 """Which tensors of the batch would carry a NaN or an inf into the weights, or into the loss of an evaluation."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sanity_callbacks.facts.contract import FINITE, Need, Requirement
@@ -63,7 +63,7 @@ def requirements(uses: TensorUses, losses: Iterable[Origin], is_trained: bool) -
             yield requirement
 
 
-def guard_of_the_update(observer: Observer, uses: TensorUses, optimizers: Sequence[Any]) -> str | None:
+def guard_of_the_update(observer: Observer, uses: TensorUses, optimizers: Iterable[Any]) -> str | None:
     """What may keep a gradient that is not finite from the weights. To be asked within the step."""
     for frame in branches.frames_of_step(sys._getframe(), observer.outer_frames):
         if branches.mentions_nan(frame):

@@ -33,7 +33,7 @@ class SeenLoss(NamedTuple):
     reduction: str
     prediction: Origin
     result: Origin
-    labels: Tensor | None  # class indices
+    labels: Tensor | None  # a copy of its class indices
     value: Tensor | None  # if it is one number
 
 
@@ -109,16 +109,17 @@ class StepRecord(Listener):
             self.demands.note_call(call)
 
     def release_tensors(self) -> None:
-        """What is left holds no tensor, and can stay for as long as the run does."""
+        """What is left holds no tensor and no layer, and can stay for as long as the run does."""
         self.losses = [loss._replace(labels=None, value=None) for loss in self.losses]
         self.origins.forget_all()
         self.observer.names.refresh()
+        self.observer.loose_layers.clear()
 
     def _note_loss(self, loss: Loss) -> None:
         call, classes, ignore_index = loss.call, loss.classes, loss.ignore_index
-        labels = loss.target if loss.name in CLASS_LOSSES and not loss.takes_probabilities else None
         result = self.origins.of(call.result)
         with torch_internals.OffTheRecord():
+            labels = loss.target.clone() if loss.name in CLASS_LOSSES and not loss.takes_probabilities else None
             value = None if result.shape else call.result.detach()
         if len(self.losses) >= _MOST_KEPT:
             del self.losses[_MOST_KEPT // 2]  # the first and the latest tell the most

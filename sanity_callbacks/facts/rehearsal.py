@@ -21,6 +21,7 @@ from sanity_callbacks.observe.observer import DEVICE_READS, Listener
 from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.observe.origins import MOVES, Origin, Origins
 from sanity_callbacks.observe.sites import Author, author_of, is_frameworks
+from sanity_callbacks.observe.weak import WeakList
 
 Place = torch.device | None
 HOST, GPU = torch.device("cpu"), torch.device("cuda")
@@ -65,7 +66,7 @@ class Rehearsal(Listener):
 
         `placed_elsewhere` are models that the framework has put on a device outside this run.
         """
-        self._run_devices, self._placed_elsewhere = run_devices, list(placed_elsewhere)
+        self._run_devices, self._placed_elsewhere = run_devices, WeakList(placed_elsewhere)
         self._origins = Origins()
         self._lasting: dict[int, tuple[Callable[[], Tensor | None], Place]] = {}
         self._devices: dict[int, tuple[Any, Origin]] = {}

@@ -21,6 +21,7 @@ from sanity_callbacks.facts.record import StepRecord
 from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.observe.sites import Site
+from sanity_callbacks.observe.weak import WeakList
 
 STEPS_JUDGED = 2  # of each optimizer
 
@@ -104,7 +105,7 @@ class Updates:
 
     def __init__(self, record: StepRecord, modes: ModeSwitches, optimizers: Iterable[Optimizer]) -> None:
         self.modes = modes
-        self.optimizers = list(optimizers)  # all of the run's, or none if the adapter cannot list them
+        self.optimizers = WeakList(optimizers)  # all of the run's, or none if the adapter cannot list them
         self.rounds = [Round()]
         self.steppers: list[Stepper] = []
         self.latest: Update | None = None

@@ -65,7 +65,7 @@ class TensorUses(Listener):
             self._note_change(call.sources[:1])
             is_new = isinstance(tensor, nn.Parameter) and call.sources[0].site is call.site
             if is_new and (layer := layer_under_construction(call.frame)) is not None:
-                self.layers_built.setdefault(id(layer), call.site._replace(layer=layer))
+                self.layers_built.setdefault(id(layer), call.site.in_layer(layer))
 
     def metadata_read(self, op: Op, args: tuple[Any, ...], result: Any, caller: FrameType, /) -> None:
         if op.name in SIZE_READS and author_of(caller) <= Author.LIBRARY:

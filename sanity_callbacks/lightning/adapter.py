@@ -1,6 +1,7 @@
 """Translates one run of a Lightning Trainer for the engine."""
 
 import logging
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -37,10 +38,14 @@ class LightningRun(Adapter):
     session: Session
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+        self._trainer_ref = weakref.ref(trainer)
         self._next_step, self._loops = Patches(), Patches()
         self._has_failed = False
         self.finished_loaders: set[tuple[str, int]] = set()
+
+    @property
+    def _trainer(self) -> Any:
+        return self._trainer_ref()
 
     @classmethod
     def start(cls, options: Options, trainer: Any, task: str) -> "LightningRun | None":

@@ -1,10 +1,10 @@
 """Translates a loop that the user wrote for the engine."""
 
 from collections.abc import Callable
-from typing import Any
 
 from sanity_callbacks import render
 from sanity_callbacks.checking.adapter import Adapter, LoaderInfo
+from sanity_callbacks.loop.taps import Feed
 
 
 class PlainLoop(Adapter):
@@ -22,13 +22,13 @@ class WatchedLoop(PlainLoop):
 
     def __init__(self, shorten: Callable[[], None]) -> None:
         super().__init__()
-        self.feeding: list[Any] = []  # the loaders of the latest step's batch; None for one that is not known
+        self.feeding: list[Feed] = []  # of the latest step's batch
         self._shorten = shorten
 
     def loaders(self, stage: str, dataloader: int) -> list[LoaderInfo]:
         paths = [(at,) if len(self.feeding) > 1 else () for at in range(len(self.feeding))]
-        known = ((path, loader) for path, loader in zip(paths, self.feeding, strict=True) if loader is not None)
-        return [LoaderInfo(stage, path, loader, path) for path, loader in known]
+        found = (LoaderInfo(stage, path, feed.loader(), path) for path, feed in zip(paths, self.feeding, strict=True))
+        return [info for info in found if info.loader is not None]
 
     def shorten_run(self, batches: int, stop: Callable[[], None]) -> None:
         self._shorten()

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from sanity_callbacks.loop import stack
-from sanity_callbacks.observe.containers import Path
+from sanity_callbacks.observe.containers import Path, leaves
 from sanity_callbacks.observe.origins import MOVES, Origins
 from sanity_callbacks.observe.sites import Author, author_of, frames_of, variables
 
@@ -18,19 +18,30 @@ class BatchVariables:
     def __init__(self) -> None:
         self._holders: dict[Path, tuple[CodeType, str]] = {}  # the empty path stands for the whole batch
         self._paths: list[Path] = []
-        self._is_mapping = False
+        self._kind: type = type(None)
+        self._id = 0
 
-    def learn(self, batch: Any, origins: Origins) -> None:
+    def expect(self, batch: Any) -> None:
+        self._kind, self._id = type(batch), id(batch)
+
+    def learn(self, origins: Origins) -> None:
         """From the frames that are running. The outermost variable lasts longest."""
-        self._paths, self._is_mapping = [field.path for field in origins.fields], isinstance(batch, Mapping)
+        self._paths = [field.path for field in origins.fields]
         path_of = {field.origin: field.path for field in origins.fields}
         for frame in stack.users_frames():
             for name, value in variables(frame).items():
                 origin = origins.find(value) if issubclass(type(value), Tensor) else None
-                if batch is not None and value is batch:
+                if self._is_the_batch(value, origins):
                     self._holders[()] = frame.f_code, name
                 elif origin and (source := origin.maker(MOVES)) in path_of and source.dtype == origin.dtype:
                     self._holders[path_of[source]] = frame.f_code, name
+
+    def _is_the_batch(self, value: Any, origins: Origins) -> bool:
+        """Another object may have got its address since."""
+        if value is None or id(value) != self._id or type(value) is not self._kind:
+            return False
+        first = next(leaves(value, "", kinds=(Tensor,)), None)
+        return first is None or bool(origins.field_of(origins.of(first.value)))
 
     def batch_at(self, error: BaseException) -> Any:
         """None unless the frames still hold all of it."""
@@ -39,7 +50,7 @@ class BatchVariables:
         if () in parts or not self._paths or any(len(path) != 1 or path not in parts for path in self._paths):
             return parts.get(())
         by_key = {path[0]: parts[path] for path in self._paths}
-        if self._is_mapping or not all(isinstance(key, int) for key in by_key):
+        if issubclass(self._kind, Mapping) or not all(isinstance(key, int) for key in by_key):
             return by_key
         return [by_key.get(at) for at in range(max(by_key) + 1)]
 

@@ -1,8 +1,7 @@
 """A stretch of a plain loop that is audited on a guess, and shows as it runs whether it is a step."""
 
-import weakref
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,20 +15,22 @@ from sanity_callbacks.loop.batch_variables import BatchVariables
 from sanity_callbacks.loop.taps import Feed
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.ops import Op
+from sanity_callbacks.observe.weak import WeakList
 
 _MOST_ROUNDS = 6  # of an inner loop on one batch, such as a critic's five before its generator's turn
 
 
 class Batch(NamedTuple):
-    """What a loader has given."""
+    """What a loader has given, held weakly. Each part is a function that gives it."""
 
-    value: Any
-    loader: Any
-    iterator: "weakref.ref[Any]"
+    value: Callable[[], Any]
+    feed: Feed
 
-    @classmethod
-    def of(cls, feed: Feed, value: Any) -> "Batch":
-        return cls(value, feed.loader, weakref.ref(feed.iterator))
+
+def whole_batch(batches: Sequence[Batch]) -> Any:
+    """Those of several loaders make a list, as `zip` gives them."""
+    values = [batch.value() for batch in batches]
+    return values[0] if len(values) == 1 else values or None
 
 
 def is_learning(model: nn.Module) -> bool:
@@ -46,11 +47,11 @@ class Candidate(StepFollower):
         self.opened_at = stack.place()
         self.is_counted = False
         self.variables = BatchVariables()
-        self.learners: list[nn.Module] = []  # the models that ran with gradients
+        self.learners: WeakList[nn.Module] = WeakList()  # the models that ran with gradients
         self.has_run_in_train_mode = False
         self._session = session
         self._findings_before, self._skipped_before = len(session.report.findings), list(session.report.skipped)
-        self._layers: set[int] = set()
+        self._layers: WeakList[nn.Module] = WeakList()
         self._main_name: str | None = None
         self._calls: set[tuple[int, stack.Place]] = set()
         self._calls_before_backward: set[tuple[int, stack.Place]] = set()
@@ -60,11 +61,14 @@ class Candidate(StepFollower):
         self._record = self._audit.step.record
 
     def open(self) -> None:
+        self.variables.expect(self.info.batch)
         try:
             self._audit.open()
         except Exception:
             self.count()
             raise
+        finally:
+            self.info.batch = self.info.inputs = None  # the loop may let go of either long before the step ends
 
     def count(self) -> None:
         """It is a step."""
@@ -74,7 +78,11 @@ class Candidate(StepFollower):
 
     def close(self, error: BaseException | None = None) -> None:
         self.count()
-        self._audit.close(error)
+        self.info.batch = whole_batch(self.batches)
+        try:
+            self._audit.close(error)
+        finally:
+            self.info.batch = None
 
     def drop(self) -> None:
         self._audit.drop()
@@ -103,12 +111,12 @@ class Candidate(StepFollower):
     @property
     def awaits_a_fetch(self) -> bool:
         """Whether a loop over a loader will say when the step is over. After `next(iter(loader))` none will."""
-        return any(batch.iterator() is not None for batch in self.batches)
+        return any(batch.feed.iterator() is not None for batch in self.batches)
 
     def has_seen_built(self, model: nn.Module) -> bool:
         """Then it opened while the script was still setting up."""
         built = self._record.uses.layers_built
-        is_new = bool(built) and id(model) not in self._layers
+        is_new = bool(built) and model not in self._layers
         return is_new and any(id(layer) in built for layer in nn.Module.modules(model))
 
     def comes_round(self, model: nn.Module, place: stack.Place) -> bool:
@@ -124,18 +132,18 @@ class Candidate(StepFollower):
 
     def note_call(self, called: nn.Module, place: stack.Place) -> None:
         if not self._calls:
-            self.variables.learn(self.info.batch, self._record.origins)
+            self.variables.learn(self._record.origins)
         self._calls.add((id(called), place))
         self.has_run_in_train_mode |= called.training
-        if id(called) not in self._layers:
+        if called not in self._layers:
             self._add_model(called)
-        if all(called is not known for known in self.learners) and is_learning(called):
-            self.learners.append(called)
+        if called not in self.learners and is_learning(called):
+            self.learners.extend([called])
 
     def _add_model(self, called: nn.Module) -> None:
         name, model = stack.whole_model(called)
         roots = self.info.roots
-        self._layers.update(map(id, (called, *nn.Module.modules(model))))
+        self._layers.extend((called, *nn.Module.modules(model)))
         if any(model is root for root in roots.values()):
             return
         if self._main_name is None and (is_learning(model) or self.info.stage != "train"):

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ class Shortener(LoopEvents):
         self._runs_in = os.getpid(), thread.ident
         self._updates = self._updates_in_a_step = 0  # backward passes and optimizer steps alike
         self._updates_at_the_cut: int | None = None
-        self._loaders: Sequence[Any] = ()
+        self._loaders: Collection[Any] = ()
         self._is_over = False
         self._taps, self._patches = Taps(self, thread), Patches()
         self._taps.listen_to(Tap.LOADERS | Tap.BATCHES | Tap.UPDATES)
@@ -49,7 +49,7 @@ class Shortener(LoopEvents):
         self._patches.remove()
         return self._updates_at_the_cut is not None
 
-    def step_ended(self, stage: str | None, training_loaders: Sequence[Any]) -> None:
+    def step_ended(self, stage: str | None, training_loaders: Collection[Any]) -> None:
         self._loaders = training_loaders
         if stage == "train" and not self._updates_in_a_step:
             self._updates_in_a_step = self._updates
@@ -64,7 +64,7 @@ class Shortener(LoopEvents):
             self._stop()
 
     def before_fetch(self, feed: Feed) -> None:
-        if not self._has_trained_enough() or all(feed.loader is not known for known in self._loaders):
+        if not self._has_trained_enough() or all(feed.loader() is not known for known in self._loaders):
             return
         if not self._may_cut():
             self._stop()

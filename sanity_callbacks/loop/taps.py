@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from enum import Flag, auto
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -36,10 +36,10 @@ class Tap(Flag):
 
 
 class Feed(NamedTuple):
-    """One pass over a loader."""
+    """One pass over a loader, held weakly."""
 
-    iterator: Any
-    loader: Any  # None if the pass began before we listened
+    iterator: Callable[[], Any]
+    loader: Callable[[], Any]  # gives None if the pass began before we listened
 
 
 class LoopEvents:
@@ -78,7 +78,9 @@ class Taps:
         self._wanted = self._installed = Tap.NONE
         self._is_busy = self._is_in_model = False
         self.batches_ahead = 0  # that a wrapper has fetched, and not yet handed on
-        self._loaders: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by iterator
+        self._feeds: WeakKeyDictionary[Any, Feed] = WeakKeyDictionary()  # by iterator
+        # `for batch in DataLoader(...)` lets go of the loader at once. All that it holds, its iterator holds too.
+        self._loaders: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self._optimizer_hook: RemovableHandle | None = None
         self._patches = {
             Tap.LOADERS: Patch(DataLoader, "__iter__", self._iterate),
@@ -128,7 +130,9 @@ class Taps:
             self._events.loader_starts(loader)
             iterator = iterate(loader)
         if isinstance(iterator, loader_internals.BASE_ITERATOR):
-            self._loaders[iterator] = loader
+            self._feeds[iterator] = Feed(ref(iterator), ref(loader))
+            if not loader.persistent_workers:  # such a loader holds its iterator, so that neither would be freed
+                self._loaders[iterator] = loader
         return iterator
 
     def _eval(self, set_eval: Callable[..., Any], model: nn.Module) -> Any:
@@ -139,7 +143,7 @@ class Taps:
     def _fetch(self, fetch: Callable[..., Any], iterator: Any) -> Any:
         if not self._is_the_loops_call():
             return fetch(iterator)
-        feed = Feed(iterator, self._loaders.get(iterator))
+        feed = self._feeds.get(iterator) or self._feeds.setdefault(iterator, Feed(ref(iterator), lambda: None))
         with self._busy():
             self._events.before_fetch(feed)
             try:

@@ -20,9 +20,10 @@ from sanity_callbacks.engine.session import Session, distributed_rank
 from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.adapter import WatchedLoop
 from sanity_callbacks.loop.batch_variables import BatchVariables, epoch_at
-from sanity_callbacks.loop.candidate import Batch, Candidate, is_learning
+from sanity_callbacks.loop.candidate import Batch, Candidate, is_learning, whole_batch
 from sanity_callbacks.loop.shortening import Shortener
 from sanity_callbacks.loop.taps import Feed, LoopEvents, Tap, Taps
+from sanity_callbacks.observe.weak import WeakList, weak_batch
 from sanity_callbacks.report import Skipped
 
 TRAIN, VALIDATION = "train", "validation"
@@ -43,11 +44,12 @@ class Watcher(LoopEvents):
         self._tries: Counter[Hashable] = Counter()
         self._has_missed_a_backward = False
         self._sign_of_evaluation = Tap.NONE  # what has woken it since the training step
-        self._optimizers: list[Optimizer] = []
+        self._optimizers: WeakList[Optimizer] = WeakList()
         self._variables: dict[str | None, BatchVariables] = {}  # by stage
         self._training: StepInfo | None = None
-        self._training_loaders: list[Any] = []
-        self._learners: list[nn.Module] = []  # those that the training step ran in train mode
+        self._training_loaders: WeakList[Any] = WeakList()
+        self._training_datasets: set[int] = set()  # by id, since a script may make a new loader for each epoch
+        self._learners: WeakList[nn.Module] = WeakList()  # those that the training step ran in train mode
 
     def listen(self) -> None:
         STANDBYS.of(self._thread).append(self)
@@ -78,7 +80,6 @@ class Watcher(LoopEvents):
                 self._conclude(session, error)
             finally:
                 session.close(has_run=bool(error or session.report.batches or session.report.findings))
-                self._training, self._training_loaders, self._learners, self._optimizers = None, [], [], []
 
     def _conclude(self, session: Session, error: BaseException | None) -> None:
         step = self._step
@@ -96,9 +97,9 @@ class Watcher(LoopEvents):
         stage = VALIDATION if self._is_in_eval_mode() else TRAIN if self._training else None
         info = StepInfo(self._training.roots if self._training else {}, stage, optimizers=self._optimizers)
         info.epoch = epoch_at(error)
-        datasets = [getattr(loader, "dataset", None) for loader in self._training_loaders]
+        datasets = self._training_datasets
         in_hand = session.crashes.batches_in_hand()
-        numbers = [number for loader, number in in_hand if stage != TRAIN or _is_among(loader.dataset, datasets)]
+        numbers = [number for loader, number in in_hand if stage != TRAIN or id(loader.dataset) in datasets]
         if numbers and numbers[0] >= self._taps.batches_ahead:
             info.batch_index = numbers[0] - self._taps.batches_ahead
         if stage in self._variables:
@@ -135,7 +136,7 @@ class Watcher(LoopEvents):
 
     def loader_starts(self, loader: Any) -> None:
         self._end_step()
-        if self.started() and not self._is_trained_on(loader):
+        if self.started() and loader not in self._training_loaders:
             self._expect_evaluation(Tap.LOADERS)
 
     def eval_called(self, model: nn.Module) -> None:
@@ -145,19 +146,20 @@ class Watcher(LoopEvents):
         step = self._step
         if step is None:
             return
-        is_from_the_same = any(batch.iterator() is feed.iterator for batch in step.batches)
+        is_from_the_same = any(batch.feed is feed for batch in step.batches)
         if is_from_the_same or step.is_counted or not step.batches:
             self._end_step()
 
     def batch_given(self, feed: Feed, batch: Any) -> None:
-        place, batches = stack.place(), [Batch.of(feed, batch)]
+        place, batches = stack.place(), [Batch(weak_batch(batch), feed)]
         if step := self._step:
             if step.opened_at == place and not step.has_called_a_model:  # as `zip` takes one from each loader
                 self._reopen(step, step.info.stage, [*step.batches, *batches])
             return
-        is_for_training = self._training is None or (self._is_trained_on(feed.loader) and not self._is_in_eval_mode())
+        is_trained_on = feed.loader() in self._training_loaders and not self._is_in_eval_mode()
+        is_for_training = self._training is None or is_trained_on
         stage = TRAIN if is_for_training and torch.is_grad_enabled() else VALIDATION
-        self._try(stage, (id(feed.loader), place), batches)
+        self._try(stage, (id(feed.loader()), place), batches)
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         place, stage = stack.place(), self._stage_of_call(model)
@@ -201,8 +203,8 @@ class Watcher(LoopEvents):
 
     def before_update(self, optimizer: Optimizer) -> None:
         step = self._step if self._step and self._step.info.stage == TRAIN else None
-        if (step or self._wants(TRAIN)) and not _is_among(optimizer, self._optimizers):
-            self._optimizers.append(optimizer)
+        if step or self._wants(TRAIN):
+            self._optimizers.extend([optimizer])
         has_closure = isinstance(optimizer, torch.optim.LBFGS)  # which has yet to run
         if step and not step.is_counted and (step.learners or step.has_loss) and not has_closure:
             step.count()
@@ -222,15 +224,12 @@ class Watcher(LoopEvents):
 
     def _evaluates_after(self, step: Candidate, model: nn.Module) -> bool:
         is_inference = not (model.training or torch.is_grad_enabled())
-        return step.is_counted and not step.awaits_a_fetch and is_inference and _is_among(model, step.learners)
+        return step.is_counted and not step.awaits_a_fetch and is_inference and model in step.learners
 
     def _is_helper(self, model: nn.Module) -> bool:
         """As a teacher or a target network is, which the training step runs without training it."""
         helpers = [root for root in self.models if not any(_holds(root, learner) for learner in self._learners)]
         return any(_holds(helper, model) for helper in helpers)
-
-    def _is_trained_on(self, loader: Any) -> bool:
-        return _is_among(loader, self._training_loaders)
 
     def _is_in_eval_mode(self) -> bool:
         return bool(self._learners) and not any(model.training for model in self._learners)
@@ -251,12 +250,12 @@ class Watcher(LoopEvents):
     def _open(self, stage: str, reason: Hashable, batches: Sequence[Batch], inputs: dict[str, Any] | None) -> None:
         if not (session := self.started()):
             return
-        values = [batch.value for batch in batches]
-        batch = values[0] if len(values) == 1 else values or None
-        info = StepInfo({}, stage, batch, session.audited(stage), inputs=inputs, optimizers=self._optimizers)
+        info = StepInfo(
+            {}, stage, whole_batch(batches), session.audited(stage), inputs=inputs, optimizers=self._optimizers
+        )
         info.is_stage_guessed = True
         session.report.rank = distributed_rank()  # the process group may be younger than the session
-        self.adapter.feeding = [batch.loader for batch in batches]
+        self.adapter.feeding = [batch.feed for batch in batches]
         if session.settings.rehearse_gpu and not torch.cuda.is_available():
             session.begin(StepInfo({}, device=torch.device("cpu")))
         step = Candidate(session, info, batches, reason)
@@ -280,7 +279,8 @@ class Watcher(LoopEvents):
         self._variables.setdefault(step.info.stage, step.variables)
         if step.info.stage == TRAIN:
             self._training = StepInfo(step.info.roots)
-            self._training_loaders = [batch.loader for batch in step.batches]
+            self._training_loaders = WeakList(batch.feed.loader() for batch in step.batches)
+            self._training_datasets = {id(loader.dataset) for loader in self._training_loaders}
             self._learners = step.learners
         try:
             step.close()
@@ -343,10 +343,6 @@ class Watcher(LoopEvents):
             return self.session is not None and self.session.audited(TRAIN) > 0
 
         self._shortener = Shortener(self._thread, has_trained, self._wants, needs_more, self.end)
-
-
-def _is_among(value: Any, others: Sequence[Any]) -> bool:
-    return any(value is other for other in others)
 
 
 def _holds(model: nn.Module, layer: nn.Module) -> bool:

@@ -135,4 +135,4 @@ def _as_call(frame: FrameType, escaped: Call) -> Call:
     names = ("input", "hx") if isinstance(layer, nn.RNNBase | nn.RNNCellBase) else ("input",)
     arguments = frame.f_locals["kwargs"] | {"weight": list(layer.parameters())}
     op = Op(LAYER, f"{type(layer).__name__}.forward", names)
-    return Call(op, given, arguments, escaped.site._replace(layer=layer), escaped.frame)
+    return Call(op, given, arguments, escaped.site.in_layer(layer), escaped.frame)

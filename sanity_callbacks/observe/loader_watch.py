@@ -4,17 +4,18 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, filterfalse
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
-from sanity_callbacks.observe import loader_internals
-from sanity_callbacks.observe.best_effort import best_effort
+from sanity_callbacks.observe import failed_load, loader_internals
 from sanity_callbacks.observe.patches import Patches
 
 BATCHES_REMEMBERED = 4  # an assert comes to light a batch later, and a framework may have fetched one ahead
+# A whole window of accumulation may be loaded before its first step.
+_ROWS_REMEMBERED, _LEAST_WINDOW, _USUAL_BATCH_SIZE = 2048, 34, 32
 
 
 class Pass:
@@ -24,15 +25,14 @@ class Pass:
         self.loader, self.iterator = ref(loader), ref(iterator)
         self.has_rows = not isinstance(loader.dataset, IterableDataset) and getattr(loader, "in_order", True)
         self._drawn_ahead = loader.num_workers * (loader.prefetch_factor or 0)
-        self._latest: deque[tuple[int, Any]] = deque(maxlen=self._drawn_ahead + BATCHES_REMEMBERED)
+        window = max(_ROWS_REMEMBERED // (loader.batch_size or _USUAL_BATCH_SIZE), _LEAST_WINDOW)
+        self._latest: deque[tuple[int, Any]] = deque(maxlen=self._drawn_ahead + window)
         self._is_drawn_out = False
 
     def noting(self, batches: Iterator[Any]) -> Iterator[Any]:
         """The same lists of rows. `append` returns None, so the filter lets each one through."""
         noted = map(itemgetter(1), filterfalse(self._latest.append, enumerate(batches)))
-        rows = _NotedRows(noted, iter(self._end, None))
-        rows.source = self
-        return rows
+        return chain(noted, iter(self._end, None))
 
     def _end(self) -> None:
         self._is_drawn_out = True
@@ -43,20 +43,18 @@ class Pass:
         number = self._latest[-1][0] - self._drawn_ahead if self._latest and not self._is_drawn_out else -1
         return number if number >= 0 else None
 
-    @best_effort(False)
-    def ends_with(self, batch: int) -> bool:
-        return len(self.loader()) == batch + 1  # type: ignore[arg-type]
+    @property
+    def served(self) -> int:
+        """How many batches have left the loader. A pass that is over has served all that it drew."""
+        iterator = self.iterator()
+        if iterator is None:
+            return self._latest[-1][0] + 1 if self._latest else 0
+        return int(loader_internals.batches_served(iterator))
 
     def rows(self, batch: int) -> list[int] | None:
         """Those of one of the latest batches."""
-        return row_numbers(dict(self._latest).get(batch)) if self.has_rows else None
-
-
-def row_numbers(drawn: Any) -> list[int] | None:
-    try:
-        return [int(row) for row in drawn]
-    except (TypeError, ValueError):  # the dataset takes other keys, or makes its own batches
-        return None
+        at = batch - self._latest[0][0] if self._latest and self.has_rows else -1
+        return failed_load.row_numbers(self._latest[at][1]) if 0 <= at < len(self._latest) else None
 
 
 def rows_in_order(loader: Any, batch: int) -> list[int] | None:
@@ -65,15 +63,6 @@ def rows_in_order(loader: Any, batch: int) -> list[int] | None:
     if type(batches) is not BatchSampler or type(batches.sampler) is not SequentialSampler:
         return None
     return list(range(len(batches.sampler))[batch * batches.batch_size :][: batches.batch_size])
-
-
-class _NotedRows(chain[Any]):
-    """What a loader's iterator draws its rows from."""
-
-    source: Pass
-
-
-pass_of = attrgetter(f"{loader_internals.ROWS}.source")  # raises AttributeError for an iterator that is not followed
 
 
 class LoaderWatch:
@@ -97,7 +86,8 @@ class LoaderWatch:
         self.latest.clear()
 
     def _make_iterator(self, make: Callable[[Any], Any], loader: Any) -> Any:
-        iterator = make(loader)
+        with loader_internals.workers_running(failed_load.describing_worker_loop):
+            iterator = make(loader)
         if type(iterator) is loader_internals.IN_PROCESS:
             self._follow(iterator, loader)
         return iterator

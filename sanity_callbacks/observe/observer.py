@@ -24,6 +24,7 @@ from sanity_callbacks.observe.ops import Op, op_of
 from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, SAME_VALUES, Edit, Origin, Origins
 from sanity_callbacks.observe.patches import Patches
 from sanity_callbacks.observe.sites import Author, FrameKey, Site, author_of, locate, module_of, running_frames
+from sanity_callbacks.observe.weak import WeakList
 
 MOST_CALLS = 16_000  # of one step, that are recorded in full
 
@@ -78,7 +79,9 @@ class Observer(TorchFunctionMode):
     def __init__(self, names: Names, contain: Callable[[str, Exception], None], eager: bool = False) -> None:
         super().__init__()
         self.names, self.origins = names, Origins()
-        self.modules = [module for _, module in names.registered_modules()]
+        self.modules = WeakList(module for _, module in names.registered_modules())
+        # Those that no model holds, such as a loss that is built inline, would be gone before a finding names them.
+        self.loose_layers: dict[int, object] = {}
         self.seen: defaultdict[str, int] = defaultdict(int)
         self.unseen: dict[str, None] = {}  # the kinds of code that ran out of sight, in order
         self.outer_frames: set[FrameKey] = set()  # those that were running before the step
@@ -101,7 +104,7 @@ class Observer(TorchFunctionMode):
         stack.enter_context(self.patches)
         self.patches.add(weakref, "getweakrefs", self._let_go_first)
         self._avoid(blind_spots.in_torch())
-        self.avoid_compiled(self.modules)
+        self.avoid_compiled([*self.modules])
         stack.callback(self._leave, torch_internals.compiled_graph_count())
         torch_internals.set_mode_stack([*torch_internals.mode_stack(), self])
 
@@ -196,6 +199,8 @@ class Observer(TorchFunctionMode):
 
     def _record(self, call: Call, audience: list[Listener]) -> None:
         op, site, origins = call.op, call.site, self.origins
+        if id(site.layer_ref) not in self.loose_layers:
+            self.loose_layers[id(site.layer_ref)] = site.layer_ref, None if site.layer in self.modules else site.layer
         operands = tensors_in((*call.args, *call.kwargs.values()) if call.kwargs else call.args)
         call.sources = sources = tuple([origins.of(tensor, site) for tensor in operands])
         for listener in audience:

@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
 from inspect import CO_OPTIMIZED
@@ -47,8 +48,18 @@ class Site(NamedTuple):
 
     file: str | None = None
     line: int | None = None
-    layer: nn.Module | None = None
+    layer_ref: "weakref.ref[nn.Module] | None" = None  # a site outlives its step, and must not keep the model alive
     issuer: Issuer | None = None
+
+    @property
+    def layer(self) -> nn.Module | None:
+        return None if self.layer_ref is None else self.layer_ref()
+
+    def in_layer(self, layer: nn.Module | None) -> "Site":
+        return self._replace(layer_ref=None if layer is None else weakref.ref(layer))
+
+    def __hash__(self) -> int:
+        return hash((self.file, self.line, id(self.layer_ref)))
 
     @property
     def by_framework(self) -> bool:
@@ -83,12 +94,6 @@ def author(file: str, module: str) -> Author:
 
 def author_of(frame: FrameType) -> Author:
     return _authors.get(frame.f_code.co_filename) or author(frame.f_code.co_filename, module_of(frame))
-
-
-def author_of_file(file: str) -> Author:
-    """For a frame of which only the text is known."""
-    modules = (name for name, module in list(sys.modules.items()) if vars(module or sys).get("__file__") == file)
-    return _authors.get(file) or _judge_author(file, next(modules, ""))
 
 
 def is_users(definition: Any) -> bool:
@@ -217,4 +222,4 @@ def locate(
             file, line = frame.f_code.co_filename, at
             if layer is not None or not in_step:
                 break
-    return Site(file, line, layer, issuer)
+    return Site(file, line, None if layer is None else weakref.ref(layer), issuer)

@@ -91,7 +91,7 @@ class UpdateHooks:
     def _build(self, build: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         build(optimizer, *args, **kwargs)
         if self._is_ours():
-            self._listener.optimizer_built(optimizer, locate(sys._getframe())._replace(layer=None))
+            self._listener.optimizer_built(optimizer, locate(sys._getframe()).in_layer(None))
 
     def _backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._in_backward or not self._is_ours():  # a reentrant checkpoint runs one pass inside another

@@ -9,7 +9,7 @@ from sanity_callbacks.checking import rows
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.checking.wording import split_name
-from sanity_callbacks.observe import failures
+from sanity_callbacks.observe import failures, samplers
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.render import counted
 from sanity_callbacks.report import Finding
@@ -55,7 +55,7 @@ def explain_empty_loader(step: Step, call: Call) -> Iterator[Finding]:
     named = [(f"the {split_name(info.stage)} loader", info.loader) for info in step.adapter.all_loaders()]
     named += [(f"`{name}`", value) for name, value in in_frames if isinstance(value, DataLoader)]
     for name, loader in named:
-        if isinstance(loader, DataLoader) and rows.length_of(loader) == 0:
+        if isinstance(loader, DataLoader) and samplers.batches_in_a_pass(loader) == 0:
             yield _no_batch(step, call, name, loader)
             return
 
@@ -74,5 +74,5 @@ def _no_batch(step: Step, call: Call, name: str, loader: DataLoader[Any]) -> Fin
         message = (
             f"{name} has no batch: with `drop_last=True`, {counted(size, 'row')} fill no batch of {loader.batch_size}"
         )
-        advice = f"use a batch size of at most {rows.length_of(loader.sampler)}, or `drop_last=False`"
+        advice = f"use a batch size of at most {samplers.rows_in_a_pass(loader)}, or `drop_last=False`"
     return step.finding(EMPTY_LOADER, call.site, message, advice)

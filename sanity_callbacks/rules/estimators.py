@@ -102,23 +102,26 @@ def explain_data(step: Step, call: Call) -> Iterator[Finding]:
         yield from _unsplittable(step, call, y)
 
 
-def _first_text(column: Any) -> str | None:
+def _first_text(column: Any) -> int | None:
+    """The flat position of the first entry that is no number."""
     is_objects = getattr(column.dtype, "kind", "O") in "OUST"
     entries = column.ravel()[:1000].tolist() if is_objects else ()
-    return next((str(entry) for entry in entries if not isinstance(entry, numbers.Number)), None)
+    return next((at for at, entry in enumerate(entries) if not isinstance(entry, numbers.Number)), None)
 
 
 def _unconvertible(step: Step, call: Call, features: Any, y: Any) -> Iterator[Finding]:
-    if (text := _first_text(y)) is not None:
-        message = f"`y` holds strings such as {text[:40]!r}, but the loss needs int64 class indices"
+    if _first_text(y) is not None:
+        message = "`y` holds strings, but the loss needs int64 class indices"
         yield step.finding("target-dtype", call.site, message, ENCODE_NAMES)
     table = features.head(1000).to_numpy() if hasattr(features, "columns") else features
     if getattr(getattr(table, "dtype", None), "kind", "") in ("O", "U", "S"):
-        text = _first_text(table)
-        kind = "Python objects" if text is None else f"strings such as {text[:40]!r}"
-        message = f"`X` holds {kind}, but tensors hold numbers"
+        at, notes = _first_text(table), []
+        if at is not None and table.dtype.kind == "O" and table.ndim == 2:
+            row, column = divmod(at, table.shape[1])
+            notes.append(f"the first is in row {row}, column {getattr(features, 'columns', range(column + 1))[column]}")
+        message = f"`X` holds {'Python objects' if at is None else 'strings'}, but tensors hold numbers"
         advice = step.advice("encode-text", "encode any text columns, then pass `X.astype(np.float32)`")
-        yield step.finding("input-dtype", call.site, message, advice)
+        yield step.finding("input-dtype", call.site, message, advice, notes)
 
 
 def _unsplittable(step: Step, call: Call, y: Any) -> Iterator[Finding]:

@@ -9,8 +9,7 @@ from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.checking.wording import DROP_LAST
 from sanity_callbacks.facts import history
-from sanity_callbacks.observe import source
-from sanity_callbacks.observe.best_effort import best_effort
+from sanity_callbacks.observe import samplers, source
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.failures import LAYER, PYTHON, SHAPE_WORDS
 from sanity_callbacks.observe.origins import Origin, ancestry
@@ -120,10 +119,9 @@ def _bare_squeeze(step: Step, call: Call) -> Origin | None:
     return None
 
 
-@best_effort(None)
 def _remainder(step: Step, short: _Shortfall) -> str:
     served = step.history.served()
-    if served and served.is_last and served.loader.batch_size:
-        total, size = len(served.loader.sampler), served.loader.batch_size
+    if served and served.loader.batch_size and samplers.batches_in_a_pass(served.loader) == served.number + 1:
+        total, size = samplers.rows_in_a_pass(served.loader), served.loader.batch_size
         return f"{total} rows in batches of {size} leave {short.rows} for the last"
     return f"a full batch has {short.full} rows"

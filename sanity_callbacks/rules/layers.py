@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sanity_callbacks.checking.operands import torch_says
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.facts.dtypes import DTYPE_WORDS, first_of_dtype, unusualness
@@ -265,7 +266,7 @@ def explain_layer_shape(step: Step, call: Call) -> Iterator[Finding]:
         elif call.error_mentions("hidden", "mask"):
             advice = "give the hidden state or the mask the shape that torch asks for, and check `batch_first`"
         others = [f"`{role}` {tuple(t.shape)}" for role, t in call.operands if t is not given and role != "weight"]
-        arrival += f"; torch says: {str(call.error).splitlines()[0][:200]}"
+        arrival += f"; {torch_says(call)}"
         arrival += f"; it also got {', '.join(others[:3])}" if others and call.name == LAYER else ""
     else:
         return

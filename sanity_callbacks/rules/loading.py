@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from sanity_callbacks.checking import rows
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
+from sanity_callbacks.observe import failed_load
 from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.failed_load import FailedLoad, Part
 from sanity_callbacks.report import Finding
-from sanity_callbacks.scan import failed_load
-from sanity_callbacks.scan.failed_load import FailedLoad, Part
 
 _NET = "net = NeuralNetClassifier(model, criterion=nn.CrossEntropyLoss, train_split=None, callbacks=[SanityCallback()])"
 _ROWS = """class Rows(torch.utils.data.Dataset):
@@ -64,7 +64,7 @@ _COLLATED = ("Tensor", "ndarray", "number", "str", "bytes", "list", "tuple", "di
 @on_call(When.FAILED, codes=(UNEVEN_ROWS, UNREADABLE_ROW), hides=_FOLLOW_FROM_THE_ROWS)
 def explain_failed_load(step: Step, call: Call) -> Iterator[Finding]:
     load = failed_load.of(call.error) if call.error and not isinstance(call.error, StopIteration) else None
-    if load is None or "cuda" in load.problem.lower():  # that is about the device, whatever the row
+    if load is None or "cuda" in load.text.lower():  # that is about the device, whatever the row
         return
     if finding := _uneven(step, load) if load.is_in_collation else _unreadable(step, load):
         yield finding
@@ -73,12 +73,12 @@ def explain_failed_load(step: Step, call: Call) -> Iterator[Finding]:
 def _unreadable(step: Step, load: FailedLoad) -> Finding | None:
     if not load.rows:
         return None
-    size, kind = rows.length_of(load.dataset), load.problem.partition(":")[0].rpartition(".")[2]
+    size, kind = rows.length_of(load.dataset), load.problem.partition(":")[0]
     where = (
         f"one of {rows.named_rows(load.rows)}" if load.bad_row is None else rows.named_row(load.dataset, load.bad_row)
     )
     advice = "mend that row or its file, or leave it out of the dataset"
-    if kind == "KeyError" and re.search(r": (np\.int64\()?\d+\)?$", load.problem):
+    if kind == "KeyError" and re.search(r": (np\.int64\()?\d+\)?$", load.text):
         advice = "if the rows are in a DataFrame or a Series, take them with `.iloc`, or `reset_index(drop=True)` first"
     elif kind == "IndexError":
         advice = f"if `__len__` counts more rows than there are (it gives {size}), correct it; otherwise {advice}"
@@ -87,16 +87,16 @@ def _unreadable(step: Step, load: FailedLoad) -> Finding | None:
             f"this is the first row that was asked for, so check `__getitem__` and its paths; if others load, {advice}"
         )
     message = f"`{type(load.dataset).__name__}` cannot load {where}"
-    return step.finding(UNREADABLE_ROW, load.site, message, advice, [f"it raises {load.problem[:300]}"])
+    return step.finding(UNREADABLE_ROW, load.site, message, advice, [f"it raises {load.problem}"])
 
 
 def _uneven(step: Step, load: FailedLoad) -> Finding | None:
-    is_about_sizes = any(word in load.problem.lower() for word in _UNEVEN)
+    is_about_sizes = any(word in load.text.lower() for word in _UNEVEN)
     collate = step.advice("own-collation", "give the loader a `collate_fn`")
     padding = f"resize, crop or pad to one size in the dataset, or pad each batch: {collate}"
     if load.has_own_collation:
         padding = "resize, crop or pad to one size, in the dataset or in your `collate_fn`"
-    notes = [f"the loader raises {load.problem[:200]}"]
+    notes = [f"the loader raises {load.problem}"]
     for way in dict.fromkeys(way for row in load.contents for way in row):
         field, parts = f"`row{way}`" if way else "the row", [row.get(way) for row in load.contents]
         usual, *rarer = (part for part, _ in Counter(parts).most_common())
@@ -105,7 +105,7 @@ def _uneven(step: Step, load: FailedLoad) -> Finding | None:
             odd_row, usual_row = (_row(load, parts.index(part)) for part in (rarer[0], usual))
             message = f"{field} is {_words(rarer[0])} in {odd_row}, but {_words(usual)} in {usual_row}"
             return step.finding(UNEVEN_ROWS, load.site, message, padding if is_one_kind else _SAME_FIELDS, notes)
-        if usual and usual.kind not in _COLLATED and usual.kind in load.problem and not load.has_own_collation:
+        if usual and usual.kind not in _COLLATED and usual.kind in load.text and not load.has_own_collation:
             message = f"{field} is {_words(usual)}, which the loader cannot stack"
             advice = f"make it a tensor in the dataset, leave it out, or {collate}"
             return step.finding(UNEVEN_ROWS, load.site, message, advice)

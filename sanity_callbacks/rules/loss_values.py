@@ -187,4 +187,4 @@ def _batch_note(step: Step) -> str | None:
 
 def _step_site(step: Step) -> Site | None:
     sites = [loss.site for loss in step.record.losses] or [origin.site for origin in step.origins if origin.parents]
-    return sites[-1]._replace(layer=None) if sites else None
+    return sites[-1].in_layer(None) if sites else None

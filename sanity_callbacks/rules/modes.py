@@ -190,9 +190,9 @@ def flag_training_in_eval_mode(step: Step, updates: Updates) -> Iterator[Finding
     for at, switch in enumerate(calls):
         if switch.to_training or not switch.was_training or switch.site.issuer is not None or switch.site.layer:
             continue
-        inside = list(nn.Module.modules(switch.module))
+        inside = _layers_of(switch)
         if len(inside) > 1 and (evidence := _trained_on(step, updates, at, inside)):
-            name = step.layer(switch.module)
+            name = step.layer(inside[0])
             yield step.finding(
                 WRONG_MODE,
                 switch.site,
@@ -228,7 +228,7 @@ def _trained_on(step: Step, updates: Updates, at: int, inside: list[nn.Module]) 
         return None
     sets_mode = any(_switches_back(call, layers, switch) for call in calls)
     is_later = any(update.round is not updates.rounds[0] and update.round.passes for update in steps)
-    stays_off = switch.had_run and not sets_mode and not switch.module.training
+    stays_off = switch.had_run and not sets_mode and not inside[0].training
     if stays_off and is_whole and is_later and any(use.is_live for use in uses):
         return f"the first batch had {names} in train mode, and the next had not"
     return None
@@ -237,4 +237,10 @@ def _trained_on(step: Step, updates: Updates, at: int, inside: list[nn.Module]) 
 def _switches_back(call: Switch, layers: set[int], switch: Switch) -> bool:
     if not call.to_training:
         return False
-    return id(call.module) in layers or any(module is switch.module for module in nn.Module.modules(call.module))
+    return id(call.module()) in layers or any(module is switch.module() for module in _layers_of(call))
+
+
+def _layers_of(switch: Switch) -> list[nn.Module]:
+    """The switched module and the layers inside it. Empty once it has been freed."""
+    module = switch.module()
+    return [] if module is None else list(nn.Module.modules(module))

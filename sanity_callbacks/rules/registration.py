@@ -57,7 +57,7 @@ def flag_untrained_layers(step: Step) -> Iterator[Finding]:
 
 def _finding(step: Step, parameter: Origin, use: Origin) -> Finding | None:
     layer: nn.Module | None = use.site.layer
-    is_foreign_layer = layer is not None and all(layer is not known for known in step.modules)
+    is_foreign_layer = layer is not None and layer not in step.modules
     holder = step.names.holder(parameter.tensor())
     if is_foreign_layer and layer is not None and not layer.training:
         return None

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sanity_callbacks.observe.containers import attributes
+from sanity_callbacks.observe.sites import is_users
 
 Rows = slice | NDArray[np.int64]
 
@@ -181,6 +182,8 @@ def in_windows(column: Column, count: int, width: int) -> Column | None:
 
 def over(name: str, store: Any, any_array: bool) -> Column | None:
     """A column over the store, if that holds numbers. `any_array` admits all that has a shape, a dtype and slices."""
+    if is_users(getattr(type(store), "__getitem__", None)):  # to read it would run the user's code
+        return None
     try:
         column = _column(name, store, any_array)
         first = column.read(slice(0, 1)) if column and column.size else None

@@ -20,9 +20,12 @@ from sanity_callbacks.scan.columns import Column, Picked, is_arrow, is_hdf5_grou
 from sanity_callbacks.scan.parts import parts_of
 
 LABEL_NAMES = ("targets", "labels", "y", "masks", "target", "label", "tags", "ner_tags", "ys", "mask", "class")
-PAIR_NAMES = ("samples", "imgs")
 FILE_NAMES = ("files", "paths", "filenames", "image_paths", "image_files", "images", "file", "path", "filename")
 _LABEL_WORD = re.compile(r"label|target|class|(^|_)tag|annot|(^|_)(y|gt)($|_)", re.IGNORECASE)
+_DATA_SUFFIX = re.compile(
+    r"\.(png|jpe?g|gif|bmp|tiff?|webp|p[gp]m|dcm|nii|gz|wav|flac|mp[34]|ogg|avi|mkv|np[yz]|pth?|h5|mat|txt|csv|json)$",
+    re.IGNORECASE,
+)
 _MOST_COLUMNS = 256
 
 
@@ -205,7 +208,13 @@ def file_of(dataset: Any, row: int) -> str | None:
             value = next((value[name].to_numpy() for name in FILE_NAMES if name in value.columns), ())
         if isinstance(value, list | tuple | np.ndarray) and row < len(value) == len(dataset):
             entry = value[row][0] if isinstance(value[row], tuple | list) and value[row] else value[row]
-            is_listed = attribute.lstrip("_") in (*PAIR_NAMES, *FILE_NAMES) or isinstance(entry, os.PathLike)
-            if isinstance(entry, str | os.PathLike) and (is_listed or re.search(r"\w\.\w{2,5}$", str(entry))):
+            if _is_file(entry, is_listed=attribute.lstrip("_") in FILE_NAMES):
                 return str(os.fspath(entry))
     return None
+
+
+def _is_file(entry: Any, is_listed: bool) -> bool:
+    """A row's free text, such as a sentence or an address, must not pass for one."""
+    if not isinstance(entry, str):
+        return isinstance(entry, os.PathLike)
+    return os.path.isfile(entry) or (bool(_DATA_SUFFIX.search(entry)) and (is_listed or len(entry.split()) == 1))

@@ -1,5 +1,6 @@
 """Translates one run of a Hugging Face Trainer for the engine."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import TracebackType
@@ -27,13 +28,17 @@ class TrainerRun(Adapter):
     under_way: ClassVar[dict[int, "TrainerRun"]] = {}  # by the Trainer's id
 
     def __init__(self, options: Options, trainer: Any, task: str) -> None:
-        self._trainer, self._is_fit = trainer, task == "fit"
+        self._trainer_ref, self._is_fit = weakref.ref(trainer), task == "fit"
         self._patches, self._training_step = Patches(), Patches()
         self._evaluation: Evaluation | None = None
         self._evaluation_sets: dict[str, int] = {}
         self.has_joined_late = False
         self._session = Session.start(options, self, task)
         self.report = self._session.report if self._session else None
+
+    @property
+    def _trainer(self) -> Any:
+        return self._trainer_ref()
 
     def __enter__(self) -> Self:
         with self._ending_on_error():

@@ -1,7 +1,11 @@
+import json
+import multiprocessing
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 from crashing import LATE_ROW, assert_explained, changing, computed, crash, crashed
 from crashing import TestCrashes as TestCrashes
@@ -12,6 +16,8 @@ from support import (
     ROWS,
     Job,
     mlp,
+    python,
+    script,
     table,
 )
 from torch.utils.data import IterableDataset, Subset
@@ -53,12 +59,12 @@ def stream_in_a_worker(mend):
     return Job(mlp(), Stream(), loading={"num_workers": 1})
 
 
-@crash("unreadable-row", "cannot load row 29", "truncated", "raise OSError")
+@crash("unreadable-row", "cannot load row 29", "it raises OSError", "raise OSError")
 def damaged_file(mend):
     return Job(mlp(), changing(broken, () if mend else [LATE_ROW]), loading={"shuffle": True})
 
 
-@crash("unreadable-row", "cannot load row 29", "truncated")
+@crash("unreadable-row", "cannot load row 29", "it raises OSError", "raise OSError")
 def damaged_file_in_a_worker(mend):
     return Job(mlp(), changing(broken, () if mend else [LATE_ROW]), loading={"shuffle": True, "num_workers": 2})
 
@@ -89,3 +95,51 @@ def test_the_rows_file_is_named():
 def test_a_bug_in_a_padding_function_is_not_blamed_on_the_lengths():
     job = Job(mlp(), changing(lambda x, y: (torch.ones(7), y), [1]), loading={"collate_fn": lambda rows: rows.pad})
     assert crashed(job, "lightning").codes == []
+
+
+WORKER_SCRIPT = """
+    import sys, torch
+    from sanity_callbacks import watch
+
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 48
+
+        def __getitem__(self, row):
+            with open("loaded.log", "a") as log:
+                print(row, file=log)
+            row += 100
+            if row == 129:
+                raise ValueError("no scan for Jane Roe")
+            return torch.ones(6)
+
+    if __name__ == "__main__":
+        torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5
+        model = torch.nn.Linear(6, 1)
+        with watch(report_path="report.json"):
+            for x in torch.utils.data.DataLoader(Rows(), 8, num_workers=1, multiprocessing_context=sys.argv[1]):
+                model(x).sum().backward()
+"""
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_a_worker_describes_its_own_row_and_loads_it_once(method):
+    said = python(script(WORKER_SCRIPT), method).stdout
+    assert "`Rows` cannot load row 29" in said and "train.py:14" in said, said
+    assert Path("loaded.log").read_text().split().count("29") == 1
+    assert json.loads(Path("report.json").read_text())["findings"][0]["notes"] == ["it raises ValueError"]
+
+
+def fail_with(text):
+    raise RuntimeError(f"cannot read {text}")
+
+
+@pytest.mark.parametrize("text", ["jane.roe@example.org", "ask Jane Roe for scan.png"])
+@pytest.mark.parametrize("read", [float, {}.__getitem__, fail_with])
+def test_a_rows_text_is_not_quoted(text, read):
+    def load(self, row):
+        return torch.full((FEATURES,), read(self.samples[row][0]) if row == LATE_ROW else 1.0), 0
+
+    outcome = crashed(Job(mlp(), holding(load, samples=[(text, 0)] * ROWS)), "loop")
+    assert_explained(outcome, "unreadable-row", "row 29")
+    assert "roe" not in json.dumps(outcome.report.to_dict()).lower()

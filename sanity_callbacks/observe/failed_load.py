@@ -1,22 +1,26 @@
-"""Finds the rows on which a DataLoader has failed: in the traceback, or for a worker by loading them again apart."""
+"""Finds the rows on which a DataLoader has failed, in the traceback. No row is loaded again.
 
-import re
-import traceback
-from contextlib import suppress
-from dataclasses import dataclass, field
+Only the text of a worker's traceback reaches the training process, so a worker describes its own failure.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from sanity_callbacks.observe import containers, loader_internals, loader_watch, sites
-from sanity_callbacks.observe.sites import Author, Site
-from sanity_callbacks.scan import throwaway
+from sanity_callbacks.observe import containers, loader_internals, sites
+from sanity_callbacks.observe.best_effort import best_effort
+from sanity_callbacks.observe.error_text import quoted
+from sanity_callbacks.observe.patches import Patch
+from sanity_callbacks.observe.samplers import is_listing
+from sanity_callbacks.observe.sites import Site
 
-_FRAME_IN_TEXT = re.compile(r'File "(.+)", line (\d+), in (\S+)')
-_FETCH_FILE = "fetch.py"
 _MOST_PARTS = 64
+_DESCRIPTION = "sanity_callbacks_description"  # an attribute of torch's wrapper around a worker's exception
 
 
 class Part(NamedTuple):
@@ -33,14 +37,15 @@ Row = dict[str, Part]  # by the way to it, as in `["image"]`
 class FailedLoad:
     """A batch that a loader could not make."""
 
-    dataset: Any
-    problem: str  # the error's type and text
+    text: str  # the error's type and text
+    problem: str  # as much of the error as a report may quote
     site: Site
     is_in_collation: bool
     rows: list[int] | None = None  # of the batch
     bad_row: int | None = None  # for which the dataset raised
     contents: list[Row] = field(default_factory=list)  # of the rows that would not collate
     has_own_collation: bool = False
+    dataset: Any = None
 
 
 def _iterator_of(error: BaseException) -> Any:
@@ -65,52 +70,75 @@ def of(error: BaseException) -> FailedLoad | None:
     if iterator is None:
         return None
     if isinstance(iterator, loader_internals.WITH_WORKERS):
-        return _in_a_worker(error, iterator)
-    return _in_this_process(error, iterator)
+        wrapper = sites.variables(sites.frames_of(error)[0]).get("self")  # it has raised the error again
+        load = containers.attributes(wrapper).get(_DESCRIPTION)
+    else:
+        load = _described(error)
+    return load and replace(load, dataset=loader_internals.dataset_of(iterator))
 
 
-def _in_this_process(error: BaseException, iterator: Any) -> FailedLoad | None:
-    lines = sites.traceback_lines(error.__traceback__)
+def describing_worker_loop(*args: Any, **kwargs: Any) -> None:
+    """Runs in a worker in place of torch's loop. It can be imported, so a spawned worker gets it too."""
+    Patch(loader_internals.WORKER_ERROR, "__init__", _wrap_with_description).install()
+    loader_internals.WORKER_LOOP(*args, **kwargs)
+
+
+def _wrap_with_description(wrap: Callable[..., None], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+    wrap(wrapper, *args, **kwargs)
+    if error := sys.exception():
+        setattr(wrapper, _DESCRIPTION, best_effort(None)(_described)(error))
+
+
+def _described(error: BaseException) -> FailedLoad | None:
+    lines = {entry.tb_frame: entry.tb_lineno for entry in reversed([*sites.entries_of(error.__traceback__)])}
     frames = list(lines)
     at = next((at for at, frame in reversed(list(enumerate(frames))) if _is_fetch(frame)), None)
-    if at is None:  # the sampler has raised
+    if at is None:  # the sampler has raised, or a worker's set-up
         return None
     fetch, inside = sites.variables(frames[at]), frames[:at]
-    problem = "".join(traceback.format_exception_only(error)).strip()
-    dataset, index = loader_internals.dataset_of(iterator), fetch.get("possibly_batched_index")
-    has_rows = loader_internals.collates_rows(iterator) and not isinstance(dataset, IterableDataset)
+    dataset, collate, collates_rows = loader_internals.settings_of_fetcher(fetch["self"])
+    has_rows = collates_rows and not isinstance(dataset, IterableDataset)
     loaded = fetch.get("data")
-    is_loaded = loaded is not None and (has_rows or _is_collation_of(iterator, inside))
-    load = FailedLoad(dataset, problem, sites.locate_in(inside, lines)._replace(layer=None), is_loaded)
-    load.rows = loader_watch.row_numbers(index) if has_rows else None
-    load.has_own_collation = sites.is_users(loader_internals.collate_function_of(iterator))
+    is_loaded = loaded is not None and (has_rows or _is_collation(collate, inside))
+    text = f"{type(error).__name__}: {error}"
+    load = FailedLoad(text, quoted(error), sites.locate_in(inside, lines).in_layer(None), is_loaded)
+    load.rows = row_numbers(fetch.get("possibly_batched_index")) if has_rows else None
+    load.has_own_collation = sites.is_users(collate)
     if is_loaded and isinstance(loaded, list):
         load.contents = [parts_of(row) for row in loaded]
     elif not is_loaded and load.rows:
         load.bad_row = _row_in_frames(dataset, load.rows, inside)
-        if load.bad_row is None:
-            _load_again(load)
     return load
+
+
+def row_numbers(drawn: Any) -> list[int] | None:
+    """None if the dataset takes other keys, or makes its own batches. A lazy batch of the user's is left unread."""
+    try:
+        return [int(row) for row in drawn] if is_listing(drawn) else None
+    except (TypeError, ValueError):
+        return None
 
 
 def _is_fetch(frame: FrameType) -> bool:
     return _is_torchs_loader(frame) and frame.f_code.co_name == "fetch"
 
 
-def _is_collation_of(iterator: Any, inside: list[FrameType]) -> bool:
-    collate = loader_internals.collate_function_of(iterator)
+def _is_collation(collate: Any, inside: list[FrameType]) -> bool:
     code = getattr(collate, "__code__", None) or getattr(getattr(type(collate), "__call__", None), "__code__", None)  # noqa: B004
     return any(frame.f_code is code for frame in inside)
 
 
 def _row_in_frames(dataset: Any, rows: list[int], inside: list[FrameType]) -> int | None:
-    """The first argument of some `__getitem__`, unless the code has rebound it."""
+    """The variable of torch's loop over the rows, or else the first argument of some `__getitem__`."""
+    for frame in filter(_is_torchs_loader, reversed(inside)):
+        if (index := row_numbers([sites.variables(frame).get("idx")])) and index[0] in rows:
+            return index[0]
     holders = [_holder_of(dataset, row) for row in rows]
     for frame in reversed(inside):
         if frame.f_code.co_name == "__getitem__" and frame.f_code.co_argcount > 1:
             owner, index = (sites.variables(frame).get(name) for name in frame.f_code.co_varnames[:2])
             for row, (holder, own_row) in zip(rows, holders, strict=True):
-                if owner is holder and isinstance(index, int) and index == own_row:
+                if owner is holder and row_numbers([index]) == [own_row]:
                     return row
     return None
 
@@ -126,46 +154,6 @@ def _holder_of(dataset: Any, row: int) -> tuple[Any, int]:
             if start <= row < end:
                 return _holder_of(part, row - start)
     return dataset, row
-
-
-def _in_a_worker(error: BaseException, iterator: Any) -> FailedLoad | None:
-    """Only the text of a worker's traceback reaches this process."""
-    text = str(error.args[0]) if error.args else str(error)
-    frames = _FRAME_IN_TEXT.findall(text.rpartition("Traceback (most recent call last)")[2])
-    fetches = [at for at, (file, _, name) in enumerate(frames) if file.endswith(_FETCH_FILE) and name == "fetch"]
-    if not fetches:
-        return None
-    inside = frames[fetches[0] + 1 :]
-    places = [(file, int(line)) for file, line, _ in inside if sites.author_of_file(file) is Author.USER]
-    problem = next(line for line in text.rpartition('  File "')[2].splitlines()[1:] if line[:1].strip())
-    is_in_collation = "collate_fn(" in text.partition(f"line {frames[fetches[0]][1]}, in fetch")[2].split("\n")[1]
-    load = FailedLoad(
-        loader_internals.dataset_of(iterator), problem, Site(*places[-1]) if places else Site(), is_in_collation
-    )
-    load.has_own_collation = sites.is_users(loader_internals.collate_function_of(iterator))
-    with suppress(AttributeError):  # its pass began before the run
-        if loader_internals.collates_rows(iterator):
-            load.rows = loader_watch.pass_of(iterator).rows(loader_internals.batches_served(iterator))
-    _load_again(load)
-    return load
-
-
-def _load_again(load: FailedLoad) -> None:
-    """A fault that is random, or gone, leaves the row unknown."""
-
-    def look() -> tuple[int | None, list[Row]]:
-        contents = []
-        for row in load.rows or ():
-            try:
-                contents.append(parts_of(load.dataset[row]))
-            except Exception as error:
-                return row if type(error).__name__ in load.problem.partition(":")[0] else None, []
-        return None, contents
-
-    if load.rows:
-        with suppress(throwaway.NoAnswerError):
-            bad_row, contents = throwaway.run_apart(look, throwaway.TIME_LIMIT_SECONDS)
-            load.bad_row, load.contents = (None, contents) if load.is_in_collation else (bad_row, [])
 
 
 def parts_of(row: Any) -> Row:

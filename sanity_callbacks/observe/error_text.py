@@ -1,0 +1,26 @@
+"""The part of an error's text that a report may repeat. Reports are shared, and an error may quote a row."""
+
+import dis
+import re
+
+from sanity_callbacks.observe.sites import entries_of, module_of
+
+_LONGEST = 200
+_QUOTED_WORDS = re.compile(r"""(['"]).*[^\W\d].*""")  # from a quote on, unless only numbers follow
+
+
+def words_of_torch(error: BaseException) -> str | None:
+    """The first line, if torch or compiled code wrote it. Those put the user's text in quotes, and it is cut there."""
+    *_, last = (None, *entries_of(error.__traceback__))
+    if last is None:
+        return None
+    is_raise_statement = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    if is_raise_statement and not module_of(last.tb_frame).startswith("torch."):
+        return None
+    line = str(error).strip().partition("\n")[0]
+    return (line if isinstance(error, RuntimeError | OSError) else _QUOTED_WORDS.sub("...", line))[:_LONGEST]
+
+
+def quoted(error: BaseException) -> str:
+    """As in "IndexError: list index out of range", or the type alone."""
+    return ": ".join(filter(None, (type(error).__name__, words_of_torch(error))))
