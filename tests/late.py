@@ -66,7 +66,7 @@ class Run:
 
 
 def assert_foreseen(make, code, *mentions):
-    """Without the audit the run crashes or ends with NaN weights. With it, it is stopped before any update."""
+    """Without the audit the run crashes or ends with NaN weights. With it, it is warned, and stopped at that batch."""
     updates = []
     with register_optimizer_step_post_hook(lambda *_: updates.append(1)):
         seed()
@@ -74,25 +74,34 @@ def assert_foreseen(make, code, *mentions):
             has_failed = not make().fit().is_finite
         except (IndexError, RuntimeError, ValueError):
             has_failed = True
-        assert has_failed and updates
-        updates.clear()
-        seed()
-        outcome = make().audited()
-    assert (outcome.codes, updates) == ([code], []), outcome.report
-    assert [text for text in mentions if text not in str(outcome.finding)] == [], outcome.finding
+    assert has_failed and updates
+    seed()
+    run = make()
+    assert_confirmed(run.audited(), code, *mentions)
+    assert run.is_finite
 
 
-def assert_trains_on(make, skipped=""):
-    """It ends with the same finite weights as without the audit, which says nothing but what it has skipped."""
+def assert_confirmed(outcome, code, *mentions):
+    """It is told of by the first update. Then an error takes its place, and keeps its notes."""
+    assert outcome.error and outcome.foretold, outcome.report
+    (told,) = (*outcome.foretold.findings, *outcome.foretold.remarks)
+    assert (told.code, [text for text in mentions if text not in str(told)]) == (code, []), told
+    assert len(outcome.warned) == (told.severity == "warning")
+    assert (outcome.codes, outcome.report.remarks, outcome.finding.severity) == ([code], [], "error"), outcome.report
+    assert set(told.notes) <= set(outcome.finding.notes)
+
+
+def assert_trains_on(make, reason=""):
+    """It ends with the same finite weights as without the audit, which gives a remark or a skipped entry at most."""
     seed()
     plain = make().fit()
     assert plain.is_finite
     seed()
     run = make()
     outcome = run.audited()
-    assert outcome.codes == [], outcome.report
+    assert (outcome.codes, outcome.warned) == ([], []), outcome.report
     assert all(map(torch.equal, run.task.parameters(), plain.task.parameters()))
-    assert skipped in outcome.skipped
+    assert reason in outcome.told_first
 
 
 class Cases(dict):

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copy
 import functools
 import importlib
 import importlib.util
@@ -29,7 +30,11 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_post_hook,
+)
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from sanity_callbacks import Report, SanityError, SanityWarning, audit, watch
@@ -224,6 +229,7 @@ class Outcome:
     report: object
     error: Exception | None
     warned: list
+    foretold: Report | None = None  # the report as it stood after the first update
 
     @property
     def codes(self):
@@ -238,16 +244,26 @@ class Outcome:
     def skipped(self):
         return "; ".join(map(str, self.report.skipped))
 
+    @property
+    def told_first(self):
+        """All that the report said by the first update, or in the end if there was none."""
+        report = self.foretold or self.report
+        return "\n".join(map(str, [*report.findings, *report.remarks, *report.skipped]))
+
 
 def outcome_of(callback, run):
-    error = None
-    with warnings.catch_warnings(record=True) as caught:
+    error, foretold = None, []
+
+    def note(*_):
+        foretold.extend([] if foretold else [copy.deepcopy(callback.report)])
+
+    with warnings.catch_warnings(record=True) as caught, register_optimizer_step_post_hook(note):
         warnings.simplefilter("always", SanityWarning)
         try:
             run()
         except SanityError as raised:
             error = raised
-    return Outcome(callback.report, error, [str(w.message) for w in caught if w.category is SanityWarning])
+    return Outcome(callback.report, error, [str(w.message) for w in caught if w.category is SanityWarning], *foretold)
 
 
 def audited(job, framework, device="cpu", **options):
@@ -317,7 +333,8 @@ _ORIGINALS = [
 
 
 def assert_out_of_the_hot_path():
-    assert not _global_optimizer_pre_hooks and not _global_optimizer_post_hooks
+    assert not _global_optimizer_pre_hooks
+    assert all(hook.__module__ == __name__ for hook in _global_optimizer_post_hooks.values())
     assert not torch._C._len_torch_function_stack()
     assert not nn.modules.module._global_forward_hooks
     assert not nn.modules.module._global_forward_pre_hooks

@@ -52,8 +52,12 @@ class LoaderInfo(NamedTuple):
     loader: Any
     prefix: Path = ()  # where its part sits in a combined batch
     most_batches: float = math.inf
-    obstacle: str | None = None  # why its stored data may not be what the step gets
+    obstacle: str | None = None  # why it cannot be scanned yet
+    objection: str | None = None  # a guess at why the step may not get what it serves
     gradient_hook: str | None = None  # of the user's, which may keep a gradient that is not finite from the weights
+    is_frameworks_own: bool = False  # the step is the framework's, and no code of the user's can end the run early
+    may_be_left_unfinished: bool = False  # nothing says that the loop will use it up
+    batch_number: int = 0  # of the step's batch, in the loader's pass
 
 
 class Handover(NamedTuple):
@@ -102,11 +106,15 @@ class Adapter(Protocol):
         return ()
 
     def shorten_run(self, batches: int, stop: Callable[[], None]) -> None:
-        """Reach this many batches of training and of validation soon, or all for -1. `stop` before any saving.
+        """Reach this many batches of training and of validation soon, or all for -1, and then `stop`.
 
         Training goes on for `LEAST_CHECKED_BATCHES`, and for as long as the session `needs_more`.
         """
         return None
+
+    def is_in_a_step(self) -> bool:
+        """Whether a step has begun that the session has yet to count."""
+        return False
 
     def say(self, line: str) -> bool | None:
         """Show the summary where the framework shows its own remarks. False if the user has silenced those."""

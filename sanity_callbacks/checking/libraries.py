@@ -1,7 +1,8 @@
-"""Where the loss or the head is inside a library, the user's edit is one of that library's options."""
+"""What is known of particular libraries."""
 
 _WITH_NUM_CLASSES = {"widen-head": "build the model with `num_classes={count}`"}
 
+# Where the loss or the head is inside a library, the user's edit is one of that library's options.
 # By the package that made the call, then by the name of the edit.
 LIBRARY_ADVICE: dict[str, dict[str, str]] = {
     "transformers": {
@@ -21,3 +22,8 @@ LIBRARY_ADVICE: dict[str, dict[str, str]] = {
     "torchvision": _WITH_NUM_CLASSES,
     "segmentation_models_pytorch": {"widen-head": "build the model with `classes={count}`"},
 }
+
+# Their datasets, collate functions and layers treat every row alike: none mends or drops one for its values.
+PASS_VALUES_ON = frozenset({
+    "builtins", "numpy", "torch", "torchvision", "skorch", "datasets", "transformers", "accelerate",
+})  # fmt: skip

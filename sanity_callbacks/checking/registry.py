@@ -43,6 +43,12 @@ class IfTrained(NamedTuple):
     finding: Finding
 
 
+class ErrorIfApplied(NamedTuple):
+    """A warning about a loss that becomes an error if its NaN or inf reaches a weight."""
+
+    finding: Finding
+
+
 class When(IntEnum):
     """The moment at which a check runs."""
 
@@ -65,7 +71,7 @@ class When(IntEnum):
 class Check:
     """A function that looks for mistakes, with what it has declared."""
 
-    function: Callable[..., Iterable[Finding | IfTrained] | None]
+    function: Callable[..., Iterable[Finding | IfTrained | ErrorIfApplied] | None]
     when: When
     subjects: frozenset[object]  # the names of calls, or the needs of breaches; empty for all
     codes: frozenset[str]  # it never runs if all of them are ignored
@@ -78,7 +84,7 @@ _checks: list[Check] = []
 
 Codes = str | Iterable[str]
 _CallCheck = TypeVar("_CallCheck", bound=Callable[[Step, Call], Iterable[Finding | IfTrained] | None])
-_StepCheck = TypeVar("_StepCheck", bound=Callable[[Step], Iterable[Finding] | None])
+_StepCheck = TypeVar("_StepCheck", bound=Callable[[Step], Iterable[Finding | ErrorIfApplied] | None])
 _UpdateCheck = TypeVar("_UpdateCheck", bound=Callable[[Step, Updates], Iterable[Finding]])
 _BreachCheck = TypeVar("_BreachCheck", bound=Callable[[Step, Breach], Iterable[Finding]])
 

@@ -56,7 +56,8 @@ def _entries(folder: str) -> list[dict[str, Any]]:
 
 def _is_settled(entries: list[dict[str, Any]]) -> bool:
     fits = {entry["state"] for entry in entries if entry["task"] == "fit"}
-    return fits == {check_channel.FINISHED} or any(entry["state"] == check_channel.FAILED for entry in entries)
+    ends_all = any(entry["state"] in (check_channel.FAILED, check_channel.INTERRUPTED) for entry in entries)
+    return fits == {check_channel.FINISHED} or ends_all
 
 
 def _end(script: subprocess.Popen[bytes]) -> None:
@@ -88,6 +89,8 @@ def _verdict(entries: list[dict[str, Any]], exit_code: int | None) -> int:
     audited = [report for report in reports if report.batches]
     if exit_code or any(entry["state"] == check_channel.FAILED for entry in entries):
         problem = "the audit could not be completed, for the reason above"
+    elif harms := [entry["harm"] for entry in entries if entry.get("harm")]:
+        problem = printable(f"the audit could not be completed: before its second update, the script would {harms[0]}")
     elif bugs := [entry for report in reports for entry in report.skipped if entry.why.startswith(OWN_BUG)]:
         problem = printable(f"the audit could not be completed: {bugs[0]}")
     elif not audited:

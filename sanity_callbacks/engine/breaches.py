@@ -23,11 +23,11 @@ def rows_outside(requirement: Requirement, route: Route, block: Block) -> NDArra
     return None if outside is None else block.rows_with(outside)
 
 
-def rows_holding(route: Route, wanted: list[float], block: Block) -> NDArray[np.intp]:
-    """Those that give the call one of these whole numbers."""
+def rows_holding(requirement: Requirement, route: Route, value: float, block: Block) -> NDArray[np.intp]:
+    """Those that give the call this value."""
     block = block.cropped(route.crops)
-    values = np.trunc(block.values) if block.values.dtype.kind == "f" else block.values
-    return block.rows_with(np.isin(values, wanted))
+    values = np.trunc(block.values) if requirement.allowed.is_whole and block.values.dtype.kind == "f" else block.values
+    return block.rows_with(values != values if value != value else values == value)
 
 
 def _lengths(requirement: Requirement, route: Route, block: Block) -> NDArray[np.int64]:

@@ -16,7 +16,7 @@ from sanity_callbacks.engine.report_file import write_json
 from sanity_callbacks.report import Finding, Report, SanityError
 
 FOLDER_VARIABLE = "SANITY_CALLBACKS_CHECK_FOLDER"
-RUNNING, FINISHED, FAILED = "running", "finished", "failed"
+RUNNING, FINISHED, FAILED, INTERRUPTED = "running", "finished", "failed", "interrupted"
 
 _LONGEST_WAIT_SECONDS = 1800
 _numbers = count()
@@ -27,7 +27,12 @@ class CheckChannel(Output):
 
     def __init__(self, folder: Path, task: str) -> None:
         self._folder, self._task = folder, task
-        self._path = folder / f"{os.getpid()}-{next(_numbers):06}-{task}.json"
+        self._name = f"{next(_numbers):06}-{task}.json"
+        self._interruption: dict[str, str | None] = {}  # it stays, since other threads may go on for a moment
+
+    @property
+    def _path(self) -> Path:
+        return self._folder / f"{os.getpid()}-{self._name}"
 
     @classmethod
     def open(cls, task: str) -> "CheckChannel | None":
@@ -43,7 +48,7 @@ class CheckChannel(Output):
             os._exit(0)
         if self._task == "watch" and "train" in report.batches:  # a launcher, which never trains, is not waited for
             self._task = "fit"
-        write_json(self._path, {"task": self._task, "state": state, "report": report.to_dict()})
+        write_json(self._path, {"task": self._task, "state": state, "report": report.to_dict()} | self._interruption)
 
     def found(self, report: Report, new: Sequence[Finding], is_fatal: bool) -> None:
         if is_fatal or any(finding.severity == "error" for finding in new):
@@ -63,6 +68,11 @@ class CheckChannel(Output):
             self.stop(report)
         elif self._task == "fit" and not report.batches and not report.findings:
             self._path.unlink(missing_ok=True)  # a fit that ran no audited batch, as a tuner's do, is not waited for
+
+    def interrupt(self, report: Report, harm: str | None) -> NoReturn:
+        """End every process of the script now. `harm` is what it was about to do, if the audit is not complete."""
+        self._interruption = {"state": INTERRUPTED, "harm": harm}
+        self.stop(report)
 
     def stop(self, report: Report, state: str = FINISHED) -> NoReturn:
         """Wait to be ended. An exception could be caught, and would run hooks that write checkpoints."""

@@ -33,16 +33,14 @@ _RERUN = "rerun with `batches=-1`, which checks every batch before its kernels"
 class CrashExplainer(StepFollower):
     """Keeps what the first steps showed, for the crash that may come."""
 
-    def __init__(self, reporter: Reporter, adapter: Adapter) -> None:
-        self._reporter, self._adapter = reporter, adapter
+    def __init__(self, reporter: Reporter, adapter: Adapter, loaders: LoaderWatch) -> None:
+        self._reporter, self._adapter, self._loaders = reporter, adapter, loaders
         self._first_steps: dict[StepKey, FirstStep] = {}
-        self._loaders = LoaderWatch()
         self._asserts: LateAsserts | None = None
         self._explained: BaseException | None = None
 
     def begin(self, info: StepInfo) -> None:
         """The model is known, and no batch has been loaded."""
-        self._loaders.start()
         if info.device is not None and info.device.type != "cpu":
             self.keep_host_batches()
 
@@ -57,7 +55,6 @@ class CrashExplainer(StepFollower):
 
     def close(self) -> None:
         """The run is over."""
-        self._loaders.stop()
         self._explained = None
         if self._asserts:
             self._asserts.batches.stop()

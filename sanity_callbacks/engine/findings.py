@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sanity_callbacks.checking.registry import Check, IfTrained
+from sanity_callbacks.checking.registry import Check, ErrorIfApplied, IfTrained
 from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.observe.source import ignored_codes
@@ -19,6 +19,7 @@ class Found(NamedTuple):
     finding: Finding
     only_if_trained: bool = False
     hides: frozenset[str] = frozenset()
+    awaits_update: bool = False
 
 
 def run_checks(
@@ -40,12 +41,13 @@ def run_checks(
                 continue
             try:
                 for given in check.function(*arguments) or ():
-                    finding = given.finding if isinstance(given, IfTrained) else given
+                    finding = given if isinstance(given, Finding) else given.finding
                     assert finding.code in check.codes, f"it has not declared {finding.code}"
                     if finding.code in ignored or finding.code in ignored_codes(finding.source or ""):
                         dropped.append(finding)
                     else:
-                        found.append(Found(finding, isinstance(given, IfTrained), check.hides))
+                        awaits_update = isinstance(given, ErrorIfApplied)
+                        found.append(Found(finding, isinstance(given, IfTrained), check.hides, awaits_update))
             except Exception as error:
                 contain(check.function.__name__, error)
     hidden = {code for entry in found for code in entry.hides - {entry.finding.code}}
@@ -102,3 +104,6 @@ class ToldFindings:
                 self._causes.add(cause)
                 new.append(finding)
         return new
+
+    def forget(self, finding: Finding) -> None:
+        self._causes.discard((finding.code, finding.cause, finding.severity))

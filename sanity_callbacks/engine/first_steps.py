@@ -9,7 +9,7 @@ from sanity_callbacks.checking.adapter import StepInfo
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.facts import history, routes
 from sanity_callbacks.facts.contract import Requirement
-from sanity_callbacks.facts.routes import NoProofError, Route
+from sanity_callbacks.facts.routes import NoRouteError, Route
 from sanity_callbacks.observe import graph_internals
 from sanity_callbacks.observe.containers import leaves
 from sanity_callbacks.observe.origins import BATCH, Origin
@@ -43,7 +43,7 @@ class FirstStep:
         for requirement in self.record.contract:
             try:
                 route = routes.route_to(self.record.origins, requirement.tensor)
-            except NoProofError:
+            except NoRouteError:
                 continue
             if route:
                 found.append(Term(requirement, route))

@@ -1,215 +1,187 @@
 """The scan of one loader: asks the stored columns what the contract requires, and tells what it found or missed."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
-
-from sanity_callbacks import render
 from sanity_callbacks.checking.adapter import LoaderInfo
+from sanity_callbacks.checking.libraries import PASS_VALUES_ON
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.checking.wording import split_name
-from sanity_callbacks.engine import stored_proof
-from sanity_callbacks.engine.breaches import rows_outside
+from sanity_callbacks.engine import breaches, first_batch
+from sanity_callbacks.engine.first_steps import Term
+from sanity_callbacks.engine.foresight import Foreseen
 from sanity_callbacks.engine.reporter import Reporter
+from sanity_callbacks.engine.stored_breaches import STORED, Question, StoredBreaches, changed_by_loading
 from sanity_callbacks.engine.stored_labels import StoredLabels
-from sanity_callbacks.engine.stored_proof import Arrivals, Question
-from sanity_callbacks.facts import routes, values
-from sanity_callbacks.facts.contract import Breach, Need, Requirement
-from sanity_callbacks.facts.routes import NoProofError, Route
+from sanity_callbacks.facts import routes
+from sanity_callbacks.facts.contract import Need, Requirement
+from sanity_callbacks.facts.routes import NoRouteError
 from sanity_callbacks.observe.containers import Path
 from sanity_callbacks.scan import search
 from sanity_callbacks.scan.loaders import Loader, NotScannableError
-from sanity_callbacks.scan.search import Matches, Query
+from sanity_callbacks.scan.search import Query
 from sanity_callbacks.scan.stores import Wanted
-from sanity_callbacks.scan.throwaway import NoAnswerError
 
-_NOUNS = {Need.CLASSES: ("class", "classes"), Need.IDS: ("id", "ids"), Need.LENGTH: ("a length of", "lengths of")}
-_STORED = {Need.CLASSES: "labels", Need.IDS: "ids", Need.LENGTH: "sequences"}
-_MOST_SUSPECTS_LISTED = 4
+_MOST_BREACHES = 8  # of one loader
+
+# Whether a tensor of the step's own batch came as it is stored, by its path. None if they cannot be compared.
+Comparisons = dict[Path, Callable[[], bool | None]]
+
+
+class ScanHistory:
+    """What has been asked of one loader so far, and the time that is left for it. It keeps none of the data."""
+
+    def __init__(self) -> None:
+        self.budget = search.Budget()
+        self.asked: set[object] = set()
+        self.causes: set[tuple[int, str]] = set()  # the first row of each breach, with its values
+        self.rows_counted = 0
+        self.gaps: set[str] = set()  # the titles under which something is listed as skipped
+        self.labels: StoredLabels | None = None  # of the first class loss, if all of them were counted
 
 
 class LoaderScan:
-    """What has been asked of one loader so far, and the time that is left for it."""
+    """One round of questions to one loader."""
 
-    def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
-        self._budget = search.Budget()
-        self._asked: set[object] = set()
-        self._causes: set[tuple[int, str]] = set()  # the first row of each breach, with its values
-        self._rows_counted = 0
-        self._gaps: set[str] = set()  # the titles under which something is listed as skipped
-        self._suspects_listed = 0
-        self.labels: StoredLabels | None = None  # of the first class loss, if all of them were counted
+    def __init__(self, reporter: Reporter, step: Step, info: LoaderInfo, history: ScanHistory, may_load: bool) -> None:
+        """`may_load` says that this is a trial run."""
+        self._reporter, self._step, self._info, self._history, self._may_load = reporter, step, info, history, may_load
+        self._which_loader = "".join(f" of loader {part!r}" for part in info.key)
+        self._subject = f"the {split_name(info.stage)} data{self._which_loader}"
 
-    def breaches(self, step: Step, info: LoaderInfo, requirements: list[Requirement]) -> Iterator[Breach]:
-        self._info = info
-        if not info.obstacle and not self._asked:  # an earlier step may have said that this loader has to wait
+    def open(self, requirements: list[Requirement]) -> Loader | None:
+        """None if the loader cannot be scanned, which is then listed."""
+        if not self._info.obstacle and not self._history.asked:  # an earlier step may have said that it has to wait
             for what in ("labels", "data"):
-                self._reporter.unskip(f"the scan of the {self._split} {what}")
-            self._gaps.clear()
+                self._reporter.unskip(f"the scan of the {split_name(self._info.stage)} {what}")
+            self._history.gaps.clear()
         try:
-            if info.obstacle:
-                raise NotScannableError(info.obstacle)
-            loader = Loader(info.loader, info.most_batches)
+            if self._info.obstacle:
+                raise NotScannableError(self._info.obstacle)
+            self._loader = Loader(self._info.loader, self._info.most_batches)
         except NotScannableError as reason:
-            self._skip((step.record.class_requirements or requirements)[0], str(reason))
-            return
-        questions = list(self._questions(step, [needed for needed in requirements if needed.need is not Need.ROWS]))
-        self._search(loader, [question.query for question in questions])
+            self._skip((self._step.record.class_requirements or requirements)[0], str(reason))
+            return None
+        return self._loader
+
+    def foreseen(
+        self, requirements: list[Requirement], first_rows: list[int] | None, comparisons: Comparisons
+    ) -> Iterator[Foreseen]:
+        """`first_rows` are those of the step's batch, if that is this loader's and they are known."""
+        judge = StoredBreaches(self._step, self._info, self._loader, self._subject, first_rows, self._may_load)
+        questions = list(self._questions([needed for needed in requirements if needed.need is not Need.ROWS]))
+        self._search([question.query for question in questions])
         # A label that also indexes a table of class weights is better named as a label.
-        for question in sorted(questions, key=lambda asked: _is_plain_indexing(asked.requirement)):
-            step.count_check()
-            self._note_gaps(question, len(loader.dataset))
-            breach = self._proved(step, loader, question)
-            if breach or not question.query.matches:  # other labels out of range are not the ones that the loss gets
-                self._note_labels(loader, question)
-            if breach:
-                yield breach
+        for question in sorted(questions, key=lambda asked: _is_plain_indexing(asked.term.requirement)):
+            term, query = question
+            self._step.count_check()
+            self._note_gaps(question)
+            if self._info.stage == self._step.info.stage:
+                comparisons[query.wanted.path] = partial(first_batch.is_as_stored, term, query.columns, first_rows)
+            found = self._first_breach(judge, question, comparisons, first_rows)
+            # Labels out of range that loading may yet mend are not known to be the ones that the loss gets.
+            if not query.matches or (found and found.verdict.level in ("error", "warning")):
+                self._note_labels(question, first_rows)
+            if found:
+                yield found
         for requirement in requirements:
-            if requirement.need is Need.ROWS and (breach := self._lone_last_row(step, loader, requirement)):
-                yield breach
-                break
+            route = routes.route_to(self._step.origins, requirement.tensor) if requirement.need is Need.ROWS else None
+            if route and (path := self._own_path(route.field.path)) is not None:
+                self._step.count_check()
+                if found := judge.lone_last_row(Term(requirement, route), path):
+                    yield found
+                    break
 
-    def _questions(self, step: Step, requirements: list[Requirement]) -> Iterator[Question]:
-        for requirement in requirements:
-            try:
-                route = routes.route_to(step.origins, requirement.tensor)
-                if route is None:
-                    raise NoProofError(f"{_role(requirement)} is not a tensor of the batch as it was loaded")
-            except NoProofError as reason:
-                self._skip(requirement, str(reason))
-                continue
-            path, first = self._own_path(route), route.field.origin
-            asked = path, requirement.need, requirement.allowed, repr(route.crops)
-            if path is not None and asked not in self._asked:
-                self._asked.add(asked)
-                wanted = Wanted(path, first.shape, first.dtype.is_floating_point, requirement.is_target)
-                query = Query(wanted, partial(rows_outside, requirement, route))
-                query.counts = Counter() if requirement.need is Need.CLASSES and not route.crops else None
-                query.needs_floats = requirement.need is Need.FINITE
-                yield Question(requirement, route, query)
-
-    def _own_path(self, route: Route) -> Path | None:
-        """Within this loader's part of the batch. None for a tensor from another loader."""
-        path, prefix = route.field.path, self._info.prefix
-        return path[len(prefix) :] if path[: len(prefix)] == prefix else None
-
-    def _search(self, loader: Loader, queries: list[Query]) -> None:
-        for query in queries:
-            if query.counts is not None:
-                query.counted_rows = loader.share
-        search.search(loader.dataset, queries, self._budget)
-        rows_read = max([self._rows_counted, *(query.rows_read for query in queries)])
-        self._reporter.report.scanned_rows += rows_read - self._rows_counted
-        self._rows_counted = rows_read
-
-    def _note_gaps(self, question: Question, size: int) -> None:
-        requirement, _, query = question
-        if query.is_cut_short:
-            limit = f"{search.BUDGET_SECONDS:g} s"
-            self._skip(requirement, f"it stopped at its budget of {limit}, after {query.rows_read} of {size} rows")
-        elif query.unreadable:
-            self._skip(requirement, f"some rows of {query.unreadable} could not be read as numbers")
-        elif query.unread and requirement.need in _STORED:
-            self._skip(requirement, f"no stored {_STORED[requirement.need]} were found in `{query.unread}`")
-
-    def _note_labels(self, loader: Loader, question: Question) -> None:
-        requirement, _, query = question
-        if self.labels or not query.counts:
-            return
-        counts = {label: count for label, count in query.counts.items() if label != requirement.allowed.ignore}
-        self._reporter.count_classes(f"{self._info.stage}{self._which_loader}", counts)
-        if not query.matches:
-            self.labels = StoredLabels(self._subject, requirement, loader, query, counts, self._budget)
-
-    def _proved(self, step: Step, loader: Loader, question: Question) -> Breach | None:
-        requirement, route, query = question
+    def _first_breach(
+        self, judge: StoredBreaches, question: Question, comparisons: Comparisons, first_rows: list[int] | None
+    ) -> Foreseen | None:
+        (term, query), causes = question, self._history.causes
         for matches in query.matches:
-            suspect = matches.only(slice(1))
-            try:
-                drawn = matches.only(loader.drawn[matches.rows])
-                if not len(drawn.rows):
-                    raise NoProofError("this run never draws it")
-                suspect = drawn.only(slice(1))
-                cause = int(suspect.rows[0]), repr(question.offenders(suspect))
-                if cause in self._causes:  # an earlier call would already fail on it
-                    return None
-                stored_proof.require_certain_failure(step, self._info, requirement, route)
-                if arrivals := stored_proof.arrivals(loader, question, drawn):
-                    self._causes.add(cause)
-                    return self._breach(loader, question, arrivals)
-                if not query.is_guess:
-                    stored = _STORED.get(requirement.need, "values")
-                    raise NoProofError(f"the dataset or the loader changes the stored {stored}")
-            except (NoProofError, NoAnswerError) as reason:
-                self._list_suspect(question, suspect, str(reason))
+            cause = int(matches.rows[0]), repr(question.offenders(matches.only(slice(1))))
+            if cause in causes or len(causes) >= _MOST_BREACHES:  # an earlier call would already fail on it
+                return None
+            is_as_stored: bool | None = True
+            if not self._loader.passes_on(matches.part, matches.column) or self._info.objection:
+                alike = [(part, column) for part, column in query.columns if column.name == matches.column.name]
+                is_as_stored = first_batch.is_as_stored(term, alike, first_rows)
+                if is_as_stored is None and query.wanted.path in comparisons:
+                    is_as_stored = comparisons[query.wanted.path]()
+            if is_as_stored is False and query.is_guess:  # the tensor comes from another column
+                continue
+            causes.add(cause)
+            found = judge.of(question, matches, is_as_stored, self._title(term.requirement))
+            if found is None and is_as_stored is False:
+                self._skip(term.requirement, changed_by_loading(term.requirement))
+            return found
         return None
 
-    def _breach(self, loader: Loader, question: Question, proved: Arrivals) -> Breach:
-        """The later parts of a concatenation are taken to be loaded as the proved one is."""
-        requirement, _, query = question
-        first, bad = proved
-        count, size = len(first.rows), len(loader.dataset)
-        at = max(at for at, matches in enumerate(query.matches) if matches.part is first.part)
-        for matches in query.matches[at + 1 :]:
-            drawn = matches.only(loader.drawn[matches.rows])
-            if len(drawn.rows) and matches.column.name == first.column.name:
-                count, bad = count + len(drawn.rows), [*bad, *question.offenders(drawn.only(slice(1)))]
-        affected = f"{count} of {render.counted(size, 'row')} {'is' if count == 1 else 'are'} affected"
-        affected = f"at least {affected}" if first.column.stride else affected
-        evidence = [f"in {self._subject}, {affected}, first {first.place}"]
-        least = min((value for value in query.counts or () if value >= 0), default=0)
-        distinct = np.unique(bad).tolist()
-        return Breach(requirement, self._subject, distinct, evidence, least, size, self._info.stage, first.column.name)
+    def _questions(self, requirements: list[Requirement]) -> Iterator[Question]:
+        for requirement in requirements:
+            try:
+                route = routes.route_to(self._step.origins, requirement.tensor)
+                if route is None:
+                    raise NoRouteError(f"{_role(requirement)} is not a tensor of the batch as it was loaded")
+            except NoRouteError as reason:
+                self._skip(requirement, str(reason))
+                continue
+            path, first = self._own_path(route.field.path), route.field.origin
+            asked = path, requirement.need, requirement.allowed, repr(route.crops)
+            if path is not None and asked not in self._history.asked:
+                self._history.asked.add(asked)
+                wanted = Wanted(path, first.shape, first.dtype.is_floating_point, requirement.is_target)
+                query = Query(wanted, partial(breaches.rows_outside, requirement, route))
+                query.counts = Counter() if requirement.need is Need.CLASSES and not route.crops else None
+                query.needs_floats = requirement.need is Need.FINITE
+                yield Question(Term(requirement, route), query)
 
-    def _lone_last_row(self, step: Step, loader: Loader, requirement: Requirement) -> Breach | None:
-        route = routes.route_to(step.origins, requirement.tensor)
-        path = self._own_path(route) if route else None
-        if route is None or path is None or self._info.stage != step.info.stage:  # batch norm has two modes
-            return None
-        step.count_check()
-        size = loader.batch_size
-        if loader.rows_in_last_batch != 1 or requirement.tensor.shape[0] != size:
-            return None
-        try:
-            stored_proof.require_certain_failure(step, self._info, requirement, route)
-            if not stored_proof.serves_lone_row(loader, requirement, route, path):
-                raise NoProofError("the loader changes or drops that batch")
-        except (NoProofError, NoAnswerError) as reason:
-            self._reporter.skip(f"the last batch of {self._subject}", f"it has one row, but {reason}")
-            return None
-        evidence = [f"{loader.rows_in_an_epoch} rows in batches of {size} leave 1 over"]
-        return Breach(requirement, self._subject, [1], evidence, stage=self._info.stage, store="the loader")
+    def _own_path(self, path: Path) -> Path | None:
+        """Within this loader's part of the batch. None for a tensor from another loader."""
+        prefix = self._info.prefix
+        return path[len(prefix) :] if path[: len(prefix)] == prefix else None
 
-    def _list_suspect(self, question: Question, suspect: Matches, why: str) -> None:
-        self._suspects_listed += 1
-        if self._suspects_listed <= _MOST_SUSPECTS_LISTED:
-            found = values.named(question.offenders(suspect), *_NOUNS.get(question.requirement.need, ("", "")))
-            self._reporter.skip(self._title(question.requirement), f"row {suspect.rows[0]} holds {found}, but {why}")
+    def _search(self, queries: list[Query]) -> None:
+        for query in queries:
+            if query.counts is not None:
+                query.counted_rows = self._loader.share
+        search.search(self._loader.dataset, queries, self._history.budget)
+        rows_read = max([self._history.rows_counted, *(query.rows_read for query in queries)])
+        self._reporter.report.scanned_rows += rows_read - self._history.rows_counted
+        self._history.rows_counted = rows_read
+
+    def _note_gaps(self, question: Question) -> None:
+        (requirement, _), query = question
+        if query.is_cut_short:
+            reach = f"{query.rows_read} of {len(self._loader.dataset)} rows"
+            self._skip(requirement, f"it stopped at its budget of {search.BUDGET_SECONDS:g} s, after {reach}")
+        elif query.unreadable:
+            self._skip(requirement, f"some rows of {query.unreadable} could not be read as numbers")
+        elif query.unread and requirement.need in STORED:
+            self._skip(requirement, f"no stored {STORED[requirement.need]} were found in `{query.unread}`")
+
+    def _note_labels(self, question: Question, first_rows: list[int] | None) -> None:
+        term, query = question
+        if self._history.labels or not query.counts:
+            return
+        counts = {label: count for label, count in query.counts.items() if label != term.requirement.allowed.ignore}
+        self._reporter.count_classes(f"{self._info.stage}{self._which_loader}", counts)
+        if not query.matches:
+            labels = StoredLabels(self._subject, term, self._loader, query, counts, self._history.budget)
+            packages = set().union(*(self._loader.packages_that_load(part) for part, _ in query.columns))
+            labels.is_handed_on = packages <= PASS_VALUES_ON and self._loader.is_plain and not self._info.objection
+            if not labels.is_handed_on:
+                labels.keep_first_batch(query, first_rows)
+            self._history.labels = labels
 
     def _skip(self, requirement: Requirement, why: str) -> None:
         """One reason is enough, where a model has many tables."""
-        if (title := self._title(requirement)) not in self._gaps:
-            self._gaps.add(title)
+        if (title := self._title(requirement)) not in self._history.gaps:
+            self._history.gaps.add(title)
             self._reporter.skip(title, why)
 
     def _title(self, requirement: Requirement) -> str:
         what = "labels" if requirement.need is Need.CLASSES else "data"
-        return f"the scan of the {self._split} {what}{self._which_loader}"
-
-    @property
-    def _subject(self) -> str:
-        return f"the {self._split} data{self._which_loader}"
-
-    @property
-    def _split(self) -> str:
-        return split_name(self._info.stage)
-
-    @property
-    def _which_loader(self) -> str:
-        return "".join(f" of loader {part!r}" for part in self._info.key)
+        return f"the scan of the {split_name(self._info.stage)} {what}{self._which_loader}"
 
 
 def _is_plain_indexing(requirement: Requirement) -> bool:

@@ -1,10 +1,15 @@
 """Writes reports as JSON."""
 
+import hashlib
 import json
 import os
 import threading
+import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from multiprocessing import current_process
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +17,18 @@ from sanity_callbacks.engine.outputs import Output, warn
 from sanity_callbacks.report import Report
 
 _RUNS_KEPT = 50  # beyond these, only runs with a finding that no other has
+_LOCK_SECONDS = 5  # after which its holder is taken to have been killed
+_LOADED_AT = time.time()
+_run_numbers = count()
+
+
+def new_run_id() -> str:
+    return f"{_job()}-{os.getpid()}-{next(_run_numbers)}"
+
+
+def _job() -> str:
+    """The same for a script and the workers that multiprocessing or joblib starts for it, which inherit its key."""
+    return hashlib.sha256(bytes(current_process().authkey)).hexdigest()[:8]
 
 
 def path_for_rank(path: str, rank: int | None) -> Path:
@@ -47,24 +64,53 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
             draft.unlink()
 
 
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Against other processes and threads that write the same report."""
+    from filelock import SoftFileLock, Timeout  # it leaves no file behind
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = SoftFileLock(path.parent / f".{path.name}.lock")
+    try:
+        lock.acquire(_LOCK_SECONDS, poll_interval=0.005)
+    except Timeout:
+        Path(lock.lock_file).unlink(missing_ok=True)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _runs_beside_ours(path: Path) -> dict[str, dict[str, Any]]:
+    """Those that the file has from the same job, or from a process that is running at the same time, by their id."""
+    try:
+        latest, is_recent = json.loads(path.read_bytes()), path.stat().st_mtime > _LOADED_AT
+        by_id = {run["run"]["id"]: run for run in (*latest.pop("earlier_runs", ()), latest)}
+        others = {key: run for key, run in by_id.items() if not key.startswith(f"{_job()}-{os.getpid()}-")}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):  # there is no report of ours
+        return {}
+    return {key: run for key, run in others.items() if is_recent or key.startswith(_job())}
+
+
 class _Runs:
-    """What each run of this process has last written to one file."""
+    """What each run has last written to one file."""
 
     def __init__(self) -> None:
-        self._stored: dict[object, dict[str, Any]] = {}  # oldest first; read from copies, as threads may share it
+        self._stored: dict[str, dict[str, Any]] = {}  # by id, oldest first
 
-    def beside(self, run: object, latest: dict[str, Any]) -> dict[str, Any]:
-        """The file's content, now that this run has this to say."""
-        is_new = run not in self._stored
-        self._stored[run] = {name: value for name, value in latest.items() if name != "class_counts"}
-        if is_new:
+    def beside(self, latest: dict[str, Any], others: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        """The file's content, now that a run has this to say."""
+        key, count_before = latest["run"]["id"], len(self._stored)
+        for run_id, run in (others | {key: latest}).items():
+            self._stored[run_id] = {name: value for name, value in run.items() if name != "class_counts"}
+        if len(self._stored) > count_before:
             self._drop_repeats()
-        earlier = [stored for other, stored in self._stored.copy().items() if other is not run]
+        earlier = [stored for other, stored in self._stored.items() if other != key]
         return latest | {"earlier_runs": earlier} if earlier else latest
 
     def _drop_repeats(self) -> None:
         """Otherwise a long sweep would write an ever longer file."""
-        found = {run: _findings_in(stored) for run, stored in self._stored.copy().items()}
+        found = {run: _findings_in(stored) for run, stored in self._stored.items()}
         runs_with = Counter(finding for findings in found.values() for finding in findings)
         for run in list(found)[: -_RUNS_KEPT - 1]:
             if all(runs_with[finding] > 1 for finding in found[run]):
@@ -77,11 +123,11 @@ def _findings_in(stored: dict[str, Any]) -> set[tuple[Any, ...]]:
     return {(found["code"], found["file"], found["line"], found["message"]) for found in told}
 
 
-_runs_by_file: dict[str, _Runs] = {}
+_runs_by_file: dict[tuple[int, Path], _Runs] = {}  # a forked worker starts with none of its parent's
 
 
 class ReportFile(Output):
-    """Keeps `report_path` up to date, without losing what the process's earlier runs wrote there."""
+    """Keeps `report_path` up to date, without losing what earlier and parallel runs of the job wrote there."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -90,9 +136,12 @@ class ReportFile(Output):
     def changed(self, report: Report) -> None:
         try:
             path, content = path_for_rank(self._path, report.rank), report.to_dict()
-            if _stream_behind(path) is None:  # a stream has the earlier runs already
-                content = _runs_by_file.setdefault(os.path.realpath(path), _Runs()).beside(self, content)
-            write_json(path, content)
+            if _stream_behind(path) is not None:  # a stream has the earlier runs already
+                write_json(path, content)
+                return
+            with _locked(path := Path(os.path.realpath(path))):
+                runs = _runs_by_file.setdefault((os.getpid(), path), _Runs())
+                write_json(path, runs.beside(content, _runs_beside_ours(path)))
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -15,6 +15,7 @@ from sanity_callbacks.config.settings import Settings
 from sanity_callbacks.engine import short_tracebacks
 from sanity_callbacks.engine.findings import Found, ToldFindings, run_checks
 from sanity_callbacks.engine.outputs import Output
+from sanity_callbacks.engine.report_file import new_run_id
 from sanity_callbacks.facts.values import UnreadableError
 from sanity_callbacks.observe.error_text import quoted
 from sanity_callbacks.observe.failures import is_device_error
@@ -35,9 +36,11 @@ class Reporter:
         self._told, self._ignored = ToldFindings(), ToldFindings()
         self._complaints: set[str] = set()
         self._saved: object = None
+        self.errors_raised = 0
+        self.revise: Callable[[Sequence[Finding]], list[Finding]] = list  # gets findings before they are told
         self._summarized: tuple[list[str], set[str]] | None = None  # the codes of findings, and the remarks
         started = datetime.now().astimezone().isoformat(timespec="seconds")
-        report.run = Run(started, task, torch=str(torch.__version__))
+        report.run = Run(started, task, torch=str(torch.__version__), id=new_run_id())
         report.ignored_rules = list(settings.ignore)
 
     def count_batch(self, stage: str | None) -> None:
@@ -97,13 +100,38 @@ class Reporter:
         """Add the findings to the report. True if the caller has to raise a SanityError."""
         if not findings:
             return False
+        findings = self.revise(findings)
         new = self._add(findings, info)
         is_fatal = may_raise and any(finding.severity in _RAISING[self.settings.fail_on] for finding in findings)
         for output in self._outputs:
             output.found(self.report, new, is_fatal)
         if may_raise and not is_fatal and self._summarized is not None:
             self.summarize()
+        self.errors_raised += is_fatal
         return is_fatal
+
+    def retract(self, entry: Finding | Skipped) -> bool:
+        """Take it out of the report. False if it was not there."""
+        listed: list[Any] = self.report.skipped if isinstance(entry, Skipped) else self._list_of(entry)
+        if isinstance(entry, Finding):
+            self._told.forget(entry)
+            entry = replace(entry, rank=self.report.rank)
+        if was_told := entry in listed:
+            listed.remove(entry)
+        return was_told
+
+    def restate(self, entry: Finding | Skipped) -> None:
+        """Put it in the report without a warning, since the user has heard of it."""
+        if isinstance(entry, Skipped):
+            self.skip(*entry)
+        else:
+            self._add([entry], StepInfo({}))
+
+    def amended(self) -> None:
+        """Something was retracted, which a summary that has been given may have named."""
+        self.save(always=True)
+        if self._summarized is not None:
+            self.summarize()
 
     def crashed(self, error: BaseException, findings: Sequence[Finding], info: StepInfo) -> None:
         """The run ends with this error, which stays what it is."""

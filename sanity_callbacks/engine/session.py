@@ -1,6 +1,8 @@
 """The audit of one fit, validation or test: all that an adapter calls."""
 
+import os
 import sys
+import threading
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +14,8 @@ from sanity_callbacks.config.options import Options
 from sanity_callbacks.config.settings import Settings, settle
 from sanity_callbacks.engine.check_channel import CheckChannel
 from sanity_callbacks.engine.crash import CrashExplainer
+from sanity_callbacks.engine.file_guard import FILE_GUARD
+from sanity_callbacks.engine.nan_watch import NanWatch
 from sanity_callbacks.engine.outputs import Console, Output
 from sanity_callbacks.engine.precedence import STANDBYS
 from sanity_callbacks.engine.report_file import ReportFile
@@ -20,9 +24,11 @@ from sanity_callbacks.engine.run_marker import RunMarker
 from sanity_callbacks.engine.step_audit import StepAudit
 from sanity_callbacks.engine.step_facts import StepFacts
 from sanity_callbacks.engine.stored_data import StoredData
+from sanity_callbacks.engine.suspects import Suspects
 from sanity_callbacks.engine.update_audit import UpdateAudit
 from sanity_callbacks.facts.rehearsal import Rehearsal
 from sanity_callbacks.observe import sites
+from sanity_callbacks.observe.loader_watch import LoaderWatch
 from sanity_callbacks.observe.names import Names
 from sanity_callbacks.observe.observer import Observer
 from sanity_callbacks.report import Report, SanityError
@@ -37,13 +43,21 @@ def distributed_rank() -> int | None:
 class Session:
     """One run, from the adapter's first hook to its last."""
 
-    def __init__(self, settings: Settings, adapter: Adapter, reporter: Reporter, task: str) -> None:
+    def __init__(
+        self, settings: Settings, adapter: Adapter, reporter: Reporter, task: str, channel: CheckChannel | None
+    ) -> None:
         self.settings, self.report = settings, reporter.report
-        self._adapter, self._reporter = adapter, reporter
-        self._stored_data = StoredData(reporter) if settings.scan_labels else None
-        self.crashes = CrashExplainer(reporter, adapter)
+        self._adapter, self._reporter, self._channel = adapter, reporter, channel
+        self._thread = os.getpid(), threading.get_ident()
+        self._nan_watch = NanWatch(reporter)
+        self._loaders = LoaderWatch()
+        self.suspects = Suspects(reporter, self._loaders, self._nan_watch)
+        stored_data = StoredData(reporter, self.suspects, self._loaders, may_load=channel is not None)
+        self._stored_data = stored_data if settings.scan_labels else None
+        self.crashes = CrashExplainer(reporter, adapter, self._loaders)
         self._updates = UpdateAudit(reporter, lists_optimizers=task == "fit", when_over=self._summarize_if_asked)
-        self._followers = [StepFacts(reporter), self.crashes, self._updates]
+        self._followers = [StepFacts(reporter), self.crashes, self._updates, self.suspects, self._nan_watch]
+        self._is_one_step = task == "audit"
         self._may_train = task in ("fit", "watch")
         self._owes_summary = False
         self._audited: Counter[tuple[str | None, int]] = Counter()
@@ -65,8 +79,9 @@ class Session:
         outputs: list[Output] = [ReportFile(settings.report_path)] if settings.report_path else []
         outputs += [RunMarker(), channel or Console(adapter.say)]
         report = Report(rank=distributed_rank() if rank is None else rank)
-        session = cls(settings, adapter, Reporter(settings, report, outputs, task), task)
+        session = cls(settings, adapter, Reporter(settings, report, outputs, task), task, channel)
         if channel and task in ("fit", "watch"):
+            FILE_GUARD.watch_for(session, session._has_begun, session._end_before)
             adapter.shorten_run(settings.batches, session.close)
         return session
 
@@ -76,16 +91,34 @@ class Session:
         if self.settings.rehearse_gpu and is_on_host and self._rehearsal is None:
             self._rehearsal = Rehearsal(self._adapter.run_devices, self._adapter.other_models())
         self._roots = info.roots
+        self._loaders.start()
         self.crashes.begin(info)
         if self._may_train:
             self._updates.expect_training()
         self._observe_hooks()
 
+    @property
+    def errors_raised(self) -> int:
+        return self._reporter.errors_raised
+
     def audited(self, stage: str | None, dataloader: int = 0) -> int:
         return self._audited[stage, dataloader]
 
     def wants(self, stage: str | None, dataloader: int = 0) -> bool:
-        return self._audited[stage, dataloader] != self.settings.batches
+        """Whether the first batches of this loader have yet to be audited."""
+        return not 0 <= self.settings.batches <= self._audited[stage, dataloader]
+
+    def follows(self, stage: str, dataloader: int = 0) -> bool:
+        """Whether the adapter has to call `batch_begins` for this loader's next batch."""
+        return self.wants(stage, dataloader) or self.suspects.are_watched(stage, dataloader)
+
+    def batch_begins(self, stage: str, batch: Any, index: int | None, dataloader: int = 0) -> bool:
+        """Whether to audit this batch: it is one of the first, or holds a suspect row. No optimizer is in its step."""
+        holds_a_suspect = self.suspects.batch_begins(StepInfo({}, stage, batch, index, dataloader))
+        is_audited = holds_a_suspect or self.wants(stage, dataloader)
+        if is_audited and stage == "train":
+            self._nan_watch.expect_step()
+        return is_audited
 
     def needs_more(self, stage: str) -> bool:
         """Whether `check` has to let this stage run another batch."""
@@ -105,7 +138,8 @@ class Session:
         """The audit of what may turn out to be a step. The adapter will `count` it, or `drop` it."""
         self._stop_observing_hooks()
         is_first = not self.audited(info.stage, info.dataloader)
-        audit = StepAudit(self._reporter, self._adapter, info, self._rehearsal, bool(self.audited("train")))
+        has_trained = bool(self.audited("train"))
+        audit = StepAudit(self._reporter, self._adapter, info, self._nan_watch, self._rehearsal, has_trained)
         audit.stored_data = self._stored_data if is_first else None
         audit.followers = self._followers
         audit.when_closed = self._step_closed
@@ -121,6 +155,7 @@ class Session:
         earlier = len(getattr(error, "__notes__", ()))
         self._updates.abandon()
         self.crashes.explain(error, info)
+        self._nan_watch.close(has_failed=True, is_whole_step=False)
         return list(getattr(error, "__notes__", ())[earlier:])
 
     def summarize(self) -> None:
@@ -137,15 +172,39 @@ class Session:
     def close(self, has_run: bool = True) -> None:
         """The run is over, however it ended. A run that goes on after all may use the session again."""
         self._stop_observing_hooks()
+        FILE_GUARD.release(self)
+        self._loaders.stop()
         self.crashes.close()
         try:
-            self._updates.close(may_raise=sys.exception() is None)
+            try:
+                self._nan_watch.close(sys.exception() is not None, self._is_one_step)
+            finally:
+                self._updates.close(may_raise=sys.exception() is None)
             if not isinstance(sys.exception(), SanityError):
                 self._summarize_if_asked()
         finally:
+            self.suspects.close()
             if has_run:  # else there is no report worth putting in the place of another
                 self._reporter.close()
             STANDBYS.audit_ends()
+
+    def skip_evaluation(self, why: str) -> None:
+        """List it, unless one of its batches has been audited."""
+        if "validation" not in self.report.batches:
+            self._reporter.skip("the evaluation", why)
+
+    def _has_begun(self) -> bool:
+        return bool(self._audited) or self._adapter.is_in_a_step()
+
+    def _end_before(self, harm: str) -> None:
+        """End the script under `check`, in the middle of whatever it is doing."""
+        is_complete = self._updates.has_seen_two()
+        if is_complete and self._thread == (os.getpid(), threading.get_ident()):
+            self._updates.cut_short()
+        self._reporter.skip("the rest of the run", f"`check` ended it before it could {harm}")
+        self.skip_evaluation("`check` ended the run before any")
+        if self._channel:
+            self._channel.interrupt(self.report, None if is_complete else harm)
 
     def _step_closed(self, audit: StepAudit, is_clean: bool) -> None:
         if is_clean and audit.step.info.stage == "validation" and not self.audited("train"):

@@ -16,6 +16,7 @@ from sanity_callbacks.checking.step import Step
 from sanity_callbacks.engine.diagnosis import diagnose
 from sanity_callbacks.engine.findings import Found, HeldFindings, any_error
 from sanity_callbacks.engine.followers import StepFollower
+from sanity_callbacks.engine.nan_watch import NanWatch
 from sanity_callbacks.engine.reporter import Reporter
 from sanity_callbacks.engine.stored_data import StoredData
 from sanity_callbacks.facts import placement
@@ -47,10 +48,11 @@ class StepAudit(Listener):
         reporter: Reporter,
         adapter: Adapter,
         info: StepInfo,
+        nan_watch: NanWatch,
         rehearsal: Rehearsal | None = None,
         has_trained: bool = False,
     ) -> None:
-        self._reporter, self._ignored = reporter, reporter.settings.ignore
+        self._reporter, self._ignored, self._nan_watch = reporter, reporter.settings.ignore, nan_watch
         self.observer = Observer(Names(info.roots), reporter.contain, reporter.settings.eager_audit)
         record = StepRecord(self.observer)
         self.step = Step(reporter.settings, adapter, info, record, reporter.skip, rehearsal, has_trained)
@@ -224,9 +226,13 @@ class StepAudit(Listener):
         self._has_error |= any_error(findings if objective.trained else [*findings, *self._held.findings])
         step.objective = objective
         step.count_check()
-        findings += self._findings(When.LOSS)
+        found = self._reporter.run_checks(self._checks(When.LOSS), (step,), self._has_error)
         step.objective = None
-        self._tell([*findings, *self._scanned(findings)])
+        findings += [entry.finding for entry in found if not entry.awaits_update]
+        waiting = [entry.finding for entry in found if entry.awaits_update]
+        for finding in waiting:
+            self._nan_watch.hold(step, finding)
+        self._tell([*findings, *self._scanned([*findings, *waiting])])
         self.observer.names.refresh()  # a plain loop's step stays open until its next batch
 
     def _conclude(self) -> None:

@@ -1,4 +1,4 @@
-"""Checks a loader's stored data against the contract of the first step, and reports a breach only with proof."""
+"""Checks the loaders' stored data against the contract of the first step."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,26 +9,34 @@ from sanity_callbacks.checking import registry
 from sanity_callbacks.checking.adapter import LoaderInfo
 from sanity_callbacks.checking.registry import When
 from sanity_callbacks.checking.step import Step
+from sanity_callbacks.engine import late_batches
+from sanity_callbacks.engine.foresight import Foreseen
 from sanity_callbacks.engine.reporter import Reporter
+from sanity_callbacks.engine.suspect_rows import Suspect, SuspectRows
+from sanity_callbacks.engine.suspects import Suspects, entry_for
 from sanity_callbacks.facts.contract import Breach, Need, Requirement
 from sanity_callbacks.observe.containers import Path
+from sanity_callbacks.observe.loader_watch import LoaderWatch
 from sanity_callbacks.report import Finding
 
 if TYPE_CHECKING:
-    from sanity_callbacks.engine.loader_scan import LoaderScan
+    from sanity_callbacks.engine.loader_scan import Comparisons, ScanHistory
+
+_Key = tuple[str, Path]  # a loader's stage, and its place among several
 
 
 class StoredData:
-    """The scans of one run."""
+    """The scans of one run. `may_load` says that it is a trial run, which loads a suspect row to settle it."""
 
-    def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
+    def __init__(self, reporter: Reporter, suspects: Suspects, loaders: LoaderWatch, may_load: bool) -> None:
+        self._reporter, self._suspects, self._loaders, self._may_load = reporter, suspects, loaders, may_load
         self._judged: set[Requirement] = set()
-        self._scans: dict[tuple[str, Path], LoaderScan] = {}
+        self._scans: dict[_Key, ScanHistory] = {}
+        self._rows: dict[_Key, SuspectRows] = {}
 
     def check(self, step: Step) -> list[Finding]:
         """Each requirement is judged once, as soon as weights may be about to change."""
-        ignored, record, stage = step.settings.ignore, step.record, step.info.stage
+        record, stage = step.record, step.info.stage
         if stage is None:
             return []
         new = self._new_requirements(step)
@@ -38,15 +46,33 @@ class StoredData:
         if loaders and is_blind:
             step.skip("the label scan", "no loss was seen")
         by_cause: dict[tuple[str, str], Finding] = {}
+        comparisons: Comparisons = {}
         for info in loaders if new and find_spec("numpy") else ():
-            for breach in self._breaches(step, info, new):
-                checks = registry.checks_for(When.BREACH, breach.requirement.need, ignored)
-                for found in self._reporter.run_checks(checks, (step, breach)):
-                    finding = replace(found.finding, stage=breach.stage)
+            for key, foreseen in self._foreseen(step, info, new, comparisons):
+                if finding := self._told(step, key, foreseen):
                     if first := by_cause.get((finding.code, finding.cause)):  # the other side of a split
-                        finding = replace(first, notes=tuple(dict.fromkeys((*first.notes, *breach.evidence))))
+                        graver = finding if finding.severity == "error" and first.severity != "error" else first
+                        notes = tuple(dict.fromkeys((*first.notes, *foreseen.breach.evidence)))
+                        finding = replace(graver, notes=notes) if graver.severity == "error" else finding
                     by_cause[finding.code, finding.cause] = finding
         return list(by_cause.values())
+
+    def _told(self, step: Step, key: _Key, foreseen: Foreseen) -> Finding | None:
+        """Gives the finding to publish. Unless that is an error, its rows are watched from now on."""
+        if (finding := self._worded(step, foreseen.breach)) is None:
+            return None
+        entry = entry_for(finding, foreseen, foreseen.breach.values, foreseen.place)
+        if isinstance(entry, Finding) and entry.severity == "error":
+            return entry
+        worded = ((group, self._worded(step, group.breach)) for group in foreseen.groups)
+        suspects = [Suspect(foreseen, group, own) for group, own in worded if own]
+        self._rows[key].suspects += suspects
+        return self._suspects.add(entry, finding, suspects)
+
+    def _worded(self, step: Step, breach: Breach) -> Finding | None:
+        """None if it is ignored."""
+        findings = late_batches.findings_of(step, breach, self._reporter)
+        return replace(findings[0], stage=breach.stage) if findings else None
 
     def _new_requirements(self, step: Step) -> list[Requirement]:
         record, ignored = step.record, step.settings.ignore
@@ -61,23 +87,39 @@ class StoredData:
 
         return [requirement for requirement in new if is_wanted(requirement.need)]
 
-    def _breaches(self, step: Step, info: LoaderInfo, requirements: list[Requirement]) -> Iterator[Breach]:
-        from sanity_callbacks.engine.loader_scan import LoaderScan  # it needs NumPy
+    def _foreseen(
+        self, step: Step, info: LoaderInfo, requirements: list[Requirement], comparisons: "Comparisons"
+    ) -> Iterator[tuple[_Key, Foreseen]]:
+        from sanity_callbacks.engine.loader_scan import LoaderScan, ScanHistory  # it needs NumPy
 
-        if (info.stage, info.key) not in self._scans:
-            self._scans[info.stage, info.key] = LoaderScan(self._reporter)
-        scan = self._scans[info.stage, info.key]
-        had_labels = scan.labels is not None
-        yield from scan.breaches(step, info, requirements)
-        if not had_labels and scan.labels:
-            yield from self._mismatches(info.stage, scan)
+        key, is_the_steps = (info.stage, info.key), info.stage == step.info.stage
+        history = self._scans.setdefault(key, ScanHistory())
+        scan = LoaderScan(self._reporter, step, info, history, self._may_load)
+        if (loader := scan.open(requirements)) is None:
+            return
+        if key not in self._rows:
+            is_sanity_check = is_the_steps and step.is_validation_of_a_fit and not step.has_trained
+            self._rows[key] = SuspectRows(loader.inner, info.prefix, not loader.is_plain, passes=1 + is_sanity_check)
+            self._suspects.watch(info.stage, step.info.dataloader if is_the_steps else 0, self._rows[key])
+        source = self._loaders.pass_of(loader.inner) if is_the_steps else None
+        first_rows = source.rows(info.batch_number) if source else None
+        if is_the_steps:
+            self._rows[key].start_at(loader.inner, info.batch_number, step.info.batch_index)
+            self._suspects.note_batch(
+                self._rows[key], first_rows or []
+            )  # a scan ahead of this step may have found some
+        had_labels = history.labels is not None
+        for foreseen in scan.foreseen(requirements, first_rows, comparisons):
+            yield key, foreseen
+        if not had_labels and history.labels:
+            yield from self._mismatches(key)
 
-    def _mismatches(self, stage: str, latest: "LoaderScan") -> Iterator[Breach]:
+    def _mismatches(self, latest: _Key) -> Iterator[tuple[_Key, Foreseen]]:
         """Validation comes first where there is a sanity check, and else last."""
-        training = [scan for (of_stage, _), scan in self._scans.items() if of_stage == "train"]
-        validation = [scan for (of_stage, _), scan in self._scans.items() if of_stage == "validation"]
+        training = [history for (stage, _), history in self._scans.items() if stage == "train"]
         if len(training) != 1 or not (trained := training[0].labels):  # another loader may hold the other classes
             return
-        for scan in validation:
-            if (stage == "train" or scan is latest) and scan.labels and (breach := scan.labels.mismatch_with(trained)):
-                yield breach
+        for key, history in self._scans.items():
+            is_due = key[0] == "validation" and (latest[0] == "train" or key == latest)
+            if is_due and history.labels and (foreseen := history.labels.mismatch_with(trained)):
+                yield key, foreseen

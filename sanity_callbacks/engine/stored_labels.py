@@ -1,111 +1,113 @@
 """The classes that one loader's dataset stores, and whether they are those of the training data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import PurePath
 from typing import Any
+from weakref import ref
 
 import numpy as np
-from numpy.typing import NDArray
+from torch import Tensor
 
-from sanity_callbacks.engine.stored_proof import part_of
+from sanity_callbacks.engine import first_batch
+from sanity_callbacks.engine.breaches import rows_holding
+from sanity_callbacks.engine.first_steps import Term
+from sanity_callbacks.engine.foresight import BadRows, Foreseen, Verdict
 from sanity_callbacks.facts import values
-from sanity_callbacks.facts.contract import Breach, Need, Requirement
+from sanity_callbacks.facts.contract import Breach, Need
 from sanity_callbacks.facts.heads import head_of
 from sanity_callbacks.render import counted
 from sanity_callbacks.scan import search
-from sanity_callbacks.scan.columns import Block
 from sanity_callbacks.scan.loaders import Loader
 from sanity_callbacks.scan.search import Budget, Matches, Query
-from sanity_callbacks.scan.throwaway import NoAnswerError
-
-_MOST_CLASSES_PROVED = 8
 
 
-@dataclass
 class StoredLabels:
-    """The labels of one loader, every one of them counted and in range."""
+    """The labels of one loader, every one of them counted and in range. It keeps neither the loader nor its data."""
 
-    subject: str
-    requirement: Requirement
-    loader: Loader
-    query: Query
-    counts: Mapping[int, int]
-    budget: Budget
+    def __init__(
+        self, subject: str, term: Term, loader: Loader, query: Query, counts: Mapping[int, int], budget: Budget
+    ) -> None:
+        self._subject, self._term, self._counts, self._budget = subject, term, counts, budget
+        self._loader, self._wanted, self._store = ref(loader.inner), query.wanted, query.columns[0][1].name
+        first, *others = (column.class_map for _, column in query.columns)
+        is_shared = first and all(other == first for other in others) and counts.keys() <= set(first.values())
+        self._class_map = dict(first) if first and is_shared else {}
+        self.is_handed_on = False  # no code of the user's loads them
+        self._first_batch: tuple[Any, Tensor] | None = None  # its labels as stored, and as loaded
 
-    def mismatch_with(self, training: "StoredLabels") -> Breach | None:
+    def keep_first_batch(self, query: Query, rows: list[int] | None) -> None:
+        """Its labels stay on their device, and are read only if the splits turn out to differ."""
+        tensor = first_batch.tensor_of(self._term) if rows and self._can_be_compared else None
+        stored = None if tensor is None else first_batch.stored_values(query.columns, rows or [])
+        self._first_batch = None if tensor is None or stored is None else (stored, tensor.detach().clone())
+
+    def mismatch_with(self, training: "StoredLabels") -> Foreseen | None:
         if not (self._can_be_compared and training._can_be_compared and self._has_the_head_of(training)):
             return None
         ours, theirs = self._named_classes, training._named_classes
         moved = [name for name, label in ours.items() if theirs.get(name, label) != label]
         if moved:
             name = moved[0]
-            if not (self._arrive([ours[name]], name) and training._arrive([theirs[name]], name)):
-                return None
-            evidence = [f"{name!r} is class {ours[name]} in {self.subject}, and {theirs[name]} in {training.subject}"]
+            label, labels = ours[name], sorted(ours[name] for name in moved)
+            evidence = [f"{name!r} is class {label} in {self._subject}, and {theirs[name]} in {training._subject}"]
             evidence.append(f"the two number {counted(len(moved), 'class', 'classes')} of {len(theirs)} differently")
-            return self._breach(sorted(ours[name] for name in moved), evidence)
-        is_apart = self.counts.keys().isdisjoint(training.counts)
-        if is_apart and all(labels._arrive(sorted(labels.counts)) for labels in (self, training)):
-            return self._breach([], [f"{labels.subject} holds {labels._classes}" for labels in (training, self)])
-        return None
+            if self._is_filed_elsewhere(label, name) or training._is_filed_elsewhere(theirs[name], name):
+                return None
+        elif self._counts.keys().isdisjoint(training._counts):
+            label, labels = min(self._counts), []
+            evidence = [f"{split._subject} holds {split._classes}" for split in (training, self)]
+        else:
+            return None
+        seen, rows = self._seen_as_stored(), self._rows_of(label)
+        if seen is None or rows is None or not training._seen_as_stored():
+            return None
+        term = self._term._replace(requirement=replace(self._term.requirement, need=Need.SAME_CLASSES))
+        breach = Breach(term.requirement, self._subject, [*labels], evidence, stage="validation", store=self._store)
+        is_shown = label in seen if moved else bool(seen)
+        verdict = Verdict("warning") if is_shown else Verdict("remark", "the loading code may renumber them")
+        groups = [] if is_shown else [BadRows(breach, np.sort(rows.rows), evidence[0], label)]
+        return Foreseen(breach, term, groups, verdict, "", evidence[0])
 
-    def _breach(self, labels: list[float], evidence: list[str]) -> Breach:
-        requirement = replace(self.requirement, need=Need.SAME_CLASSES)
-        return Breach(requirement, self.subject, labels, evidence, stage="validation", store=self.query.columns[0].name)
+    def _seen_as_stored(self) -> set[int] | None:
+        """The labels that are known to reach the step as they are stored. None if loading has changed one."""
+        if self.is_handed_on:
+            return set(self._counts)
+        if self._first_batch is None:
+            return set()
+        stored, loaded = self._first_batch
+        return set(stored.tolist()) if sorted(stored.tolist()) == sorted(loaded.flatten().tolist()) else None
 
     @property
     def _can_be_compared(self) -> bool:
-        has_one_label_a_row = all(size == 1 for size in self.query.wanted.shape[1:])
-        return bool(self.counts) and has_one_label_a_row and not self.requirement.doubt
+        has_one_label_a_row = all(size == 1 for size in self._wanted.shape[1:])
+        return bool(self._counts) and has_one_label_a_row and not self._term.requirement.doubt
 
     def _has_the_head_of(self, other: "StoredLabels") -> bool:
         """Scores without a head, such as distances to prototypes, suit any classes."""
-        ours, theirs = head_of(self.requirement.table), head_of(other.requirement.table)
+        ours, theirs = (head_of(split._term.requirement.table) for split in (self, other))
         if ours is None or theirs is None or ours.site.layer is not theirs.site.layer:
             return False
-        return self.requirement.size == other.requirement.size and not any(weight.fields for weight in ours.parents[1:])
+        is_as_wide = self._term.requirement.size == other._term.requirement.size
+        return is_as_wide and not any(weight.fields for weight in ours.parents[1:])
 
     @property
     def _classes(self) -> str:
-        return values.named(sorted(self.counts), "class", "classes")
-
-    @property
-    def _class_map(self) -> Mapping[str, int]:
-        """Empty unless all parts of the dataset have the same, and it covers their labels."""
-        first, *others = (column.class_map for column in self.query.columns)
-        is_shared = all(other == first for other in others)
-        return first if first and is_shared and self.counts.keys() <= set(first.values()) else {}
+        return values.named(sorted(self._counts), "class", "classes")
 
     @property
     def _named_classes(self) -> dict[str, int]:
-        return {name: label for name, label in self._class_map.items() if label in self.counts}
+        return {name: label for name, label in self._class_map.items() if label in self._counts}
 
-    def _arrive(self, labels: list[int], name: str | None = None) -> bool:
-        """Whether a row with each of these labels still has it in the batch, and is no other class than `name`."""
-        labels = labels[:: -(-len(labels) // _MOST_CLASSES_PROVED)]
-        queries = [Query(self.query.wanted, partial(_rows_of_class, label)) for label in labels]
-        search.search(self.loader.dataset, queries, self.budget)
-        if not all(query.matches for query in queries):
-            return False
-        firsts = [query.matches[0] for query in queries]
-        if name is not None and self._folder_of(firsts[0]) in self._class_map.keys() - {name}:
-            return False  # the rows were renumbered, and the map was left as it was
-        if all(self.loader.passes_on(first.part, first.column) for first in firsts):
-            return True
-        try:
-            return self.loader.serves_alone(np.array([first.rows[0] for first in firsts]), self._label_in) == labels
-        except NoAnswerError:
-            return False
+    def _rows_of(self, label: int) -> Matches | None:
+        query = Query(self._wanted, partial(rows_holding, *self._term, label))
+        if (loader := self._loader()) is not None:
+            search.search(loader.dataset, [query], self._budget)
+        return query.matches[0] if query.matches else None
 
-    def _folder_of(self, matches: Matches) -> str | None:
-        file = matches.column.file_of(int(matches.own_rows[0]))
-        return PurePath(file).parent.name if file else None
-
-    def _label_in(self, batch: Any) -> float:
-        return part_of(batch, self.query.wanted.path).item()
-
-
-def _rows_of_class(label: int, block: Block) -> NDArray[np.intp]:
-    return block.rows_with(block.values == label)
+    def _is_filed_elsewhere(self, label: int, name: str) -> bool:
+        """Whether its first file lies in another class's folder: the rows were renumbered, and the map was not."""
+        rows = self._rows_of(label)
+        file = rows and rows.column.file_of(int(rows.own_rows[0]))
+        return bool(file) and PurePath(str(file)).parent.name in self._class_map.keys() - {name}

@@ -22,9 +22,10 @@ from sanity_callbacks.engine.followers import StepFollower
 from sanity_callbacks.engine.reporter import Reporter
 from sanity_callbacks.facts.gradients import BackwardTrace
 from sanity_callbacks.facts.modes import ModeSwitches
+from sanity_callbacks.facts.optimizers import optimized_anywhere
 from sanity_callbacks.facts.record import Objective
 from sanity_callbacks.facts.update_recorder import Pending, UpdateRecorder
-from sanity_callbacks.facts.updates import Checkpointed, Updates
+from sanity_callbacks.facts.updates import STEPS_JUDGED, Checkpointed, Updates
 from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import Op
@@ -68,6 +69,21 @@ class UpdateAudit(StepFollower, UpdateListener):
             self._conclude(may_raise)
         finally:
             self._leave()
+
+    def cut_short(self) -> None:
+        """The run goes no further, though other optimizers might yet have stepped."""
+        if self._audit:
+            self._audit[1].updates.is_cut_short = True
+            self.close(may_raise=True)
+
+    def has_seen_two(self) -> bool:
+        """Whether the second update has come. Where there is no optimizer, a backward pass stands for one."""
+        if self._audit is None:
+            return self._is_over
+        recorder = self._audit[1]
+        return recorder.most_steps >= STEPS_JUDGED or (
+            recorder.backward_count >= STEPS_JUDGED and not optimized_anywhere()
+        )
 
     def abandon(self) -> None:
         """The run has failed, and what did not happen proves nothing."""
@@ -137,7 +153,7 @@ class UpdateAudit(StepFollower, UpdateListener):
     def _run_checkpoint(self, apply: Callable[..., Any], /, *args: Any) -> Any:
         with torch_internals.unobserved():
             needs_gradient = any(isinstance(value, Tensor) and value.requires_grad for value in args)
-        if self._audit is None or needs_gradient or not torch.is_grad_enabled():
+        if self._audit is None or needs_gradient or not (torch.is_grad_enabled() and self._hooks.is_in_its_thread()):
             return apply(*args)
         step, recorder = self._audit
         known = len(step.origins.parameters)
@@ -154,6 +170,9 @@ class UpdateAudit(StepFollower, UpdateListener):
         return had_run, recorder.step_count
 
     # Backward passes and optimizer steps
+
+    def trains(self, parameter: Tensor) -> bool:
+        return self._audit is not None and self._audit[1].knows(parameter)
 
     def optimizer_built(self, optimizer: Optimizer, site: Site) -> None:
         if isinstance(optimizer, Hashable):
@@ -213,13 +232,12 @@ class UpdateAudit(StepFollower, UpdateListener):
         if self._audit is None:
             return
         recorder = self._audit[1]
-        steps = max((len(stepper.steps) for stepper in recorder.updates.steppers), default=0)
+        steps = recorder.most_steps
         has_waited = max(self._batches, recorder.backward_count, steps) >= MOST_BATCHES
         if has_waited and not steps:
             self._reporter.skip("the first update", f"no optimizer was seen to step in {MOST_BATCHES} batches")
         if has_waited or self._has_gap or recorder.has_seen_enough:
-            recorder.updates.is_cut_short = True
-            self.close(may_raise=True)
+            self.cut_short()
             self._when_over()
 
     def _conclude(self, may_raise: bool) -> None:

@@ -79,6 +79,7 @@ class Requirement:
     doubt: str | None = None  # why the step might treat a breach otherwise than it treated the first batch
     dim: int = 1  # for LENGTH, the one that is limited
     size_readers: tuple[CodeType, ...] = ()  # for LENGTH and ROWS, the functions that may have tested the size
+    callers: frozenset[str] = frozenset()  # the packages between the framework and the call; "" for the user's code
 
     @property
     def size(self) -> int:

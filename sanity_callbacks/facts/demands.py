@@ -1,20 +1,18 @@
 """Writes the contract: notes what each call of a step demands of the batch."""
 
 from collections import defaultdict
-from types import CodeType
 from typing import Any
 
-from sanity_callbacks.facts import lookups
+from sanity_callbacks.facts import guesses, lookups
 from sanity_callbacks.facts.contract import FINITE, Interval, Need, Requirement
 from sanity_callbacks.facts.lookups import Lookup
 from sanity_callbacks.facts.losses import BINARY_LOSSES, CLASS_LOSSES, Loss
 from sanity_callbacks.facts.positions import JOINS, PositionTables
 from sanity_callbacks.facts.uses import TensorUses
-from sanity_callbacks.observe import branches, handlers
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.observer import Observer
 from sanity_callbacks.observe.origins import Origin
-from sanity_callbacks.observe.sites import Author, author_of
+from sanity_callbacks.observe.sites import Author, author_of, frames_of_step, package_of
 
 DEMANDING = lookups.INDEXING | JOINS | {"batch_norm"}
 
@@ -101,15 +99,13 @@ class Demands:
             requirement.doubt = f"the step may rewrite `{field.name}`, or branch on it"
         elif is_about_size and self._uses.branched_on:
             requirement.doubt = "the step may branch on the batch's values"
-        elif handlers.may_be_caught(call.frame, self._observer.outer_frames):
+        elif guesses.may_be_caught(call.frame, self._observer.outer_frames):
             requirement.doubt = "the step catches the call's errors, or may"
-        if is_about_size:
-            requirement.size_readers = (*self._uses.size_readers, *self._callers(call))
+        frames = list(frames_of_step(call.frame, self._observer.outer_frames))
+        requirement.callers = frozenset(package_of(frame) for frame in frames if author_of(frame) <= Author.LIBRARY)
+        if is_about_size:  # the user's code may count a list in the batch, while a library's takes tensors
+            users = (frame.f_code for frame in frames if author_of(frame) is Author.USER)
+            requirement.size_readers = (*self._uses.size_readers, *users)
         self.contract.append(requirement)
         self.by_need[need].append(requirement)
         return requirement
-
-    def _callers(self, call: Call) -> list[CodeType]:
-        """The user's may count a list in the batch. A library's take tensors, so they are among the size readers."""
-        frames = branches.frames_of_step(call.frame, self._observer.outer_frames)
-        return [frame.f_code for frame in frames if author_of(frame) is Author.USER]

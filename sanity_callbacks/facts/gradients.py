@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from sanity_callbacks.facts import values
 from sanity_callbacks.facts.losses import CLASS_LOSSES, LOSSES
 from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.observe.compiler_internals import never_compiled
 from sanity_callbacks.observe.origins import Origin
 
 _Key = TypeVar("_Key")
@@ -120,9 +122,10 @@ class BackwardTrace:
         if result.grad_fn is None or torch_internals.is_transformed(result):
             return
         for node in _nodes_of(call, result):
-            self._handles.append(node.register_hook(lambda went, came: self._passed(origin, came, went)))
+            self._handles.append(node.register_hook(partial(self._passed, origin)))
 
-    def _passed(self, origin: Origin, came: tuple[Tensor | None, ...], went: tuple[Tensor | None, ...]) -> None:
+    @never_compiled
+    def _passed(self, origin: Origin, went: tuple[Tensor | None, ...], came: tuple[Tensor | None, ...]) -> None:
         if is_compiling() or len(self._passages) >= 4 * _MOST_TRACED:
             return
         with suppress(Exception), torch_internals.OffTheRecord():  # an error here would end the user's backward

@@ -1,20 +1,14 @@
 """Which tensors of the batch would carry a NaN or an inf into the weights, or into the loss of an evaluation."""
 
-import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from sanity_callbacks.facts.contract import FINITE, Need, Requirement
 from sanity_callbacks.facts.cuts import may_drop_values
 from sanity_callbacks.facts.losses import BINARY_LOSSES, CROSS_ENTROPIES, REGRESSION_LOSSES
 from sanity_callbacks.facts.routes import ROUTE_CALLS
 from sanity_callbacks.facts.uses import TensorUses
-from sanity_callbacks.observe import branches
-from sanity_callbacks.observe.hook_internals import has_gradient_hook, step_hooks
-from sanity_callbacks.observe.observer import Observer
 from sanity_callbacks.observe.ops import CONVOLUTIONS, NORMS, RECURRENT, RECURRENT_CELLS
 from sanity_callbacks.observe.origins import BATCH, SAME_VALUES, Origin, ancestry
-from sanity_callbacks.observe.sites import is_users
 
 # The gradient of such a layer's weight is a product with its input, so not even a mask further on can keep it finite.
 _LAYERS = NORMS | {
@@ -61,19 +55,6 @@ def requirements(uses: TensorUses, losses: Iterable[Origin], is_trained: bool) -
             elif (uses.changed_fields | uses.branched_on) & tensor.fields:
                 requirement.doubt = "the step may rewrite such values, or branch on them or on the loss"
             yield requirement
-
-
-def guard_of_the_update(observer: Observer, uses: TensorUses, optimizers: Iterable[Any]) -> str | None:
-    """What may keep a gradient that is not finite from the weights. To be asked within the step."""
-    for frame in branches.frames_of_step(sys._getframe(), observer.outer_frames):
-        if branches.mentions_nan(frame):
-            return f"`{frame.f_code.co_qualname}`"
-    for optimizer in optimizers:
-        if is_users(type(optimizer)) or any(map(is_users, step_hooks(optimizer))):
-            return f"your code in `{type(optimizer).__name__}.step`"
-    weights = (origin.tensor() for origin in observer.origins.parameters)
-    is_hooked = any(weight is not None and has_gradient_hook(weight) for weight in weights)
-    return "a hook on a gradient" if is_hooked or uses.gradients_asked_for else None
 
 
 def _is_layer(origin: Origin, is_trained: bool) -> bool:

@@ -1,14 +1,14 @@
 """Which parameters an optimizer holds, and whether a scaler stands before it."""
 
-import gc
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Optimizer, Rprop
 
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.observe.sites import SCALER_MODULE
+from sanity_callbacks.observe.weak import instances_of
 
 
 def parameters_of(optimizers: Iterable[Any]) -> list[Tensor]:
@@ -20,9 +20,24 @@ def optimized(optimizers: Iterable[Any]) -> set[int]:
     return set(map(id, parameters_of(optimizers)))
 
 
+def gradients_of(optimizer: Optimizer) -> dict[int, Tensor]:
+    """By the id of the parameter."""
+    held = ((id(parameter), parameter.grad) for parameter in parameters_of([optimizer]))
+    return {key: gradient for key, gradient in held if gradient is not None}
+
+
+def is_stock(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def applies_as_given(optimizer: Optimizer) -> bool:
+    """Rprop takes only the sign, and a scaler tells a fused optimizer through `found_inf` to skip the step."""
+    return is_stock(optimizer) and not isinstance(optimizer, Rprop) and not hasattr(optimizer, "found_inf")
+
+
 def holdings_anywhere() -> list[set[int]]:
     """An optimizer may step long after the audit, so no hook can stand in for this. It is slow, and asked last."""
-    return [optimized([value]) for value in gc.get_objects() if issubclass(type(value), Optimizer)]
+    return [optimized([value]) for value in instances_of(Optimizer)]
 
 
 def optimized_anywhere() -> set[int]:

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer, Rprop
+from torch.optim import Optimizer
 
 from sanity_callbacks.facts.gradients import Stamp, norms, not_finite, stamp
 from sanity_callbacks.facts.leftovers import Leftover
-from sanity_callbacks.facts.optimizers import optimized, parameters_of
+from sanity_callbacks.facts.optimizers import applies_as_given, gradients_of, is_stock, optimized, parameters_of
 from sanity_callbacks.facts.updates import STEPS_JUDGED, Backward, Round, Stepper, Update, Updates
 from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.sites import Author, Site, author_of, locate, outward
@@ -38,7 +38,9 @@ class UpdateRecorder:
     def __init__(self, updates: Updates, built_at: "weakref.WeakKeyDictionary[Optimizer, Site]") -> None:
         self.updates, self._built_at = updates, built_at
         self.backward_count = self.step_count = 0
+        self.most_steps = 0  # of one optimizer
         self._stamps: dict[int, Stamp | None] = {}
+        self._parameters: set[int] = set()
         self._cleared_at: Site | None = None  # since the latest backward
         self._had_length: set[int] = set()  # straight after the latest backward, once a step has found only zeros
 
@@ -53,6 +55,10 @@ class UpdateRecorder:
         listed = (optimized([optimizer]) for optimizer in updates.optimizers)
         return all(not held or held & seen for held in listed)
 
+    def knows(self, parameter: Tensor) -> bool:
+        """Whether it is among the parameters of the backward pass that is running."""
+        return id(parameter) in self._parameters
+
     def before_backward(self, losses: Any, caller: FrameType) -> None:
         updates = self.updates
         self.backward_count += 1
@@ -63,7 +69,7 @@ class UpdateRecorder:
         is_one_number = isinstance(losses, Tensor) and losses.numel() == 1
         loss = losses.detach() if is_one_number and not updates.steppers else None
         updates.rounds[-1].passes.append(Backward(locate(caller), lines, updates.rounds[-1], loss))
-        gradients = updates.gradients()
+        self._parameters, gradients = set(updates.parameters()), updates.gradients()
         self._stamps = {key: stamp(gradient) for key, gradient in gradients.items()}
         updates.leftovers.before_backward(gradients)
 
@@ -89,16 +95,17 @@ class UpdateRecorder:
         self.step_count += 1
         is_judged = not call.is_inner and len(stepper.judged) < STEPS_JUDGED
         update = updates.latest = Update(stepper, call.site, round, self.step_count, call.is_inner, is_judged)
-        gradients = _gradients_of(optimizer)
+        gradients = gradients_of(optimizer)
         update.applied = frozenset(gradients)
         round.steps.append(update)
         stepper.steps.append(update)
+        self.most_steps = max(self.most_steps, len(stepper.steps))
         return Pending(update, optimizer)
 
     def look(self, pending: Pending, gradients_are_final: bool) -> None:
         """At the gradients that a step is about to apply."""
         update, updates, stepper = pending.update, self.updates, pending.update.stepper
-        gradients = _gradients_of(pending.optimizer)
+        gradients = gradients_of(pending.optimizer)
         is_first = not any(earlier.applied for earlier in stepper.steps[:-1])
         if is_first or not gradients.keys().isdisjoint(updates.leftovers.entries):
             pending.lengths = norms(gradients)
@@ -115,7 +122,7 @@ class UpdateRecorder:
         if not update.applied:
             self._note_idle(update)
         elif is_first and (broken := not_finite(gradients, pending.lengths)):
-            if gradients_are_final and _applies_as_given(pending.optimizer):
+            if gradients_are_final and applies_as_given(pending.optimizer):
                 update.spoiled = broken
             else:
                 pending.suspects = [
@@ -144,10 +151,10 @@ class UpdateRecorder:
         for key in stepper.held:
             entries.pop(key, None)
         # An optimizer that torch did not write may be accumulating, and so have applied nothing.
-        has_moved = _is_stock(pending.optimizer) or _versions(pending.optimizer) != pending.versions
+        has_moved = is_stock(pending.optimizer) or _versions(pending.optimizer) != pending.versions
         if len(stepper.judged) >= STEPS_JUDGED or not has_moved:
             return
-        gradients = {key: value for key, value in _gradients_of(pending.optimizer).items() if pending.lengths.get(key)}
+        gradients = {key: value for key, value in gradients_of(pending.optimizer).items() if pending.lengths.get(key)}
         changed = {key: gradient for key, gradient in gradients.items() if stamp(gradient) != pending.stamps[key]}
         lengths = pending.lengths | norms(changed)
         for key, gradient in gradients.items():
@@ -179,19 +186,5 @@ class UpdateRecorder:
         return stepper
 
 
-def _gradients_of(optimizer: Optimizer) -> dict[int, Tensor]:
-    held = ((id(parameter), parameter.grad) for parameter in parameters_of([optimizer]))
-    return {key: gradient for key, gradient in held if gradient is not None}
-
-
 def _versions(optimizer: Optimizer) -> list[int]:
     return [torch_internals.version_of(parameter) for parameter in parameters_of([optimizer])]
-
-
-def _is_stock(optimizer: Optimizer) -> bool:
-    return type(optimizer).__module__.startswith("torch.optim.")
-
-
-def _applies_as_given(optimizer: Optimizer) -> bool:
-    """Rprop takes only the sign, and a scaler tells a fused optimizer through `found_inf` to skip the step."""
-    return _is_stock(optimizer) and not isinstance(optimizer, Rprop) and not hasattr(optimizer, "found_inf")

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sanity_callbacks.observe import blind_spots, branches
+from sanity_callbacks.facts import guesses
+from sanity_callbacks.observe import blind_spots
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.names import Names
 from sanity_callbacks.observe.observer import SIZE_READS, Listener
@@ -94,7 +95,7 @@ class TensorUses(Listener):
 
 
 def _may_decide_a_branch(call: Call) -> bool:
-    return call.name == "bool" or (call.name in ("item", "float", "int") and branches.lie_ahead(call.frame))
+    return call.name == "bool" or (call.name in ("item", "float", "int") and guesses.has_branch_after_call(call.frame))
 
 
 def _reads_values(call: Call) -> bool:

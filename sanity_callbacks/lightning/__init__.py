@@ -1,5 +1,6 @@
 """The callback for `lightning.pytorch` and `pytorch_lightning`."""
 
+import threading
 from copy import deepcopy
 from importlib import import_module
 from multiprocessing.context import get_spawning_popen
@@ -18,77 +19,92 @@ _TRAINING_HOOKS = (
     *("on_train_batch_start", "on_train_batch_end", "on_before_backward", "on_after_backward"),
     *("on_before_zero_grad", "on_before_optimizer_step"),
 )
+_muting = threading.Lock()
 
 
 @lists_options
 class SanityCallback(AuditingCallback, Callback):
     """Audits the first batch of training, and of each validation, test and predict loader."""
 
-    _run: "LightningRun | None" = None
     _is_automatic = False
     _namespace = "lightning.pytorch"
+
+    @property
+    def _runs(self) -> "dict[int, LightningRun]":
+        """By the id of their Trainer, since trials in threads may share one callback."""
+        runs: dict[int, LightningRun] = vars(self).setdefault("_runs", {})
+        return runs
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         from sanity_callbacks.lightning.adapter import LightningRun  # the engine loads with the first run
 
-        self._leave()
+        self._leave(trainer)
         if self._is_automatic and first_in_charge(trainer.callbacks) is not self:
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
             return
-        self._run = LightningRun.start(self, trainer, getattr(stage, "value", stage))
-        self.report_ = self._run.session.report if self._run else None
-        if self._run is None:
+        run = LightningRun.start(self, trainer, getattr(stage, "value", stage))
+        self.report_ = run.session.report if run else None
+        if run is None:
             self._mute_training_hooks(trainer)
+            return
+        with _muting:
+            self._runs[id(trainer)] = run
+            self._unmute_training_hooks()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._run:
-            self._run.batch_starts("train", batch_idx, 0)
+        if run := self._runs.get(id(trainer)):
+            run.batch_starts("train", batch, batch_idx, 0)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._run and self._run.training_batch_ended():
+        if (run := self._runs.get(id(trainer))) and run.training_batch_ended():
             self._mute_training_hooks(trainer)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._run and ("validation", dataloader_idx) not in self._run.finished_loaders:
-            self._run.batch_starts("validation", batch_idx, dataloader_idx)
+        if (run := self._runs.get(id(trainer))) and ("validation", dataloader_idx) not in run.finished_loaders:
+            run.batch_starts("validation", batch, batch_idx, dataloader_idx)
 
     def on_test_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._run and ("test", dataloader_idx) not in self._run.finished_loaders:
-            self._run.batch_starts("test", batch_idx, dataloader_idx)
+        if (run := self._runs.get(id(trainer))) and ("test", dataloader_idx) not in run.finished_loaders:
+            run.batch_starts("test", batch, batch_idx, dataloader_idx)
 
     def on_predict_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._run and ("predict", dataloader_idx) not in self._run.finished_loaders:
-            self._run.batch_starts("predict", batch_idx, dataloader_idx)
+        if (run := self._runs.get(id(trainer))) and ("predict", dataloader_idx) not in run.finished_loaders:
+            run.batch_starts("predict", batch, batch_idx, dataloader_idx)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._leave(exception)
+        self._leave(trainer, exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._leave()
+        self._leave(trainer)
 
     def _mute_training_hooks(self, trainer: Any) -> None:
         """Lightning passes over a hook that is None, which is cheaper than calling an empty one."""
-        if any(callback is self for callback in trainer.callbacks):  # else another callback forwards the hooks
-            for hook in _TRAINING_HOOKS:
+        is_listed = any(callback is self for callback in trainer.callbacks)  # else another callback forwards the hooks
+        with _muting:
+            for hook in _TRAINING_HOOKS if is_listed and self._runs.keys() <= {id(trainer)} else ():
                 if getattr(type(self), hook) is getattr(SanityCallback, hook):
                     vars(self).setdefault(hook, None)
 
-    def _leave(self, error: BaseException | None = None) -> None:
+    def _unmute_training_hooks(self) -> None:
         for hook in _TRAINING_HOOKS:
             if vars(self).get(hook, ...) is None:
                 del vars(self)[hook]
-        run, self._run = self._run, None
+
+    def _leave(self, trainer: Any, error: BaseException | None = None) -> None:
+        with _muting:
+            self._unmute_training_hooks()
+            run = self._runs.pop(id(trainer), None)
         if run:
             run.end(error)
 
     def _transient(self) -> set[str]:
-        return {"_run", "log", "log_dict", *_TRAINING_HOOKS}  # Lightning lends each callback the model's `log`
+        return {"_runs", "log", "log_dict", *_TRAINING_HOOKS}  # Lightning lends each callback the model's `log`
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """No code asked for an automatic callback, so a saved file gets an idle one of Lightning's in its place."""

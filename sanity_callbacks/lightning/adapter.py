@@ -60,20 +60,20 @@ class LightningRun(Adapter):
         session.begin(StepInfo({"": trainer.lightning_module}, device=trainer.strategy.root_device))
         return run
 
-    def batch_starts(self, stage: str, index: int, dataloader: int) -> None:
+    def batch_starts(self, stage: str, batch: Any, index: int, dataloader: int) -> None:
         """The audit wraps the strategy's step alone: no hook is certain to run after a batch has started."""
         self._next_step.remove()  # unused, if the module's hook skipped the batch before
-        if self.session.wants(stage, dataloader):
+        if self.session.batch_begins(stage, batch, index, dataloader):
             audited_step = partial(self._audit_step, stage, index, dataloader)
             self._next_step.add_for_one_call(self._trainer.strategy, _STEPS[stage], audited_step)
-        else:
+        elif not self.session.follows(stage, dataloader):
             self.finished_loaders.add((stage, dataloader))
 
     def training_batch_ended(self) -> bool:
         """Whether later training batches need no hook."""
         self.session.training_batch_ended()
         self.session.summarize()
-        return not self.session.needs_more("train")
+        return not (self.session.needs_more("train") or self.session.follows("train"))
 
     def end(self, error: BaseException | None) -> None:
         self._next_step.remove()

@@ -27,6 +27,12 @@ def loop_of(trainer: Any, stage: str) -> Any:
     return getattr(trainer, {"train": "fit_loop", "validation": "validate_loop"}.get(stage, f"{stage}_loop"))
 
 
+def batch_limits(trainer: Any, stage: str) -> list[float]:
+    """How many batches an evaluation takes from each loader, when it is no sanity check."""
+    loop = loop_of(trainer, stage)
+    return list(loop.max_batches if stage == "predict" else loop._max_batches)
+
+
 def takes_loaders_in_turn(trainer: Any, stage: str) -> bool:
     return bool(getattr(loop_of(trainer, stage), "_is_sequential", stage != "train"))
 

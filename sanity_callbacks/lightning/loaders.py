@@ -1,14 +1,13 @@
 """Which loaders feed a Lightning step, and whether a hook could rewrite their batches."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sanity_callbacks.checking.adapter import LoaderInfo
+from sanity_callbacks.facts.guesses import may_return_minus_one, touches_argument
 from sanity_callbacks.lightning import internals
 from sanity_callbacks.observe.containers import Path
 from sanity_callbacks.observe.sites import is_frameworks
-from sanity_callbacks.observe.source import touches_argument
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _GRADIENT_HOOKS = (
@@ -50,31 +49,24 @@ def _has_foreign(owner: Any, hook: str) -> bool:
     return overrides(owner, hook) and not module.startswith("sanity_callbacks.")
 
 
-def _may_end_the_epoch(module: Any) -> bool:
-    """Lightning ends it when this hook returns -1."""
-    code = getattr(module.on_train_batch_start, "__code__", None)
-    return code is not None and -1 in code.co_consts
-
-
 def of_step(trainer: Any, stage: str, dataloader: int) -> list[LoaderInfo]:
     hook = batch_hook(trainer, stage)
-    obstacle = f"`{hook}` may rewrite the batch" if hook else None
+    objection = f"`{hook}` may rewrite the batch" if hook else None
     if stage == "train":
         loaders, most = list(_flattened(trainer.train_dataloader)), trainer.num_training_batches
         if trainer.max_steps > 0:
             most = min(most, trainer.max_steps * trainer.accumulate_grad_batches)
-        if _may_end_the_epoch(trainer.lightning_module):
-            obstacle = obstacle or "`on_train_batch_start` may end the epoch early"
+        if may_return_minus_one(trainer.lightning_module.on_train_batch_start):
+            objection = objection or "`on_train_batch_start` may end the epoch early"
         guard = gradient_hook(trainer)
-        return [LoaderInfo(stage, path, loader, path, most, obstacle, guard) for path, loader in loaders]
+        return [LoaderInfo(stage, path, loader, path, most, None, objection, guard) for path, loader in loaders]
     split = {"validation": "val"}.get(stage, stage)
     loaders = list(_flattened(getattr(trainer, f"{split}_dataloaders")))
-    limit = getattr(trainer, f"limit_{split}_batches")
+    limits = internals.batch_limits(trainer, stage)
     if internals.takes_loaders_in_turn(trainer, stage):
         path, loader = loaders[dataloader]
-        return [LoaderInfo(stage, path if len(loaders) > 1 else (), loader, (), _limit(limit, loader), obstacle)]
-    most = min(_limit(limit, loader) for _, loader in loaders)
-    return [LoaderInfo(stage, path, loader, path, most, obstacle) for path, loader in loaders]
+        return [LoaderInfo(stage, path if len(loaders) > 1 else (), loader, (), limits[dataloader], None, objection)]
+    return [LoaderInfo(stage, path, loader, path, min(limits), None, objection) for path, loader in loaders]
 
 
 def of_run(trainer: Any) -> list[LoaderInfo]:
@@ -89,15 +81,6 @@ def of_run(trainer: Any) -> list[LoaderInfo]:
         LoaderInfo(stage, path, loader) for stage, loaders in given.items() for path, loader in _flattened(loaders)
     )
     return [known for known in found if known.loader is not None]
-
-
-def _limit(setting: float, loader: Any) -> float:
-    if isinstance(setting, int):
-        return setting
-    try:
-        return int(len(loader) * setting)
-    except (TypeError, NotImplementedError):
-        return math.inf
 
 
 def _flattened(loaders: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -5,7 +5,6 @@ from importlib import import_module
 from typing import Any
 
 from sanity_callbacks.checking.adapter import LEAST_CHECKED_BATCHES
-from sanity_callbacks.lightning.loaders import overrides
 from sanity_callbacks.lightning.namespaces import Callback, namespace_of
 
 
@@ -28,9 +27,7 @@ class Shortener(Callback):
         self._batches += 1
         if 0 < trainer.max_steps <= trainer.global_step:
             self._has_trained = True
-        elif self._batches < LEAST_CHECKED_BATCHES:
-            self._has_trained = trainer.is_last_batch and _may_save_after_the_epoch(trainer)
-        else:
+        elif self._batches >= LEAST_CHECKED_BATCHES:
             self._has_trained = trainer.is_last_batch or not self._needs_more()
         has_validated = self._has_validated or not trainer.enable_validation
         if self._has_trained and has_validated:
@@ -47,13 +44,8 @@ class Shortener(Callback):
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         """An epoch of one batch is followed into the next."""
-        if self._has_trained or self._batches != 1 or _may_save_after_the_epoch(trainer):
+        if self._has_trained or self._batches != 1:
             self._stop()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._stop()
-
-
-def _may_save_after_the_epoch(trainer: Any) -> bool:
-    others = [callback for callback in trainer.callbacks if not isinstance(callback, Shortener)]
-    return any(overrides(owner, "on_train_epoch_end") for owner in (trainer.lightning_module, *others))

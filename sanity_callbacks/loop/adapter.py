@@ -1,10 +1,10 @@
 """Translates a loop that the user wrote for the engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from sanity_callbacks import render
 from sanity_callbacks.checking.adapter import Adapter, LoaderInfo
-from sanity_callbacks.loop.taps import Feed
+from sanity_callbacks.loop.candidate import Batch
 
 
 class PlainLoop(Adapter):
@@ -20,15 +20,23 @@ class PlainLoop(Adapter):
 class WatchedLoop(PlainLoop):
     """One whose steps and loaders the audit finds by itself."""
 
-    def __init__(self, shorten: Callable[[], None]) -> None:
+    def __init__(self, shorten: Callable[[], None], is_in_a_step: Callable[[], bool]) -> None:
         super().__init__()
-        self.feeding: list[Feed] = []  # of the latest step's batch
-        self._shorten = shorten
+        self.feeding: Sequence[Batch] = ()  # the latest step's
+        self._shorten, self._is_in_a_step = shorten, is_in_a_step
 
     def loaders(self, stage: str, dataloader: int) -> list[LoaderInfo]:
-        paths = [(at,) if len(self.feeding) > 1 else () for at in range(len(self.feeding))]
-        found = (LoaderInfo(stage, path, feed.loader(), path) for path, feed in zip(paths, self.feeding, strict=True))
-        return [info for info in found if info.loader is not None]
+        found = []
+        for at, batch in enumerate(self.feeding):
+            path = (at,) if len(self.feeding) > 1 else ()
+            if (loader := batch.feed.loader()) is not None:
+                found.append(
+                    LoaderInfo(stage, path, loader, path, may_be_left_unfinished=True, batch_number=batch.number)
+                )
+        return found
+
+    def is_in_a_step(self) -> bool:
+        return self._is_in_a_step()
 
     def shorten_run(self, batches: int, stop: Callable[[], None]) -> None:
         self._shorten()

@@ -30,7 +30,7 @@ class watch(CheckedOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._watchers: list[Watcher] = []
+        self._watchers: dict[int, list[Watcher]] = {}  # by thread
 
     def __enter__(self) -> Report:
         watcher = Watcher(self, threading.current_thread())
@@ -41,11 +41,12 @@ class watch(CheckedOptions):
         except BaseException:
             watcher.end()
             raise
-        self._watchers.append(watcher)
+        self._watchers.setdefault(threading.get_ident(), []).append(watcher)
         return session.report if session else Report()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._watchers.pop().end(None if isinstance(error, SystemExit | GeneratorExit) else error)
+        watcher = self._watchers[threading.get_ident()].pop()
+        watcher.finish(None if isinstance(error, SystemExit | GeneratorExit) else error)
 
 
 @lists_options

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sanity_callbacks.checking.adapter import StepInfo
 from sanity_callbacks.engine.followers import StepFollower
@@ -13,9 +13,12 @@ from sanity_callbacks.engine.session import Session
 from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.batch_variables import BatchVariables
 from sanity_callbacks.loop.taps import Feed
+from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.observe.containers import children, leaves
 from sanity_callbacks.observe.ops import Op
-from sanity_callbacks.observe.weak import WeakList
+from sanity_callbacks.observe.origins import ancestry
+from sanity_callbacks.observe.weak import WeakList, weak_batch
 
 _MOST_ROUNDS = 6  # of an inner loop on one batch, such as a critic's five before its generator's turn
 
@@ -25,6 +28,7 @@ class Batch(NamedTuple):
 
     value: Callable[[], Any]
     feed: Feed
+    number: int  # in the pass
 
 
 def whole_batch(batches: Sequence[Batch]) -> Any:
@@ -50,6 +54,7 @@ class Candidate(StepFollower):
         self.learners: WeakList[nn.Module] = WeakList()  # the models that ran with gradients
         self.has_run_in_train_mode = False
         self._session = session
+        self._errors_before = session.errors_raised
         self._findings_before, self._skipped_before = len(session.report.findings), list(session.report.skipped)
         self._layers: WeakList[nn.Module] = WeakList()
         self._main_name: str | None = None
@@ -105,6 +110,10 @@ class Candidate(StepFollower):
         return len(self._session.report.findings) > self._findings_before
 
     @property
+    def has_raised(self) -> bool:
+        return self._session.errors_raised > self._errors_before
+
+    @property
     def is_too_long(self) -> bool:
         return not self._record.origins.is_complete
 
@@ -112,6 +121,27 @@ class Candidate(StepFollower):
     def awaits_a_fetch(self) -> bool:
         """Whether a loop over a loader will say when the step is over. After `next(iter(loader))` none will."""
         return any(batch.feed.iterator() is not None for batch in self.batches)
+
+    def batch_as_left(self) -> Batch:
+        """Its one batch, with each tensor as a prefetcher has left it: moved, cast or scaled."""
+        (batch,), origins = self.batches, self._record.origins
+        alive = ((origins.field_of(origin), origin.tensor()) for origin in origins)
+        latest = {field.path: tensor for field, tensor in alive if field and tensor is not None}
+        value = batch.value()
+        if type(value) in (list, tuple, dict):
+            parts = {key: latest.get((key,), part) for key, _, part in children(value)}
+            value = parts if type(value) is dict else list(parts.values())
+        return batch._replace(value=weak_batch(value))
+
+    def source_of(self, inputs: Any, earlier: Sequence[Batch]) -> Batch | None:
+        """The earlier batch that a model's inputs come from, if they owe nothing to its own."""
+        with torch_internals.OffTheRecord():
+            given = [self._record.origins.of(leaf.value) for leaf in leaves(inputs, "", kinds=(Tensor,))]
+            sources = set() if any(origin.fields for origin in given) else {id(o.tensor()) for o in ancestry(given)}
+            for batch in earlier:
+                if any(id(leaf.value) in sources for leaf in leaves(batch.value(), "", kinds=(Tensor,))):
+                    return batch
+        return None
 
     def has_seen_built(self, model: nn.Module) -> bool:
         """Then it opened while the script was still setting up."""

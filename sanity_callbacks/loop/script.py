@@ -1,6 +1,7 @@
 """Watches a whole script's own training loops, under `sanity-callbacks run` and `check`."""
 
 import atexit
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from torch.optim import Optimizer
 from sanity_callbacks import render
 from sanity_callbacks.checking.adapter import Adapter
 from sanity_callbacks.config.options import Options
+from sanity_callbacks.engine.check_channel import FOLDER_VARIABLE
+from sanity_callbacks.engine.file_guard import FILE_GUARD
 from sanity_callbacks.engine.precedence import STANDBYS
 from sanity_callbacks.facts.optimizers import optimized
 from sanity_callbacks.loop.watcher import Watcher
@@ -32,6 +35,8 @@ class Script:
         self._optimizers_built = Patch(Optimizer, "__init__", self._build_optimizer)
 
     def begin(self) -> None:
+        if FOLDER_VARIABLE in os.environ:
+            FILE_GUARD.listen()
         Patch(sys, "excepthook", self._show_error).install()
         Patch(sys, "exit", self._exit).install()
         atexit.register(self._at_exit)
@@ -53,7 +58,7 @@ class Script:
             return
         trained = {id(weight) for model in watcher.models for weight in model.parameters()}
         if watcher.is_over or (trained and trained.isdisjoint(optimized([optimizer]))):
-            watcher.end()
+            self._explain_afterwards(None)  # a finding of the earlier training must not fail this one
             self._trainings += 1
             if self._trainings == _MOST_TRAININGS:
                 self._optimizers_built.remove()
@@ -63,7 +68,7 @@ class Script:
     def _ended_by(self, error: BaseException | None) -> BaseException | None:
         """The error to show, which may now be a SanityError or have a note."""
         try:
-            self._watcher.end(error)
+            self._watcher.finish(error)
         except SanityError as named:
             return named
         return error
@@ -86,11 +91,9 @@ class Script:
         self._explain_afterwards(getattr(sys, "last_value", None))
 
     def _explain_afterwards(self, error: BaseException | None) -> None:
-        session = self._watcher.session
-        shown = len(session.report.findings) if session else 0
         notes = len(getattr(error, "__notes__", ()))
-        if isinstance(self._ended_by(error), SanityError) and session:
-            for finding in session.report.findings[shown:]:
+        if isinstance(shown := self._ended_by(error), SanityError) and shown is not error:
+            for finding in shown.report.findings:
                 render.remark(str(finding))
         else:
             for note in getattr(error, "__notes__", ())[notes:]:

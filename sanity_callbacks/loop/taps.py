@@ -5,20 +5,19 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from enum import Flag, auto
+from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, get_worker_info
-from torch.utils.hooks import RemovableHandle
 
 from sanity_callbacks.loop import internals
 from sanity_callbacks.observe import loader_internals, torch_internals
-from sanity_callbacks.observe.observer import switched_off
+from sanity_callbacks.observe.observer import is_inside_an_observed_call, switched_off
 from sanity_callbacks.observe.patches import Patch
+from sanity_callbacks.observe.update_hooks import STEP_HOOK, Arguments
 
 _MODULE_CALL = nn.Module.__call__
 
@@ -32,7 +31,8 @@ class Tap(Flag):
     BATCHES = auto()
     MODELS = auto()
     UPDATES = auto()  # `backward` and an optimizer's step
-    ALL = LOADERS | EVAL | BATCHES | MODELS | UPDATES
+    OPTIMIZERS = auto()  # one is built
+    ALL = LOADERS | EVAL | BATCHES | MODELS | UPDATES | OPTIMIZERS
 
 
 class Feed(NamedTuple):
@@ -54,8 +54,11 @@ class LoopEvents:
     def before_fetch(self, feed: Feed) -> None:
         pass
 
-    def batch_given(self, feed: Feed, batch: Any) -> None:
-        pass
+    def batch_given(self, feed: Feed, batch: Any, number: int) -> None:
+        """`number` counts the batches of the pass from 0."""
+
+    def pass_ended(self, feed: Feed, count: int) -> None:
+        """The loader has served this many batches."""
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Of a module that has parameters, and that no other module has called."""
@@ -67,7 +70,10 @@ class LoopEvents:
         pass
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """Torch is going through its optimizer hooks, so none may come or go."""
+        pass
+
+    def optimizer_built(self) -> None:
+        pass
 
 
 class Taps:
@@ -81,13 +87,13 @@ class Taps:
         self._feeds: WeakKeyDictionary[Any, Feed] = WeakKeyDictionary()  # by iterator
         # `for batch in DataLoader(...)` lets go of the loader at once. All that it holds, its iterator holds too.
         self._loaders: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-        self._optimizer_hook: RemovableHandle | None = None
         self._patches = {
             Tap.LOADERS: Patch(DataLoader, "__iter__", self._iterate),
             Tap.EVAL: Patch(nn.Module, "eval", self._eval),
             Tap.BATCHES: Patch(loader_internals.BASE_ITERATOR, "__next__", self._fetch),
             Tap.MODELS: Patch(nn.Module, "__call__", self._call),
             Tap.UPDATES: Patch(Tensor, "backward", self._backward),
+            Tap.OPTIMIZERS: Patch(Optimizer, "__init__", self._build_optimizer),
         }
 
     def listen_to(self, wanted: Tap) -> None:
@@ -103,17 +109,16 @@ class Taps:
         if Tap.MODELS in self._installed:
             internals.correct_the_compiler(_MODULE_CALL)
         self._installed = taps
-        if Tap.UPDATES in taps and self._optimizer_hook is None:
-            self._optimizer_hook = register_optimizer_step_pre_hook(self._update)
-        elif Tap.UPDATES not in taps and self._optimizer_hook is not None:
-            self._optimizer_hook.remove()
-            self._optimizer_hook = None
+        if Tap.UPDATES in taps:
+            STEP_HOOK.add(self)
+        else:
+            STEP_HOOK.discard(self)
 
     def _is_the_loops_call(self) -> bool:
         """Not one that a dataset, a backward pass, a tracer or the audit itself makes."""
         if self._is_busy or threading.get_ident() != self._thread.ident:
             return False
-        return get_worker_info() is None and not torch_internals.is_tracing()
+        return get_worker_info() is None and not torch_internals.is_tracing() and not is_inside_an_observed_call()
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
@@ -151,16 +156,17 @@ class Taps:
                 with switched_off() if Tap.MODELS in self._wanted else nullcontext():
                     batch = fetch(iterator)
             except StopIteration:
-                self._hand_on(feed, internals.NO_BATCH)
+                self._hand_on(feed, internals.NO_BATCH, loader_internals.batches_served(iterator))
+                self._events.pass_ended(feed, loader_internals.batches_served(iterator))
                 raise
-            self._hand_on(feed, batch)
+            self._hand_on(feed, batch, loader_internals.batches_served(iterator) - 1)
         return batch
 
-    def _hand_on(self, feed: Feed, fetched: Any) -> None:
+    def _hand_on(self, feed: Feed, fetched: Any, number: int) -> None:
         batch = internals.batch_handed_on(fetched, sys._getframe())
         self.batches_ahead |= batch is not fetched
         if batch is not internals.NO_BATCH:
-            self._events.batch_given(feed, batch)
+            self._events.batch_given(feed, batch, number - (batch is not fetched))
 
     def _call(self, call: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_in_model or not self._is_the_loops_call():
@@ -192,6 +198,12 @@ class Taps:
             self._events.after_backward()
         return result
 
-    def _update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not is_compiling() and self._is_the_loops_call():
+    def _build_optimizer(self, build: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        build(*args, **kwargs)
+        if self._is_the_loops_call():
+            self._events.optimizer_built()
+
+    def step_begins(self, optimizer: Optimizer, arguments: Arguments, frame: FrameType) -> Arguments:
+        if self._is_the_loops_call():
             self._events.before_update(optimizer)
+        return arguments

@@ -5,8 +5,9 @@ optimizer runs, and ends with the next batch, or when the loop comes round. One 
 """
 
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -21,10 +22,12 @@ from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.adapter import WatchedLoop
 from sanity_callbacks.loop.batch_variables import BatchVariables, epoch_at
 from sanity_callbacks.loop.candidate import Batch, Candidate, is_learning, whole_batch
+from sanity_callbacks.loop.owed_error import OwedError
+from sanity_callbacks.loop.patience import Patience
 from sanity_callbacks.loop.shortening import Shortener
 from sanity_callbacks.loop.taps import Feed, LoopEvents, Tap, Taps
 from sanity_callbacks.observe.weak import WeakList, weak_batch
-from sanity_callbacks.report import Skipped
+from sanity_callbacks.report import SanityError, Skipped
 
 TRAIN, VALIDATION = "train", "validation"
 _MOST_TRIES = 3  # for one reason, after which that reason is taken for no sign of a step
@@ -35,12 +38,16 @@ class Watcher(LoopEvents):
 
     def __init__(self, options: Options, thread: threading.Thread) -> None:
         self._options, self._thread = options, thread
-        self.adapter = WatchedLoop(self._shorten)
+        self.adapter = WatchedLoop(self._shorten, lambda: self.is_in_training_step)
         self._taps = Taps(self, thread)
         self.session: Session | None = None
         self.is_over = self._is_paused = False
         self._step: Candidate | None = None
         self._shortener: Shortener | None = None
+        self._owed: OwedError | None = None
+        self._patience = Patience()
+        self._fetched_ahead: deque[Batch] = deque(maxlen=_MOST_TRIES)  # that no model has had yet
+        self._lags: dict[int, int] = {}  # how many batches a prefetcher is ahead, by the id of its loader
         self._tries: Counter[Hashable] = Counter()
         self._has_missed_a_backward = False
         self._sign_of_evaluation = Tap.NONE  # what has woken it since the training step
@@ -65,16 +72,23 @@ class Watcher(LoopEvents):
                 self.session.begin(StepInfo({}))
         return self.session
 
+    def finish(self, error: BaseException | None) -> None:
+        """The block or the script is over. This raises an error that the loop still has to hear of."""
+        self.end(error)
+        owed, self._owed = self._owed, None
+        if owed and owed.is_due_at_the_end and error is None:
+            self._raise()
+
     def end(self, error: BaseException | None = None) -> None:
-        """The block or the script is over. This raises a SanityError in place of an error of the audited step."""
+        """Stop watching. This raises a SanityError in place of an error of the audited step."""
         if self.is_over:
             return
         self.is_over = True
         self._adjust_taps()
         if self in STANDBYS.of(self._thread):
             STANDBYS.of(self._thread).remove(self)
-        if self._shortener and self._shortener.end() and self._step is None:
-            error = None  # it may come of the epoch that was cut short
+        if self._shortener:
+            self._shortener.end()
         if session := self.session:
             try:
                 self._conclude(session, error)
@@ -136,33 +150,65 @@ class Watcher(LoopEvents):
 
     def loader_starts(self, loader: Any) -> None:
         self._end_step()
+        self._note_sign_of_training()
         if self.started() and loader not in self._training_loaders:
             self._expect_evaluation(Tap.LOADERS)
+
+    def optimizer_built(self) -> None:
+        self._note_sign_of_training()
 
     def eval_called(self, model: nn.Module) -> None:
         self._expect_evaluation(Tap.EVAL)
 
     def before_fetch(self, feed: Feed) -> None:
-        step = self._step
-        if step is None:
-            return
-        is_from_the_same = any(batch.feed is feed for batch in step.batches)
-        if is_from_the_same or step.is_counted or not step.batches:
-            self._end_step()
+        if step := self._step:
+            is_from_the_same = any(batch.feed is feed for batch in step.batches)
+            if is_from_the_same and not self._is_a_step(step) and self.session:
+                self.session.suspects.batch_has_passed()
+                if len(step.batches) == 1 and not step.has_called_a_model:
+                    self._fetched_ahead.append(step.batch_as_left())
+            if is_from_the_same or step.is_counted or not step.batches:
+                self._end_step()
+        if self._owed and self._owed.at_fetch(feed):
+            self._raise()
 
-    def batch_given(self, feed: Feed, batch: Any) -> None:
-        place, batches = stack.place(), [Batch(weak_batch(batch), feed)]
+    def batch_given(self, feed: Feed, batch: Any, number: int) -> None:
+        lag = self._lags.get(id(feed.loader()), 0)
+        try:
+            self._take_batch(Batch(weak_batch(None if lag else batch), feed, number - lag))
+        except SanityError:
+            self._owed = OwedError((), [feed], was_raised=False)
+        self._spend_patience()
+
+    def pass_ended(self, feed: Feed, count: int) -> None:
+        if id(feed.loader()) in self._lags:  # a prefetcher still has a batch to give
+            self.batch_given(feed, None, count)
+        if self.session:
+            self.session.suspects.pass_ended(feed.loader())
+        self._adjust_taps()
+
+    def _take_batch(self, batch: Batch) -> None:
+        place, loader, suspects_stage = stack.place(), batch.feed.loader(), self._stage_of_suspect(batch)
         if step := self._step:
             if step.opened_at == place and not step.has_called_a_model:  # as `zip` takes one from each loader
-                self._reopen(step, step.info.stage, [*step.batches, *batches])
-            return
-        is_trained_on = feed.loader() in self._training_loaders and not self._is_in_eval_mode()
-        is_for_training = self._training is None or is_trained_on
-        stage = TRAIN if is_for_training and torch.is_grad_enabled() else VALIDATION
-        self._try(stage, (id(feed.loader()), place), batches)
+                self._reopen(step, step.info.stage, [*step.batches, batch])
+        elif suspects_stage:
+            self._open(suspects_stage, place, [batch], None)
+        else:
+            is_trained_on = loader in self._training_loaders and not self._is_in_eval_mode()
+            stage = TRAIN if (self._training is None or is_trained_on) and torch.is_grad_enabled() else VALIDATION
+            self._try(stage, (id(loader), place), [batch])
+
+    def _stage_of_suspect(self, batch: Batch) -> str | None:
+        """None unless the batch holds a suspect row."""
+        loader, suspects = batch.feed.loader(), self.session and self.session.suspects
+        if suspects and batch.number >= 0 and loader is not None and (stage := suspects.stage_of(loader)):
+            return stage if suspects.batch_begins(StepInfo({}, stage, batch.value(), batch.number), loader) else None
+        return None
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         place, stage = stack.place(), self._stage_of_call(model)
+        self._allow_for_a_prefetcher((args, kwargs))
         if step := self._step:
             has_begun_to_train = step.info.stage == VALIDATION and stage == TRAIN
             has_begun_to_evaluate = step.info.stage == TRAIN and self._evaluates_after(step, model)
@@ -171,6 +217,8 @@ class Watcher(LoopEvents):
             elif has_begun_to_train or has_begun_to_evaluate or self._comes_round(step, model, place):
                 self._end_step()
                 stage = self._stage_of_call(model)
+        if self._owed and self._owed.at_model(model):
+            self._raise()
         if self._step is None and stage:
             self._try(stage, (id(model), place), [], lambda: stack.named_inputs(args, kwargs))
         if step := self._step:
@@ -178,8 +226,21 @@ class Watcher(LoopEvents):
             is_evaluated = step.info.stage == VALIDATION and self._training and not self._is_helper(model)
             if is_evaluated and not torch.is_grad_enabled():  # with gradients, a backward pass may yet follow
                 step.count()
+        self._spend_patience()
+
+    def _allow_for_a_prefetcher(self, inputs: Any) -> None:
+        """The step is about the batch that the model gets, which may not be the latest that was fetched."""
+        step, earlier = self._step, [*self._fetched_ahead]
+        self._fetched_ahead.clear()
+        if step and earlier and len(step.batches) == 1 and not step.has_called_a_model:
+            (latest,) = step.batches
+            if source := step.source_of(inputs, [batch for batch in earlier if batch.feed is latest.feed]):
+                self._lags[id(latest.feed.loader())] = latest.number - source.number
+                self._reopen(step, step.info.stage, [source])
 
     def before_backward(self) -> None:
+        if self._owed and self._owed.at_model(None):
+            self._raise()
         step = self._step
         if step and step.info.stage == TRAIN:
             step.count()
@@ -194,6 +255,8 @@ class Watcher(LoopEvents):
             has_no_other_sign = not self._tries
             self._has_missed_a_backward = True
             self._tries.clear()
+            self._patience.note_missed_update()
+            self._adjust_taps()
             if has_no_other_sign:  # the model is no module, and there is no loader
                 self._try(TRAIN, stack.place(), [])
             if self._step:
@@ -205,6 +268,9 @@ class Watcher(LoopEvents):
         step = self._step if self._step and self._step.info.stage == TRAIN else None
         if step or self._wants(TRAIN):
             self._optimizers.extend([optimizer])
+        if self._patience.has_run_out:
+            self._patience.note_missed_update()
+            self._adjust_taps()
         has_closure = isinstance(optimizer, torch.optim.LBFGS)  # which has yet to run
         if step and not step.is_counted and (step.learners or step.has_loss) and not has_closure:
             step.count()
@@ -250,22 +316,22 @@ class Watcher(LoopEvents):
     def _open(self, stage: str, reason: Hashable, batches: Sequence[Batch], inputs: dict[str, Any] | None) -> None:
         if not (session := self.started()):
             return
-        info = StepInfo(
-            {}, stage, whole_batch(batches), session.audited(stage), inputs=inputs, optimizers=self._optimizers
-        )
+        index = session.audited(stage) if self._wants(stage) else batches[0].number
+        info = StepInfo({}, stage, whole_batch(batches), index, inputs=inputs, optimizers=self._optimizers)
         info.is_stage_guessed = True
         session.report.rank = distributed_rank()  # the process group may be younger than the session
-        self.adapter.feeding = [batch.feed for batch in batches]
+        self.adapter.feeding = batches
         if session.settings.rehearse_gpu and not torch.cuda.is_available():
             session.begin(StepInfo({}, device=torch.device("cpu")))
         step = Candidate(session, info, batches, reason)
         step.open()
         self._step = step
+        self._adjust_taps()
 
     def _reopen(self, step: Candidate, stage: str | None, batches: Sequence[Batch]) -> None:
         self._step = None
         step.drop()
-        if batches and stage and self._wants(stage):
+        if batches and stage and (self._wants(stage) or stage == step.info.stage):
             self._open(stage, step.reason, batches, None)
 
     def _end_step(self) -> None:
@@ -282,15 +348,28 @@ class Watcher(LoopEvents):
             self._training_loaders = WeakList(batch.feed.loader() for batch in step.batches)
             self._training_datasets = {id(loader.dataset) for loader in self._training_loaders}
             self._learners = step.learners
-        try:
-            step.close()
-        finally:
-            self._tries.clear()
-            self._adjust_taps()
-        if self.session and self._training:
+        self._close(step)
+        self._tries.clear()
+        if step.info.stage == TRAIN or self._wants(VALIDATION):
+            self._patience.reset()
+        self._adjust_taps()
+        if self.session and self._training and not self._owed:
             self.session.summarize()
-        if self._shortener and not self.is_over:
-            self._shortener.step_ended(step.info.stage, self._training_loaders)
+        if self._shortener and step.info.stage == TRAIN and not self.is_over:
+            self._shortener.training_step_ended()
+
+    def _close(self, step: Candidate) -> None:
+        """Whatever has ended the step may be no place for its error."""
+        was_raised = step.has_raised
+        with suppress(SanityError):
+            step.close()
+        if step.has_raised:
+            self._owed = OwedError(step.info.roots.values(), [batch.feed for batch in step.batches], was_raised)
+
+    def _raise(self) -> None:
+        if self.session:
+            self._adjust_taps()
+            raise SanityError(self.session.report)
 
     def _is_a_step(self, step: Candidate) -> bool:
         if step.is_counted or step.has_findings:
@@ -309,7 +388,25 @@ class Watcher(LoopEvents):
         self._step = None
         self._tries[step.reason] += _MOST_TRIES if step.is_too_long else 1
         step.drop()
+        if self.session:
+            self.session.suspects.forget_batch()
         self._give_up_evaluation()
+
+    def _spend_patience(self) -> None:
+        if not (self._step and self._step.is_counted):
+            self._patience.spend()
+        if self._patience.has_run_out:
+            self._end_step()
+            self._give_up_evaluation()
+            if not self._wants(TRAIN):  # the next sign of an evaluation starts afresh
+                self._patience.reset()
+        elif self._owed:
+            self._adjust_taps()
+
+    def _note_sign_of_training(self) -> None:
+        if self._wants(TRAIN) and torch.is_grad_enabled():
+            self._patience.note_sign()
+            self._adjust_taps()
 
     def _expect_evaluation(self, sign: Tap) -> None:
         has_trained = self._training is not None or (self._step is not None and self._step.is_counted)
@@ -326,23 +423,28 @@ class Watcher(LoopEvents):
     def _adjust_taps(self) -> None:
         """Between the training step and the evaluation, nothing that a step calls is listened to."""
         taps = Tap.NONE
-        if self.is_over or self._is_paused:
-            pass
-        elif self._step or self._wants(TRAIN) or (self._sign_of_evaluation and self._wants(VALIDATION)):
+        is_looking = self._wants(TRAIN) or (self._sign_of_evaluation and self._wants(VALIDATION))
+        if self._step or (is_looking and not self._patience.has_run_out) or (self._owed and self._owed.is_listening):
             taps = Tap.ALL
+        elif self._wants(TRAIN):
+            taps = Tap.LOADERS | Tap.UPDATES | Tap.OPTIMIZERS
         elif self._wants(VALIDATION):
             for sign in (Tap.LOADERS, Tap.EVAL):
                 taps |= sign if self._tries[sign] < _MOST_TRIES else Tap.NONE
-        self._taps.listen_to(taps)
+        if self.session and self.session.suspects.are_watched():
+            taps |= Tap.LOADERS | Tap.BATCHES
+        self._taps.listen_to(Tap.NONE if self.is_over or self._is_paused else taps)
 
     def _shorten(self) -> None:
-        def needs_more(stage: str) -> bool:
-            return self.session is not None and self.session.needs_more(stage)
+        def awaits_update() -> bool:
+            return self.session is not None and self.session.needs_more(TRAIN)
 
-        def has_trained() -> bool:
-            return self.session is not None and self.session.audited(TRAIN) > 0
+        def stop() -> None:
+            if self.session:
+                self.session.skip_evaluation("`check` ends a plain loop after its second update")
+            self.end()
 
-        self._shortener = Shortener(self._thread, has_trained, self._wants, needs_more, self.end)
+        self._shortener = Shortener(self._thread, lambda: self._wants(TRAIN), awaits_update, stop)
 
 
 def _holds(model: nn.Module, layer: nn.Module) -> bool:

@@ -3,7 +3,7 @@
 from itertools import dropwhile
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils.hooks import RemovableHandle
@@ -11,6 +11,16 @@ from torch.utils.hooks import RemovableHandle
 
 def has_gradient_hook(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_input_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
+def has_output_hooks(module: nn.Module) -> bool:
+    """Those that get its result, or the gradients that pass through it."""
+    hooks = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(hooks) or bool(nn.modules.module._global_forward_hooks)
 
 
 def step_hooks(optimizer: Any) -> list[Any]:

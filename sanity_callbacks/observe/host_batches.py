@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sanity_callbacks.observe import loader_internals, loader_watch, torch_internals
+from sanity_callbacks.observe.compiler_internals import never_compiled, not_compiled_itself
 from sanity_callbacks.observe.containers import Path, leaves
 from sanity_callbacks.observe.loader_watch import LoaderWatch, Pass
 from sanity_callbacks.observe.patches import Patches
@@ -116,6 +117,7 @@ class HostBatches:
         for ended in [known for known in plans if known and known.iterator() is None]:
             del plans[ended]
 
+        @not_compiled_itself
         def load_and_keep() -> Any:
             iterator = iterator_of_pass()
             batch = load_batch(iterator)
@@ -156,6 +158,7 @@ class HostBatches:
         self._keep(None, 0, batch)  # first, since the move may be what raises
         return move(batch, *args, **kwargs)
 
+    @never_compiled
     def _keep(self, source: Pass | None, number: int, batch: Any) -> None:
         if (plan := self._plans.get(source)) is None:
             self._keep_first(source, number, batch)

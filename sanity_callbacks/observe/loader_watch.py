@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary, ref
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 from sanity_callbacks.observe import failed_load, loader_internals
+from sanity_callbacks.observe.compiler_internals import never_compiled
 from sanity_callbacks.observe.patches import Patches
 
 BATCHES_REMEMBERED = 4  # an assert comes to light a batch later, and a framework may have fetched one ahead
@@ -34,6 +35,7 @@ class Pass:
         noted = map(itemgetter(1), filterfalse(self._latest.append, enumerate(batches)))
         return chain(noted, iter(self._end, None))
 
+    @never_compiled
     def _end(self) -> None:
         self._is_drawn_out = True
 
@@ -84,6 +86,9 @@ class LoaderWatch:
         self._patches.remove()
         self._thread = None
         self.latest.clear()
+
+    def pass_of(self, loader: Any) -> Pass | None:
+        return self.latest.get(loader) if loader is not None and type(loader).__hash__ is not None else None
 
     def _make_iterator(self, make: Callable[[Any], Any], loader: Any) -> Any:
         with loader_internals.workers_running(failed_load.describing_worker_loop):

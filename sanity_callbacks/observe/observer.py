@@ -2,12 +2,14 @@
 
 import os
 import sys
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import islice, takewhile
 from types import FrameType
 from typing import Any
 
@@ -18,12 +20,13 @@ from torch.overrides import TorchFunctionMode
 
 from sanity_callbacks.observe import blind_spots, torch_internals
 from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.observe.compiler_internals import never_compiled
 from sanity_callbacks.observe.containers import leaves
 from sanity_callbacks.observe.names import Names
 from sanity_callbacks.observe.ops import Op, op_of
 from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, SAME_VALUES, Edit, Origin, Origins
 from sanity_callbacks.observe.patches import Patches
-from sanity_callbacks.observe.sites import Author, FrameKey, Site, author_of, locate, module_of, running_frames
+from sanity_callbacks.observe.sites import Author, FrameKey, Site, author_of, locate, module_of, outward, running_frames
 from sanity_callbacks.observe.weak import WeakList
 
 MOST_CALLS = 16_000  # of one step, that are recorded in full
@@ -37,6 +40,7 @@ _METADATA = DEVICE_READS | SIZE_READS | {
     "_record_function_exit",
 }  # fmt: skip
 EDITS_NO_VALUE = SAME_VALUES | {"requires_grad", "set_requires_grad", "set_grad"}
+_DISPATCHERS, _MOST_DISPATCH_FRAMES = frozenset({"__torch_function__", "handle_torch_function"}), 24
 _NUMBERS = (int, type(None), type(Ellipsis))
 _SLICE = replace(op_of(Tensor.__getitem__), is_slice=True)
 
@@ -91,6 +95,7 @@ class Observer(TorchFunctionMode):
         self._audiences: dict[Op, list[Listener]] = {}
         self._passed_over: set[Op] = set()  # in a very long step, those that no listener asks for
         self._calls = 0
+        self.is_on_the_stack = False  # but for the calls that it is handling
         self._exit: ExitStack | None = None
 
     def attach(self, listeners: Sequence[Listener]) -> None:
@@ -106,7 +111,8 @@ class Observer(TorchFunctionMode):
         self._avoid(blind_spots.in_torch())
         self.avoid_compiled([*self.modules])
         stack.callback(self._leave, torch_internals.compiled_graph_count())
-        torch_internals.set_mode_stack([*torch_internals.mode_stack(), self])
+        _attached.observers = [*_attached.observers, self]
+        _restack()
 
     def detach(self) -> None:
         stack, self._exit = self._exit, None
@@ -130,10 +136,12 @@ class Observer(TorchFunctionMode):
         return getweakrefs(value)
 
     def _leave(self, graphs_before: int) -> None:
-        torch_internals.set_mode_stack([mode for mode in torch_internals.mode_stack() if mode is not self])
+        _attached.observers = [observer for observer in _attached.observers if observer is not self]
+        _restack()
         if torch_internals.compiled_graph_count() != graphs_before:
             self.unseen[blind_spots.COMPILED] = None
 
+    @never_compiled
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -150,6 +158,8 @@ class Observer(TorchFunctionMode):
                 call = _failed(Call(op, args, kwargs, locate(sys._getframe(1)), sys._getframe(1), func))
                 raise
         caller = sys._getframe(1)
+        if caller.f_code.co_name in _DISPATCHERS:
+            caller = _past_other_modes(caller)
         is_metadata = op.name in _METADATA and not op.in_place
         is_update = not torch.is_grad_enabled() and _is_optimizers(caller)
         if op.label == ".grad" and not op.in_place and (is_update or author_of(caller) is Author.PLUMBING):
@@ -271,6 +281,17 @@ class Observer(TorchFunctionMode):
             self._contain(f"the origin of {kind} code's results", error)
 
 
+def _past_other_modes(frame: FrameType) -> FrameType:
+    """The frame that the observer would have had for its caller, had the modes above it not passed the call on."""
+    caller = frame
+    for outer in islice(outward(frame), _MOST_DISPATCH_FRAMES):
+        if outer.f_code.co_name == "__torch_function__":
+            caller = outer.f_back or outer
+        elif author_of(outer) is not Author.PLUMBING:
+            break
+    return caller
+
+
 def _failed(call: Call) -> Call:
     call.autocast = call.is_under_autocast()  # it will be off by the time that the error is explained
     return call
@@ -289,19 +310,51 @@ def _is_slice(index: Any) -> bool:
     return True
 
 
+class _Attached(threading.local):
+    """The observers of a thread, oldest first, and those among them that are switched off."""
+
+    observers: Sequence[Observer] = ()
+    switched_off: Sequence[Observer] = ()
+
+
+_attached = _Attached()
+
+
+def _restack() -> None:
+    """Put this thread's observers beneath the user's modes, where no `with` block of the user's can pop one.
+
+    A mode is off the stack while it handles a call, and torch then puts it back. So it is left to torch.
+    """
+    stack = torch_internals.mode_stack()
+    active = [observer for observer in _attached.observers if observer not in _attached.switched_off]
+    ours = [observer for observer in active if observer in stack or not observer.is_on_the_stack]
+    theirs = [mode for mode in stack if not isinstance(mode, Observer)]
+    at = len([*takewhile(torch_internals.is_default_device, theirs)])  # torch insists that this one comes first
+    torch_internals.set_mode_stack([*theirs[:at], *ours, *theirs[at:]])
+    for observer in _attached.observers:
+        observer.is_on_the_stack = observer in active
+
+
+def is_inside_an_observed_call() -> bool:
+    """Whether a torch call that an observer has passed on, such as a backward pass, is running the user's code."""
+    return any(observer.is_on_the_stack for observer in _attached.observers) and not _observers()
+
+
 @contextmanager
 def switched_off() -> Iterator[list[Observer]]:
-    """Run a block as if this thread had no observer."""
-    modes, observers = torch_internals.mode_stack(), _observers()
+    """Run a block as if this thread had no observer. One that is detached meanwhile stays so."""
+    earlier, observers = _attached.switched_off, _observers()
     try:
-        torch_internals.set_mode_stack([mode for mode in modes if not isinstance(mode, Observer)])
+        _attached.switched_off = [*earlier, *observers]
+        _restack()
         for observer in observers:
             observer.patches.lift()
         yield observers
     finally:
         for observer in observers:
             observer.patches.restore()
-        torch_internals.set_mode_stack(modes)
+        _attached.switched_off = earlier
+        _restack()
 
 
 def _run_blind(kind: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -309,7 +362,7 @@ def _run_blind(kind: str, function: Callable[..., Any], /, *args: Any, **kwargs:
         return function(*args, **kwargs)
     with switched_off() as observers:
         result = function(*args, **kwargs)
-    for observer in observers:
+    for observer in (observer for observer in observers if observer in _attached.observers):
         observer.note_unseen(kind, (args, kwargs), result, locate(sys._getframe()))
     return result
 

@@ -11,6 +11,8 @@ from typing import Any, Self
 
 from torch.compiler import is_compiling
 
+from sanity_callbacks.observe.compiler_internals import not_compiled_itself, set_frame_hook, with_frame_hook
+
 Function = Callable[..., Any]
 
 _ABSENT = object()
@@ -138,10 +140,16 @@ class _PatchedAttribute:
         self._patches: list[Patch] = []
         self._is_wrapped = False
 
+        @not_compiled_itself
         def patched(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():  # nothing of ours may be traced into a graph
                 return original(*args, **kwargs)
-            return self._chain(*args, **kwargs)
+            if (hook := set_frame_hook(None)) is None:
+                return self._chain(*args, **kwargs)
+            try:  # between the graphs of a compiled function, where only the original may be compiled
+                return _linked(self._patches, functools.partial(with_frame_hook, hook, original))(*args, **kwargs)
+            finally:
+                set_frame_hook(hook)
 
         is_shared = isinstance(owner, type | ModuleType)
         self._wrapper = functools.update_wrapper(patched if is_shared else _StandIn(patched), original)
@@ -161,10 +169,7 @@ class _PatchedAttribute:
         return bool(self._patches)
 
     def _link(self, patches: list[Patch]) -> None:
-        chain = self._original
-        for patch in patches:
-            chain = functools.partial(patch.replacement, chain)
-        self._patches, self._chain = patches, chain
+        self._patches, self._chain = patches, _linked(patches, self._original)
 
     def _set(self, value: Any) -> None:
         if not isinstance(self._owner, type):  # past any `__setattr__`, such as nn.Module's or a net's
@@ -175,6 +180,12 @@ class _PatchedAttribute:
             delattr(self._owner, self._name)
         else:
             setattr(self._owner, self._name, value)
+
+
+def _linked(patches: list[Patch], chain: Function) -> Function:
+    for patch in patches:
+        chain = functools.partial(patch.replacement, chain)
+    return chain
 
 
 _attributes: dict[tuple[int, str], _PatchedAttribute] = {}

@@ -26,11 +26,14 @@ def is_listing(sampler: Any) -> bool:
     return type(sampler) in (list, tuple, range) or type(sampler).__name__ in ("ndarray", "Tensor")
 
 
+def is_plain(sampler: Any) -> bool:
+    return is_listing(sampler) or any(is_a(sampler, known) for known in _PLAIN_SAMPLERS)
+
+
 @best_effort(None)
 def rows_in_a_pass(loader: Any) -> int | None:
     batches = loader.batch_sampler
-    sampler = batches.sampler if is_a(batches, data.BatchSampler) else None
-    return len(sampler) if is_listing(sampler) or any(is_a(sampler, known) for known in _PLAIN_SAMPLERS) else None  # type: ignore[arg-type]
+    return len(batches.sampler) if is_a(batches, data.BatchSampler) and is_plain(batches.sampler) else None
 
 
 @best_effort(None)

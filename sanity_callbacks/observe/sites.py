@@ -4,7 +4,7 @@ import os
 import sys
 import sysconfig
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import IntEnum
 from inspect import CO_OPTIMIZED
 from itertools import islice
@@ -103,6 +103,13 @@ def is_users(definition: Any) -> bool:
     return module == "__main__" or (file is not None and author(file, module) is Author.USER)
 
 
+def package_of(definition: Any) -> str:
+    """The installed package that this class, function or frame comes from. Empty if the user wrote it."""
+    if isinstance(definition, FrameType):
+        return "" if author_of(definition) is Author.USER else module_of(definition).partition(".")[0]
+    return "" if is_users(definition) else str(getattr(definition, "__module__", "")).partition(".")[0]
+
+
 def is_frameworks(definition: Any) -> bool:
     return f"{getattr(definition, '__module__', '')}.".startswith(_framework_prefixes)
 
@@ -135,6 +142,14 @@ FrameKey = tuple[int, CodeType]  # tells a frame apart without keeping its varia
 
 def running_frames() -> set[FrameKey]:
     return {(id(frame), frame.f_code) for frame in outward(sys._getframe()) if author_of(frame) is not _PLUMBING}
+
+
+def frames_of_step(frame: FrameType | None, outside: Collection[FrameKey]) -> Iterator[FrameType]:
+    """From `frame` outward, up to the innermost that was running before the step, which holds the loop."""
+    for caller in outward(frame):
+        yield caller
+        if (id(caller), caller.f_code) in outside:
+            return
 
 
 def variables(frame: FrameType) -> dict[str, Any]:

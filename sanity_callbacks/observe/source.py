@@ -146,22 +146,6 @@ def words_in(owner: Any, method: str) -> tuple[str, ...]:
 
 
 @best_effort(True)
-def touches_argument(method: Any, position: int, name: str) -> bool:
-    """Whether a hook's body may use the argument that it gets at this position, or under this name."""
-    code = getattr(method, "__func__", method).__code__
-    declared = code.co_varnames[inspect.ismethod(method) : code.co_argcount + code.co_kwonlyargcount]
-    starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
-    rest = code.co_varnames[code.co_argcount + code.co_kwonlyargcount :][:starred]
-    carriers = {name} if name in declared else {*declared[position : position + 1], *rest}
-    for instruction in dis.get_instructions(code):
-        used = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-        is_variable = any(kind in instruction.opname for kind in ("FAST", "DEREF", "CELL"))
-        if is_variable and carriers.intersection(used):
-            return True
-    return "locals" in code.co_names
-
-
-@best_effort(True)
 def is_used_under_a_condition(site: Site) -> bool:
     """Whether a branch of the same function adds, returns or backpropagates the variable that this line assigns."""
     if not site.file or not site.line:

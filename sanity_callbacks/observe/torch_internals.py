@@ -1,9 +1,10 @@
 """Every use of torch's private API, so that a new torch has one file to break."""
 
+import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
-from types import FrameType, FunctionType, SimpleNamespace
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch.utils.data import DataLoader
 # The frame of this code has the called module in `self`, and holds nothing but that call's arguments.
 MODULE_CALL_CODE = nn.Module._wrapped_call_impl.__code__
 MODULE_FILE = MODULE_CALL_CODE.co_filename
+# `torch.save` calls this function of its module first, under whatever name it was imported.
+SAVE_CODE, CHECK_SAVE_TARGET = inspect.unwrap(torch.serialization.save).__code__, "_check_save_filelike"
 # Newer releases are dropping TorchScript.
 SCRIPT_CALLABLES: list[type] = [
     vars(torch._C)[name] for name in ("ScriptFunction", "ScriptMethod") if name in vars(torch._C)
@@ -52,6 +55,15 @@ def set_mode_stack(modes: list[Any]) -> None:
         torch._C._pop_torch_function_stack()
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
+
+
+def is_default_device(mode: object) -> bool:
+    """Whether `torch.set_default_device` put it there, as against a `with torch.device(...)` block."""
+    return type(mode).__name__ == "DeviceContext" and "old_device" in vars(mode)
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def is_compiled_function(value: object) -> bool:
@@ -144,28 +156,10 @@ def is_elementwise(name: str) -> bool:
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads())
 
 
-def pose_as_worker(loader: Any) -> None:
-    """Make this process look like the loader's only worker to its dataset."""
-    worker: Any = torch.utils.data._utils.worker
-    worker._worker_info = SimpleNamespace(id=0, num_workers=1, seed=0, dataset=loader.dataset)
-    if loader.worker_init_fn:
-        loader.worker_init_fn(0)
-
-
 def iterates_plainly(loader: Any) -> bool:
     """Whether the loader serves its batches with `DataLoader`'s own code."""
     kind = type(loader)
     return all(getattr(kind, name, None) is getattr(DataLoader, name) for name in ("__iter__", "_get_iterator"))
-
-
-def serve_instead(loader: Any, batches: Callable[[], Iterator[Any]]) -> None:
-    """For good, so only in a throwaway process: whatever iterates a DataLoader gets these batches."""
-    # A wrapper may hold an iterator whose queues and stop signal are shared with the training process's workers.
-    iterators: Any = torch.utils.data.dataloader
-    iterators._MultiProcessingDataLoaderIter._shutdown_workers = lambda self: None
-    iterators._MultiProcessingDataLoaderIter._reset = iterators._BaseDataLoaderIter.__next__ = None
-    vars(loader).update(persistent_workers=False, _iterator=None)
-    DataLoader._get_iterator = lambda self: batches()  # type: ignore[method-assign,assignment,return-value]
 
 
 def stored_values(sparse: Tensor) -> Tensor:

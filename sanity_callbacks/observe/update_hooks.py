@@ -5,16 +5,17 @@ import sys
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from sanity_callbacks.observe import hook_internals
+from sanity_callbacks.observe import hook_internals, torch_internals
+from sanity_callbacks.observe.compiler_internals import never_compiled, not_compiled_itself
 from sanity_callbacks.observe.patches import Patches
 from sanity_callbacks.observe.sites import Site, locate, outward
 
@@ -32,6 +33,9 @@ class StepCall(NamedTuple):
 
 class UpdateListener:
     """Hears of what changes gradients and weights. Each method is optional."""
+
+    def trains(self, parameter: Tensor) -> bool:
+        return False
 
     def optimizer_built(self, optimizer: Optimizer, site: Site) -> None:
         pass
@@ -67,7 +71,7 @@ class UpdateHooks:
         if self._thread is None:
             self._patches.add(Optimizer, "__init__", self._build)
         self._thread = _this_thread()
-        _SHARED_HOOK.add(self)
+        STEP_HOOK.add(self)
 
     def follow_gradients(self) -> None:
         self.attach()
@@ -81,20 +85,20 @@ class UpdateHooks:
         try:
             self._patches.remove()
         finally:
-            _SHARED_HOOK.discard(self)
+            STEP_HOOK.discard(self)
             for step in [*self._steps.values()]:
                 step.unhook()
 
-    def _is_ours(self) -> bool:
+    def is_in_its_thread(self) -> bool:
         return self._thread == _this_thread()
 
     def _build(self, build: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         build(optimizer, *args, **kwargs)
-        if self._is_ours():
+        if self.is_in_its_thread():
             self._listener.optimizer_built(optimizer, locate(sys._getframe()).in_layer(None))
 
     def _backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_backward or not self._is_ours():  # a reentrant checkpoint runs one pass inside another
+        if self._in_backward or not self.is_in_its_thread():  # a reentrant checkpoint runs one pass inside another
             return backward(*args, **kwargs)
         self._listener.before_backward(args[0] if args else kwargs.get("tensors"), sys._getframe(1))
         try:
@@ -107,13 +111,19 @@ class UpdateHooks:
 
     def _zero_grad(self, zero_grad: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = zero_grad(*args, **kwargs)
-        if self._is_ours() and not self._in_backward:
+        if self.is_in_its_thread() and not self._in_backward:
             self._listener.gradients_cleared(locate(sys._getframe()))
         return result
 
+    def _is_in_its_backward(self, optimizer: Optimizer) -> bool:
+        """An accelerator runs backward in a thread of its own, where a hook may step. Other trials use that too."""
+        if not (self._in_backward and torch_internals.is_in_backward()):
+            return False
+        return any(self._listener.trains(weight) for group in optimizer.param_groups for weight in group["params"])
+
     def step_begins(self, optimizer: Optimizer, arguments: Arguments, frame: FrameType) -> Arguments:
         """`frame` is that of torch's wrapper around `step`."""
-        if not (self._is_ours() or self._in_backward):  # an accelerator runs backward in a thread of its own
+        if not (self.is_in_its_thread() or self._is_in_its_backward(optimizer)):
             return arguments
         for earlier in [*self._steps.values()]:
             if earlier.is_over or earlier.key == id(frame):  # or has failed
@@ -148,6 +158,7 @@ class _RunningStep:
         self._handle = call.optimizer.register_step_post_hook(self._ended)
         steps[id(self)] = self
 
+    @never_compiled
     def gradients_are_ready(self) -> None:
         call, self._call = self._call, None
         if call:
@@ -159,6 +170,7 @@ class _RunningStep:
             self._handle.remove()
             self._steps.pop(id(self), None)
 
+    @never_compiled
     def _ended(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if is_compiling() or self.is_over or id(sys._getframe(1)) != self.key:
             return
@@ -179,6 +191,7 @@ class _Closure:
     def __init__(self, closure: Any, step: _RunningStep) -> None:
         self.__wrapped__, self._running_step = closure, step
 
+    @not_compiled_itself
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self.__wrapped__(*args, **kwargs)
         if not is_compiling():
@@ -204,21 +217,25 @@ def _this_thread() -> tuple[int, int]:
     return os.getpid(), threading.get_ident()
 
 
+class StepListener(Protocol):
+    def step_begins(self, optimizer: Optimizer, arguments: Arguments, frame: FrameType) -> Arguments: ...
+
+
 class _SharedHook:
     """One global hook for all audits: a change of torch's list breaks any thread that is halfway through it."""
 
     def __init__(self) -> None:
-        self.users: tuple[UpdateHooks, ...] = ()
+        self.users: tuple[StepListener, ...] = ()
         self._handle: RemovableHandle | None = None
         self._lock = threading.RLock()
 
-    def add(self, user: UpdateHooks) -> None:
+    def add(self, user: StepListener) -> None:
         with self._lock:
             if user not in self.users:
                 self.users = (*self.users, user)
             self._handle = self._handle or register_optimizer_step_pre_hook(_before_step)
 
-    def discard(self, user: UpdateHooks) -> None:
+    def discard(self, user: StepListener) -> None:
         with self._lock:
             self.users = tuple(other for other in self.users if other is not user)
             if self._handle and not self.users:
@@ -226,13 +243,14 @@ class _SharedHook:
                 self._handle = None
 
 
-_SHARED_HOOK = _SharedHook()
+STEP_HOOK = _SharedHook()
 
 
+@never_compiled
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
     if is_compiling():
         return None
     arguments = args, kwargs
-    for user in _SHARED_HOOK.users:
+    for user in STEP_HOOK.users:
         arguments = user.step_begins(optimizer, arguments, sys._getframe(1))
     return arguments

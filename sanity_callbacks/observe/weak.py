@@ -1,5 +1,6 @@
 """Containers that keep nothing of the user's alive."""
 
+import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -63,3 +64,14 @@ def _tensor_or_its_layout(reference: "weakref.ref[Tensor]", shape: torch.Size, d
     tensor = reference()
     with torch_internals.OffTheRecord():
         return torch.empty(shape, dtype=dtype, device="meta") if tensor is None else tensor
+
+
+def instances_of(base: type[_Item]) -> list[_Item]:
+    """All that are alive. It searches the heap, so it is slow.
+
+    A list of all objects would hold the tuples that other threads are building, and make those threads fail.
+    """
+    kinds = [base]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return [value for value in gc.get_referrers(*kinds) if issubclass(type(value), base)]

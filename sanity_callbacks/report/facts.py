@@ -12,6 +12,7 @@ class Run(NamedTuple):
     framework: str | None = None
     model: str | None = None  # its class
     torch: str | None = None  # the version
+    id: str | None = None  # of its job, its process and itself, joined by dashes
 
 
 class TensorFacts(NamedTuple):
@@ -64,7 +65,7 @@ def number_from_json(stored: float | str) -> float:
 
 
 def to_json(facts: _Facts) -> dict[str, Any]:
-    stored = facts._asdict()
+    stored = {name: value for name, value in facts._asdict().items() if name != "id" or value}
     for name, value in stored.items():
         if isinstance(value, tuple):
             stored[name] = list(value)

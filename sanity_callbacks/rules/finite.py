@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from sanity_callbacks.checking import tracing
-from sanity_callbacks.checking.registry import Rule, When, on_call, on_step, register
+from sanity_callbacks.checking.registry import ErrorIfApplied, Rule, When, on_call, on_step, register
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.checking.tracing import non_finite
 from sanity_callbacks.facts import asserting, values
@@ -14,7 +14,7 @@ from sanity_callbacks.observe import failures
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.observe.sites import SCALER_MODULE
-from sanity_callbacks.report import Finding, Severity
+from sanity_callbacks.report import Finding
 
 NON_FINITE = register(
     Rule(
@@ -22,7 +22,8 @@ NON_FINITE = register(
         "The loss, a gradient or the data is NaN or infinite.",
         "One such step turns every weight into NaN. The finding names where it began: an input, the target, a "
         "parameter, a call, or the backward of a call such as `sqrt` at 0, whose loss is finite and whose gradient is "
-        "not. It is a warning under a gradient scaler, which skips such steps, and outside training.",
+        "not. It is an error only where it would reach the weights. It is a warning where the gradients stay finite "
+        "or are cleaned before the update, under a gradient scaler, which skips such steps, and outside training.",
         ("loss=nan", "Function 'LogSoftmaxBackward0' returned nan values in its 0th output", "Input y contains NaN."),
         setup="x[0, 0] = torch.nan",
         failing="F.cross_entropy(model(x), y).backward()",
@@ -39,7 +40,7 @@ _GUARD_EMPTY_MEAN = 'if such batches are expected, use `reduction="sum"` and div
 
 
 @on_step(When.LOSS, codes=(NON_FINITE, "label-range"), is_fallback=True)
-def flag_non_finite_loss(step: Step) -> Iterator[Finding]:
+def flag_non_finite_loss(step: Step) -> Iterator[Finding | ErrorIfApplied]:
     objective = step.objective
     if objective is None or not objective.value.is_floating_point():
         return
@@ -61,9 +62,9 @@ def flag_non_finite_loss(step: Step) -> Iterator[Finding]:
             )
             return
     is_skipped = step.info.scales_gradients or is_scaled(objective.origin)
-    severity: Severity = "error" if objective.trained and not is_skipped else "warning"
     fact = f"the loss is {'NaN' if value.has_nan else 'infinite'}"
-    yield non_finite(step, objective.origin, objective.site, fact, severity)
+    finding = non_finite(step, objective.origin, objective.site, fact, "warning")
+    yield ErrorIfApplied(finding) if objective.trained and not is_skipped else finding
 
 
 def _is_scalers_overflow(scaled: Origin) -> bool:

@@ -1,33 +1,40 @@
-"""Which rows a loader serves, and what comes out of it for a row. Its own code runs only in a throwaway process."""
+"""Which rows a loader serves, and whose code loads them. None of that code runs here, except in `load`."""
 
-import copy
 import math
-import time
-from collections.abc import Callable, Iterator
-from functools import cached_property
+import random
+from collections.abc import Iterator
+from functools import cached_property, partial
 from itertools import islice
-from typing import Any
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils import data
 
-from sanity_callbacks.observe import torch_internals
+from sanity_callbacks.observe import samplers, torch_internals
 from sanity_callbacks.observe.containers import attributes, leaves
-from sanity_callbacks.scan import throwaway
+from sanity_callbacks.observe.samplers import is_a, is_listing
+from sanity_callbacks.observe.sites import package_of
 from sanity_callbacks.scan.columns import Column
 from sanity_callbacks.scan.parts import Indices, Part, as_indices
-from sanity_callbacks.scan.throwaway import NoAnswerError
 
 # Wrappers that only move each batch, with the attribute that holds the loader inside.
 _MOVERS = {"DataLoaderShard": "base_dataloader", "_FabricDataLoader": "_dataloader"}
-_BATCHES_HELD_BACK = 3  # by a wrapper that looks ahead
-_MOST_BATCHES_SEEN = 256  # of a wrapper, which may repeat its batches for ever
+_DEEPEST_CALLABLE = 4  # as in a dataset's `Compose`, its list, a `Lambda` and that one's function
+_MOST_ENTRIES = 64
 
 
 class NotScannableError(Exception):
     """The text says why a loader's stored data cannot be reached."""
+
+
+class Draws(NamedTuple):
+    """The rows that a run can draw."""
+
+    rows: Indices | slice
+    is_certain: bool  # its first pass draws every one of them
 
 
 class Loader:
@@ -36,7 +43,7 @@ class Loader:
     def __init__(self, loader: Any, most_batches: float = math.inf) -> None:
         while type(loader).__name__ in _MOVERS and not vars(loader).get("skip_batches"):
             loader = vars(loader)[_MOVERS[type(loader).__name__]]
-        self._outer, self._most_batches = loader, most_batches
+        self._most_batches = most_batches
         held = loader if issubclass(type(loader), data.DataLoader) else attributes(loader)
         inner = {id(leaf.value): leaf.value for leaf in leaves(held, "", depth=3, kinds=(data.DataLoader,))}
         if len(inner) != 1:
@@ -48,33 +55,23 @@ class Loader:
         if self.inner.batch_sampler is None:
             raise NotScannableError("the dataset makes its own batches")
         self.is_plain = loader is self.inner and torch_internals.iterates_plainly(loader)
-        self._seconds_left = throwaway.TIME_LIMIT_SECONDS
-
-    @property
-    def changes_nothing(self) -> bool:
-        """Whether a batch is the dataset's rows, stacked."""
-        return self.is_plain and self.inner.collate_fn is data.default_collate
 
     def passes_on(self, part: Part, column: Column) -> bool:
-        """Whether only torch's or the framework's code stands between the stored values and the batch."""
-        return column.is_direct and part.is_plain and self.changes_nothing
+        """Whether a batch is these stored values, stacked."""
+        return column.is_direct and part.is_plain and self.is_plain and self.inner.collate_fn is data.default_collate
 
-    @property
-    def batch_size(self) -> int:
-        batches = self.inner.batch_sampler
-        return int(getattr(batches, "batch_size", None) or (len(batches[0]) if isinstance(batches, list) else 1))
-
-    @property
-    def rows_in_an_epoch(self) -> int | None:
-        """None if that cannot be known."""
-        batches = self.inner.batch_sampler
-        is_known = _iterates_as(batches, data.BatchSampler) and hasattr(batches.sampler, "__len__")
-        return len(batches.sampler) if is_known else None
+    def packages_that_load(self, part: Part | None) -> set[str]:
+        """Those whose code collates a batch, and loads the rows of this part. "" stands for the user's code."""
+        packages = set(_packages_in(self.inner.collate_fn, _DEEPEST_CALLABLE))
+        if part is not None:
+            packages.update([package_of(type(part.dataset))] if part.is_plain else [""])
+            packages.update(_packages_in(attributes(part.dataset), _DEEPEST_CALLABLE))
+        return packages
 
     @property
     def rows_in_last_batch(self) -> int | None:
         """None if that cannot be known, or if the run ends before it."""
-        batches, rows = self.inner.batch_sampler, self.rows_in_an_epoch
+        batches, rows = self.inner.batch_sampler, samplers.rows_in_a_pass(self.inner)
         if rows is None or len(batches) > self._most_batches:
             return None
         return int((0 if batches.drop_last else rows % batches.batch_size) or batches.batch_size)
@@ -82,122 +79,69 @@ class Loader:
     @property
     def share(self) -> NDArray[np.bool_] | None:
         """The rows that make up its split, if the sampler lists them: several loaders may share one dataset."""
-        sampler = getattr(self.inner.batch_sampler, "sampler", None)
-        rows = sampler.indices if sampler is not None and _iterates_as(sampler, data.SubsetRandomSampler) else sampler
-        if not isinstance(rows, list | tuple | range | np.ndarray | torch.Tensor):
-            return None
-        is_listed = np.zeros(len(self.dataset), dtype=bool)
-        is_listed[as_indices(rows)] = True
-        return is_listed
+        sampler = attributes(self.inner.batch_sampler).get("sampler")
+        rows = attributes(sampler)["indices"] if is_a(sampler, data.SubsetRandomSampler) else sampler
+        return self._marked(as_indices(rows)) if is_listing(rows) else None
 
     @cached_property
-    def drawn(self) -> NDArray[np.bool_]:
-        """For each row, whether the run can draw it. Raises NoAnswerError."""
-        rows = self._known_rows()
-        drawn = np.zeros(len(self.dataset), dtype=bool)
-        drawn[self._apart(self._one_epoch) if rows is None else rows] = True
-        return drawn
+    def may_draw(self) -> NDArray[np.bool_]:
+        """For each row. An unknown sampler may draw any."""
+        return self._marked(self.draws.rows if self.draws else slice(None))
 
-    def _known_rows(self) -> Indices | slice | None:
-        batches = self.inner.batch_sampler
-        if isinstance(batches, list | tuple):
-            return self._one_epoch()
-        if not _iterates_as(batches, data.BatchSampler):
+    @cached_property
+    def draws(self) -> Draws | None:
+        """None for a sampler that torch did not write."""
+        batches, most = self.inner.batch_sampler, self._most_batches
+        if type(batches).__name__ == "BatchSamplerShard":  # accelerate deals the batches out to the ranks
+            batches, most = batches.batch_sampler, most * batches.num_processes
+        if type(batches) in (list, tuple) and all(map(is_listing, batches)):
+            listed = map(as_indices, batches[: int(min(most, len(batches)))])
+            return Draws(np.concatenate([np.empty(0, dtype=np.int64), *listed]), True)
+        if not is_a(batches, data.BatchSampler) or not samplers.is_plain(sampler := batches.sampler):
             return None
-        sampler = batches.sampler
+        count = len(sampler)
+        served = int(min(count - count % batches.batch_size * batches.drop_last, most * batches.batch_size))
+        if is_listing(sampler):
+            return Draws(as_indices(sampler[:served]), True)
+        if is_a(sampler, data.SequentialSampler):
+            return Draws(slice(served), True)
+        if is_a(sampler, data.RandomSampler):
+            size = len(sampler.data_source)
+            return Draws(slice(size), served >= size and not sampler.replacement)
+        if is_a(sampler, data.SubsetRandomSampler):
+            return Draws(as_indices(sampler.indices), served == count)
+        if is_a(sampler, data.WeightedRandomSampler):
+            return Draws(np.flatnonzero(sampler.weights.cpu().numpy() > 0), False)
+        return Draws(slice(len(sampler.dataset) if sampler.shuffle else served * sampler.num_replicas), False)
 
-        def reach() -> int:
-            """How many rows of a fixed order are served."""
-            served = len(sampler) - len(sampler) % batches.batch_size * batches.drop_last
-            return int(min(served, self._most_batches * batches.batch_size))
-
-        if _iterates_as(sampler, data.SequentialSampler):
-            return slice(reach())
-        if _iterates_as(sampler, data.RandomSampler) or type(sampler).__name__ == "SeedableRandomSampler":
-            return slice(len(sampler.data_source))
-        if _iterates_as(sampler, data.SubsetRandomSampler):
-            return as_indices(sampler.indices)
-        if _iterates_as(sampler, data.WeightedRandomSampler):
-            return np.flatnonzero(sampler.weights.cpu().numpy() > 0)
-        if _iterates_as(sampler, data.DistributedSampler) and sampler.dataset is self.dataset:
-            return slice(None if sampler.shuffle else reach() * sampler.num_replicas)
-        return as_indices(sampler[: reach()]) if isinstance(sampler, list | tuple | range | np.ndarray) else None
-
-    def _one_epoch(self) -> Indices:
-        batches = islice(self.inner.batch_sampler, int(min(self._most_batches, len(self.dataset))))
-        return np.concatenate([np.empty(0, dtype=np.int64), *map(as_indices, batches)])
-
-    def serves(self, row: int | None, is_sought: Callable[[Any], bool]) -> bool:
-        """Whether the batch with this row, or else the last one, is as sought when it comes out. Raises NoAnswerError.
-
-        The row is loaded among its neighbours, and a wrapper gets it at its place in the epoch, since a collate
-        function may drop a bad row and a wrapper a whole batch.
-        """
-        rows, size = np.flatnonzero(self.drawn), self.batch_size
-        count = len(self.inner) if hasattr(self.inner.batch_sampler, "__len__") else -(-len(rows) // size)
-        if row is None:
-            place, suspects = count - 1, rows[len(rows) - (self.rows_in_last_batch or size) :]
-        else:
-            at = int(np.searchsorted(rows, row)) // size
-            place, suspects = min(at, count - 1), rows[at * size : (at + 1) * size]
-
-        def look() -> bool:
-            if self.inner.num_workers:
-                torch_internals.pose_as_worker(self.inner)
-            suspect = self._load(suspects)
-            if self.is_plain:
-                return is_sought(suspect)
-            ordinary = self._load(rows[:size] if place else rows[-size:])
-            served = self._through_wrapper(ordinary, suspect, place, count)
-            return any(map(is_sought, islice(served, _MOST_BATCHES_SEEN)))
-
-        return bool(self._apart(look))
-
-    def serves_alone(self, rows: Indices, look: Callable[[Any], Any]) -> list[Any]:
-        """What `look` sees in a batch of each row. Raises NoAnswerError."""
-        if not self.is_plain:
-            raise NoAnswerError("a wrapper may change it")
-
-        def look_at_each() -> list[Any]:
-            if self.inner.num_workers:
-                torch_internals.pose_as_worker(self.inner)
-            return [look(self._load(rows[at : at + 1])) for at in range(len(rows))]
-
-        seen: list[Any] = self._apart(look_at_each)
-        return seen
-
-    def _load(self, rows: Indices) -> Any:
+    def load(self, rows: list[int]) -> Any:
+        """A batch of these rows, from the user's code. Only a trial run may ask. The generators stay as they were."""
+        states = random.getstate(), np.random.get_state()
         settings = {"collate_fn": self.inner.collate_fn, "generator": torch.Generator()}
-        return next(iter(data.DataLoader(self.dataset, batch_sampler=[rows.tolist()], **settings)))
-
-    def _through_wrapper(self, ordinary: Any, suspect: Any, place: int, count: int) -> Iterator[Any]:
-        """What the wrapper gives out once it has taken the suspect batch, in an epoch that ends soon after."""
-        served = 0
-
-        def batches() -> Iterator[Any]:
-            nonlocal served
-            for at in range(min(count, place + 1 + _BATCHES_HELD_BACK)):
-                served += 1
-                is_near = abs(at - place) <= _BATCHES_HELD_BACK  # a wrapper may edit a batch in place
-                yield suspect if at == place else copy.deepcopy(ordinary) if is_near else spare
-
-        spare = copy.deepcopy(ordinary)
-        torch_internals.serve_instead(self.inner, batches)
-        for batch in self._outer:
-            if not served or served > count:  # it takes its batches from elsewhere, or has begun again
-                return
-            if served > place:
-                yield batch
-
-    def _apart(self, work: Callable[[], Any]) -> Any:
-        if self._seconds_left <= 0:
-            raise NoAnswerError("loading it would take too long")
-        began = time.monotonic()
         try:
-            return throwaway.run_apart(work, self._seconds_left)
+            with torch.random.fork_rng(devices=[]):
+                return next(iter(data.DataLoader(self.dataset, batch_sampler=[rows], **settings)))
         finally:
-            self._seconds_left -= max(time.monotonic() - began, throwaway.TIME_LIMIT_SECONDS / 16)
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+    def _marked(self, rows: Indices | slice) -> NDArray[np.bool_]:
+        marks = np.zeros(len(self.dataset), dtype=bool)
+        marks[rows] = True
+        return marks
 
 
-def _iterates_as(sampler: Any, known: Any) -> bool:
-    return isinstance(sampler, known) and type(sampler).__iter__ is known.__iter__
+def _packages_in(value: Any, depth: int) -> Iterator[str]:
+    """Of the value if it can be called, and of the callables that it holds, such as a dataset's transforms."""
+    kind, held = type(value), []
+    if kind is MethodType:
+        held = [value.__func__, value.__self__]
+    elif issubclass(kind, partial):
+        held = [value.func, *value.args, *value.keywords.values()]
+    elif kind in (list, tuple, dict):
+        held = list(islice(value.values() if kind is dict else value, _MOST_ENTRIES))
+    elif callable(value) and not isinstance(value, type):
+        yield package_of(value if kind is FunctionType else kind)
+        held = list(attributes(value).values())
+    for part in held if depth else ():
+        yield from _packages_in(part, depth - 1)

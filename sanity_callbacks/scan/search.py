@@ -77,7 +77,7 @@ class Query:
     counted_rows: NDArray[np.bool_] | None = None  # those of the dataset to count, if not all
     matches: list[Matches] = field(default_factory=list)
     needs_floats: bool = False  # so an array of integers need not be read
-    columns: list[Column] = field(default_factory=list)  # that may store the tensor
+    columns: list[tuple[Part, Column]] = field(default_factory=list)  # that may store the tensor
     rows_read: int = 0
     is_guess: bool = False  # several columns could be the tensor's, and one of them has no match
     unread: str | None = None  # the class of a dataset in which no column was found
@@ -121,7 +121,7 @@ def _search_parts(dataset: Any, queries: list[Query], deadline: float) -> None:
             if len(columns) != 1:
                 query.counts = None
             if columns:
-                query.columns += columns
+                query.columns += [(part, column) for column in columns]
             else:
                 query.unread = type(part.dataset).__name__
         before = {query: len(query.matches) for query in queries}

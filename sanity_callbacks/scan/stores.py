@@ -1,4 +1,4 @@
-"""Finds where a dataset keeps a tensor of the batch. A wrong guess is harmless: a match still has to be proved."""
+"""Finds where a dataset keeps a tensor of the batch. A wrong guess is harmless: only a real batch confirms a match."""
 
 import math
 import os

@@ -52,10 +52,11 @@ class SanityCallback(AuditingCallback, Callback):  # type: ignore[misc]
         """Run the net's `fit_loop` under the audit."""
         from sanity_callbacks.skorch.adapter import SkorchRun  # the engine loads with the first run
 
-        if self.run_ is None or not self.run_.is_about(net):
-            self.run_ = SkorchRun(self, net)
-        self.report_ = self.run_.report
-        return self.run_.fit_loop(net, fit_loop, *args, **kwargs)
+        run = self.run_  # nets in other threads may share this callback
+        if run is None or not run.is_about(net):
+            run = self.run_ = SkorchRun(self, net)
+        self.report_ = run.report
+        return run.fit_loop(net, fit_loop, *args, **kwargs)
 
     def _transient(self) -> set[str]:
         return {"run_"}

@@ -4,7 +4,6 @@ skorch's own hooks would cost two calls at every step, and none runs after an er
 class, and only while there is a batch to audit: on the net itself, a patch would reach its pickles and its clones.
 """
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -19,15 +18,17 @@ from sanity_callbacks.checking.adapter import LEAST_CHECKED_BATCHES, Adapter, Ha
 from sanity_callbacks.config.options import Options
 from sanity_callbacks.engine.session import Session
 from sanity_callbacks.engine.step_audit import StepAudit
+from sanity_callbacks.facts.guesses import touches_argument
 from sanity_callbacks.facts.rehearsal import Transfer
 from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.patches import Patches
 from sanity_callbacks.observe.sites import is_frameworks
-from sanity_callbacks.observe.source import touches_argument
+from sanity_callbacks.observe.weak import instances_of
 from sanity_callbacks.skorch import internals
 from sanity_callbacks.skorch.advice import ADVICE
 from sanity_callbacks.skorch.shortening import FirstBatches
 
+_BATCH_HOOKS = ("on_batch_begin", "on_grad_computed", "on_batch_end")
 _STAGES = {True: "train", False: "validation"}
 # With one of these overridden, validation may treat its batches otherwise than training does.
 _STEP_METHODS = ("get_loss", "validation_step", "train_step", "train_step_single")
@@ -74,15 +75,15 @@ class SkorchRun(Adapter):
     def loaders(self, stage: str, dataloader: int) -> list[LoaderInfo]:
         assert self._fit is not None
         net, loaders = self._fit.net, self._fit.loaders
-        obstacle = _rewriting_hook(net)
-        found = [LoaderInfo(stage, (), loaders.get(stage), obstacle=obstacle, gradient_hook=_gradient_hook(net))]
         overridden = next((name for name in _STEP_METHODS if not is_frameworks(getattr(net, name))), None)
+        info = LoaderInfo(stage, (), loaders.get(stage), objection=_rewriting_hook(net))
+        info = info._replace(gradient_hook=_gradient_hook(net), is_frameworks_own=not overridden and _is_stock(net))
         if stage == "validation":
-            return found if overridden else []
-        if "validation" in loaders:
-            waits = overridden and f"`{overridden}` is overridden, so it waits for the first validation batch"
-            found.append(LoaderInfo("validation", (), loaders["validation"], obstacle=obstacle or waits))
-        return found
+            return [info] if overridden else []
+        if "validation" not in loaders:
+            return [info]
+        waits = overridden and f"`{overridden}` is overridden, so it waits for the first validation batch"
+        return [info, info._replace(stage="validation", loader=loaders["validation"], obstacle=waits)]
 
     def all_loaders(self) -> list[LoaderInfo]:
         loaders = self._fit.loaders if self._fit else {}
@@ -93,8 +94,8 @@ class SkorchRun(Adapter):
 
     def other_models(self) -> Iterator[nn.Module]:
         """Each net moves its own. A step may reach a second net by any name, so only the heap lists them all."""
-        for other in gc.get_objects():
-            if issubclass(type(other), NeuralNet) and self._fit and other is not self._fit.net:
+        for other in instances_of(NeuralNet):
+            if self._fit and other is not self._fit.net:
                 yield from internals.modules(other).values()
 
     def shorten_run(self, batches: int, stop: Callable[[], None]) -> None:
@@ -155,8 +156,9 @@ class _Fit:
     def _run_epoch(self, run_epoch: Callable[..., Any], net: Any, /, *args: Any, **kwargs: Any) -> Any:
         if net is self.net:
             self._hears_of_epochs = True
+            self._batch_index.clear()
             stage = _STAGES[bool(kwargs.get("training", args[1] if len(args) > 1 else True))]
-            if self._session.wants(stage) and stage in self.loaders:
+            if self._session.follows(stage) and stage in self.loaders:
                 self._hooks.restore()
         return run_epoch(net, *args, **kwargs)
 
@@ -166,7 +168,7 @@ class _Fit:
             return notify(net, method_name, **arguments)
         self._on_the_net.remove()  # the loaders exist by the first hook, and any callback may pickle or clone the net
         stage = _STAGES[bool(arguments.get("training"))]
-        if method_name in ("on_batch_begin", "on_grad_computed", "on_batch_end"):
+        if method_name in _BATCH_HOOKS:
             self._end_step(arguments.get("loss"))
         if method_name == "on_batch_end":
             self._batch_ended(stage)
@@ -179,16 +181,16 @@ class _Fit:
         notify(net, method_name, **arguments)
         if method_name == "on_batch_begin":
             self._batch_index[stage] = self._batch_index.get(stage, -1) + 1
-            if self._session.wants(stage):
+            if self._session.batch_begins(stage, arguments.get("batch"), self._batch_index[stage]):
                 self._audit = self._session.step(self._info(stage, arguments.get("batch"))).open()
         return None
 
     def _batch_ended(self, stage: str) -> None:
         if all(map(self._session.audited, self.loaders)):
             self._session.summarize()
-        if self._hears_of_epochs and not self._session.wants(stage):
+        if self._hears_of_epochs and not self._session.follows(stage):
             self._hooks.lift()
-        if not any(map(self._session.wants, self.loaders)) and not self._stop:
+        if not any(map(self._session.follows, self.loaders)) and not self._stop:
             self._hooks.remove()
             self._epochs.remove()
 
@@ -246,3 +248,10 @@ def _gradient_hook(net: Any) -> str | None:
     hooks = (owner.on_grad_computed for owner in (net, *(callback for _, callback in net.callbacks_)))
     hook = next((hook for hook in (*hooks, net.train_step) if not is_frameworks(hook)), None)
     return getattr(hook, "__qualname__", "on_grad_computed") if hook else None
+
+
+def _is_stock(net: Any) -> bool:
+    """Whether only skorch's code runs between the batches of an epoch."""
+    callbacks = (callback for _, callback in net.callbacks_)
+    hooks = (getattr(callback, hook) for callback in callbacks for hook in _BATCH_HOOKS)
+    return is_frameworks(type(net)) and all(map(is_frameworks, hooks))

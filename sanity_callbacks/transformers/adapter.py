@@ -103,23 +103,26 @@ class TrainerRun(Adapter):
             return part(*args, **kwargs)
 
     def _audit_next(self, session: Session, patches: Patches, method: str, stage: str, number: int) -> None:
-        """Wrap the Trainer's step for as long as the session wants it."""
+        """Wrap the Trainer's step for as long as the session follows its loader."""
 
         def audited_step(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             index = internals.running_batch_index()
-            info = self._info(stage, kwargs.get("inputs", args[1] if len(args) > 1 else None), index, number)
-            audit = session.step(info)
-            if not session.wants(stage, number):
-                patches.remove()
-            with audit:
-                output = step(*args, **kwargs)
-                if stage != "train" and isinstance(output, tuple) and output:
-                    audit.returned(output[0], trained=False)
+            batch = kwargs.get("inputs", args[1] if len(args) > 1 else None)
+            try:
+                if not session.batch_begins(stage, batch, index, number):
+                    return step(*args, **kwargs)
+                with session.step(self._info(stage, batch, index, number)) as audit:
+                    output = step(*args, **kwargs)
+                    if stage != "train" and isinstance(output, tuple) and output:
+                        audit.returned(output[0], trained=False)
+            finally:
+                if not session.follows(stage, number):
+                    patches.remove()
             if stage == "train":
                 session.summarize()
             return output
 
-        if session.wants(stage, number):
+        if session.follows(stage, number):
             patches.add(self._trainer, method, audited_step)
 
     def _failed_step(self, error: BaseException) -> StepInfo:
@@ -148,12 +151,12 @@ class TrainerRun(Adapter):
     def loaders(self, stage: str, dataloader: int) -> list[LoaderInfo]:
         if stage == "train":
             return loaders.of_training(self._trainer)
-        return [loaders.of_evaluation(self._evaluation)] if self._evaluation else []
+        return [loaders.of_evaluation(self._trainer, self._evaluation)] if self._evaluation else []
 
     def all_loaders(self) -> list[LoaderInfo]:
         training = self._trainer.callback_handler.train_dataloader if self._is_fit else None
         found = [LoaderInfo("train", (), training)] if training is not None else []
-        return found + ([loaders.of_evaluation(self._evaluation)] if self._evaluation else [])
+        return found + ([loaders.of_evaluation(self._trainer, self._evaluation)] if self._evaluation else [])
 
     def run_devices(self) -> Iterable[Any]:
         return self._trainer.args.device, self._trainer.accelerator.device

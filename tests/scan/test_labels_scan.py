@@ -40,7 +40,7 @@ from torch.utils import data
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 
 from sanity_callbacks import SanityError
-from sanity_callbacks.scan import search, throwaway
+from sanity_callbacks.scan import search
 
 
 def labels(bad=9, rows=(30, 41)):

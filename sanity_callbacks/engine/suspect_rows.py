@@ -1,0 +1,89 @@
+"""Finds the batch that holds a suspect row, whatever the loader and the framework have fetched ahead."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import ref
+
+from sanity_callbacks.engine import late_batches
+from sanity_callbacks.engine.foresight import BadRows, Foreseen
+from sanity_callbacks.observe import containers
+from sanity_callbacks.observe.containers import Path
+from sanity_callbacks.observe.loader_watch import BATCHES_REMEMBERED, Pass
+from sanity_callbacks.report import Finding
+
+MOST_AUDITS = 4  # of one loader's later batches
+
+
+@dataclass(eq=False)
+class Suspect:
+    """The rows with one bad value, and the finding about those alone."""
+
+    foreseen: Foreseen
+    group: BadRows
+    finding: Finding
+
+    def position_in(self, rows: list[int]) -> int | None:
+        """Of the first of its rows in a batch of these."""
+        if (own := self.group.rows) is None:
+            return 0 if len(rows) == 1 else None
+        nearest = own[own.searchsorted(rows).clip(max=len(own) - 1)].tolist()
+        return next((at for at, pair in enumerate(zip(rows, nearest, strict=True)) if pair[0] == pair[1]), None)
+
+
+class SuspectRows:
+    """The suspects of one loader, for one pass over it."""
+
+    def __init__(self, loader: Any, prefix: Path, is_wrapped: bool, passes: int) -> None:
+        """`passes` is 2 if a sanity check has begun the first, and will not finish it."""
+        self.loader: Callable[[], Any] = ref(loader)
+        self.suspects: list[Suspect] = []
+        self.audits_left = MOST_AUDITS
+        self._prefix, self._is_wrapped, self._passes_left = prefix, is_wrapped, passes
+        self._latest_index = -1
+        self._offset = 0  # of the framework's count, which a resumed run begins in the middle
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self.suspects and self.audits_left and self._passes_left)
+
+    def start_at(self, loader: Any, number: int, index: int | None) -> None:
+        """The loader's first audited step has its batch of this number, which the framework knows by this index."""
+        self.loader, self._latest_index = ref(loader), max(number, index or 0)
+        self._offset = self._latest_index - number
+
+    def end_pass(self) -> None:
+        self._passes_left, self._latest_index, self._offset = max(0, self._passes_left - 1), -1, 0
+
+    def held_by(self, batch: Any, index: int, source: Pass | None, is_whole_batch: bool) -> dict[Suspect, str | None]:
+        """The suspects in a step's batch, each with where its row lies if that is known."""
+        if index <= self._latest_index:
+            self.end_pass()
+        self._latest_index = index
+        if not self.is_watched:
+            return {}
+        number = index - self._offset
+        rows = source.rows(number) if source else None
+        held: dict[Suspect, str | None] = {}
+        for suspect in self.suspects:
+            if rows and (at := suspect.position_in(rows)) is not None:
+                held[suspect] = f"position {at} of the batch is row {rows[at]} of the dataset"
+            elif (source is None or rows is None or self._may_come_early(suspect, source, number)) and (
+                suspect.group.label is None
+                and late_batches.offenders(suspect.foreseen.term, self.tensor_in(batch, suspect, is_whole_batch))
+            ):
+                held[suspect] = None
+        return held
+
+    def _may_come_early(self, suspect: Suspect, source: Pass, number: int) -> bool:
+        """A wrapper may have dropped some batches, and only the values then show which one the step has."""
+        later = range(max(number + 1, source.served - BATCHES_REMEMBERED), source.served if self._is_wrapped else 0)
+        return any(suspect.position_in(rows) is not None for rows in map(source.rows, later) if rows)
+
+    def tensor_in(self, batch: Any, suspect: Suspect, is_whole_batch: bool) -> Any:
+        """`is_whole_batch` says that it combines the batches of all the step's loaders."""
+        path = suspect.foreseen.term.route.field.path
+        try:
+            return containers.follow(batch, "", path if is_whole_batch else path[len(self._prefix) :])[0]
+        except LookupError:
+            return None

@@ -1,0 +1,50 @@
+"""Decides where a plain loop gets an error that could not be raised in its place, or that the loop has swallowed.
+
+An error inside `next()` may pass for the end of the data, and the next thing that a script does may be another trial.
+"""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from sanity_callbacks.loop.taps import Feed
+from sanity_callbacks.observe.weak import WeakList
+
+_MOST_CALLS = 100  # of other models, after which only the end of the block is left
+
+
+class OwedError:
+    """The error of one step. Each event's method says whether to raise it now."""
+
+    def __init__(self, models: Iterable[nn.Module], feeds: Iterable[Feed], was_raised: bool) -> None:
+        self._layers = WeakList(layer for model in models for layer in nn.Module.modules(model))
+        self._has_models, self._feeds = bool(self._layers), list(feeds)
+        self._was_raised = was_raised
+        self._is_due = not was_raised  # one that was caught is due again only if the same pass goes on
+        self._times_raised = self._other_calls = 0
+
+    @property
+    def is_listening(self) -> bool:
+        return self._times_raised < 2 and self._other_calls < _MOST_CALLS
+
+    @property
+    def is_due_at_the_end(self) -> bool:
+        return self._is_due and (not self._was_raised or self._times_raised > 0)
+
+    def at_fetch(self, feed: Feed) -> bool:
+        """A loop that has swallowed it at the model too may have its fetch outside the `try`."""
+        if feed not in self._feeds:
+            return False
+        self._is_due = True
+        self._times_raised += bool(self._times_raised)
+        return self._times_raised == 2
+
+    def at_model(self, model: nn.Module | None) -> bool:
+        """None stands for a backward pass, in a loop that calls no model."""
+        layers = () if model is None else nn.Module.modules(model)
+        is_the_same = not self._has_models or any(layer in self._layers for layer in layers)
+        self._other_calls += not (is_the_same and self._is_due)
+        if not (is_the_same and self._is_due) or self._times_raised:
+            return False
+        self._is_due, self._times_raised = False, 1
+        return True
