@@ -66,4 +66,5 @@ bench: .venvs/peers/.ready
 	PYTHONPATH=.venvs/peers $(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/scan.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/startup.py

@@ -123,9 +123,15 @@ class Watching:
         self.block.__exit__(*exception)
 
 
+@contextlib.contextmanager
+def quietly(blocks):
+    with contextlib.redirect_stderr(None), blocks[0] if blocks else contextlib.nullcontext():
+        yield
+
+
 def train_by_hand(model, batches, blocks):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    with contextlib.redirect_stderr(None), blocks[0] if blocks else contextlib.nullcontext():
+    with quietly(blocks):
         for x, y in batches:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x), y).backward()

@@ -29,6 +29,7 @@ class BadRows(NamedTuple):
     rows: Any  # a sorted array; None for the lone row of a last batch
     place: str  # of the first
     label: int | None = None  # that they store, where the question is whether loading renumbers it
+    overlap: bool = False  # the rows are windows on one series, so other rows and other tensors hold the value too
 
 
 class Foreseen(NamedTuple):

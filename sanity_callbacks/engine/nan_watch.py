@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from sanity_callbacks.checking.adapter import StepInfo
 from sanity_callbacks.checking.step import Step
@@ -118,7 +119,7 @@ class NanWatch(StepFollower, UpdateListener):
             self._settle(False if has_come_round else self._look(self._case))
         return None
 
-    def after_update(self, token: WeakList[Tensor]) -> None:
+    def after_update(self, optimizer: Optimizer, token: WeakList[Tensor]) -> None:
         is_harmful = False
         with self._contained():
             is_harmful = bool(_not_finite({id(weight): weight for weight in token}))

@@ -193,6 +193,7 @@ class StepAudit(Listener):
             self._held.hold(found, step.origins.find(call.result) if isinstance(call.result, Tensor) else None)
         if step.rehearsal:
             self._held.hold(self._run(self._checks(When.REHEARSED, call.name), call), None)
+            step.rehearsal.clash = []  # it holds the operands
         if call.name in LOSSES and step.record.losses:
             loss = step.record.losses[-1]
             if loss.value is not None and loss.result in call.made:
@@ -290,7 +291,9 @@ class StepAudit(Listener):
 
     def _run(self, checks: tuple[registry.Check, ...], call: Call) -> list[Found]:
         due = [check for check in checks if check.only_if is None or check.only_if(call)]
-        return self._reporter.run_checks(due, (self.step, call))
+        if found := self._reporter.run_checks(due, (self.step, call)):
+            self.observer.names.refresh()
+        return found
 
     def _findings(self, when: When) -> list[Finding]:
         found = self._reporter.run_checks(self._checks(when), (self.step,), self._has_error)

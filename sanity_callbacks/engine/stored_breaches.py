@@ -130,7 +130,7 @@ class StoredBreaches:
         least = min((value for value in query.counts or () if value >= 0), default=0)
         breach = Breach(requirement, self._subject, group.values, evidence, least, size, self._info.stage)
         breach.store = first.column.name
-        return BadRows(breach, rows, first.place)
+        return BadRows(breach, rows, first.place, overlap=bool(first.column.stride))
 
 
 def _by_value(question: Question, drawn: list[Matches]) -> list[_Group]:

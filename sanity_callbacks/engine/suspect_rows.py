@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import ref
 
+from torch import Tensor
+
 from sanity_callbacks.engine import late_batches
 from sanity_callbacks.engine.foresight import BadRows, Foreseen
 from sanity_callbacks.observe import containers
@@ -68,6 +70,11 @@ class SuspectRows:
         for suspect in self.suspects:
             if rows and (at := suspect.position_in(rows)) is not None:
                 held[suspect] = f"position {at} of the batch is row {rows[at]} of the dataset"
+            elif suspect.group.overlap:
+                tensors = (leaf.value for leaf in containers.leaves(batch, "", kinds=(Tensor,)))
+                alike = (tensor for tensor in tensors if tensor.dtype == suspect.foreseen.term.route.field.origin.dtype)
+                if any(late_batches.offenders(suspect.foreseen.term, tensor) for tensor in alike):
+                    held[suspect] = None
             elif (source is None or rows is None or self._may_come_early(suspect, source, number)) and (
                 suspect.group.label is None
                 and late_batches.offenders(suspect.foreseen.term, self.tensor_in(batch, suspect, is_whole_batch))

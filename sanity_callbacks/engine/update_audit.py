@@ -190,10 +190,10 @@ class UpdateAudit(StepFollower, UpdateListener):
             with self._contained():
                 self._audit[1].after_backward()
 
-    def gradients_cleared(self, site: Site) -> None:
+    def gradients_cleared(self, owner: Optimizer | nn.Module, site: Site) -> None:
         if self._audit:
             with self._contained():
-                self._audit[1].gradients_cleared(site)
+                self._audit[1].gradients_cleared(owner, site)
 
     def before_update(self, call: StepCall) -> Pending | None:
         pending = None
@@ -203,15 +203,15 @@ class UpdateAudit(StepFollower, UpdateListener):
                 self._is_updating = True
                 if pending.update.is_judged:
                     self._reporter.report.checks += 1
-                    self._audit[1].look(pending, call.gradients_are_final)
+                    self._audit[1].look(call, pending)
         if pending and pending.update.spoiled:
             self._judge(When.UPDATE)
         return pending
 
-    def after_update(self, token: Pending) -> None:
+    def after_update(self, optimizer: Optimizer, token: Pending) -> None:
         if self._audit:
             with self._contained():
-                self._audit[1].after_update(token)
+                self._audit[1].after_update(optimizer, token)
         if token.suspects and token.update.spoiled:
             self._judge(When.UPDATE)
         if not token.update.is_inner:

@@ -16,7 +16,7 @@ from sanity_callbacks.observe.sites import Author, author_of, frames_of_step, pa
 
 DEMANDING = lookups.INDEXING | JOINS | {"batch_norm"}
 
-_MOST_OF_A_NEED = 1000  # so that a loop of any length takes bounded memory
+_MOST_OF_A_NEED = 2048  # so that a loop of any length takes bounded memory
 _NEARLY_PROBABILITIES = Interval(-0.02, 1.02)  # a resize may overshoot, which does a loss on logits no harm
 _TOLERATED: dict[str, Any] = {"is_fatal": False, "is_enforced": False}
 

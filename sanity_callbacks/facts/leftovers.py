@@ -1,7 +1,7 @@
 """Follows gradients that outlast an optimizer's step, until they are cleared, replaced or applied."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,10 @@ class Leftovers:
         self.lost: set[int] = set()  # parameters whose gradient was cleared before any optimizer had applied it
 
     def forget_cleared(self, gradients: Mapping[int, Tensor]) -> None:
-        for key in self.entries.keys() - gradients.keys():
+        self.forget(self.entries.keys() - gradients.keys())
+
+    def forget(self, cleared: Iterable[int]) -> None:
+        for key in self.entries.keys() & cleared:
             self._forget(key)
 
     def before_backward(self, gradients: Mapping[int, Tensor]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -25,7 +25,6 @@ class Pending:
     """A step between the look at its gradients and its end."""
 
     update: Update
-    optimizer: Optimizer
     lengths: dict[int, float] = field(default_factory=dict)
     stamps: dict[int, Stamp | None] = field(default_factory=dict)
     versions: list[int] = field(default_factory=list)  # of the weights
@@ -41,19 +40,27 @@ class UpdateRecorder:
         self.most_steps = 0  # of one optimizer
         self._stamps: dict[int, Stamp | None] = {}
         self._parameters: set[int] = set()
+        self._steppers: dict[int, Stepper] = {}  # by the id of the optimizer
+        self._unfinished: list[Stepper] = []  # those that may have steps to be judged
+        self._has_seen_all_listed: bool | None = None  # None until it is asked, after each new optimizer
+        self._round_noted: Round | None = None
         self._cleared_at: Site | None = None  # since the latest backward
         self._had_length: set[int] = set()  # straight after the latest backward, once a step has found only zeros
 
     @property
     def has_seen_enough(self) -> bool:
-        updates = self.updates
-        living = [stepper for stepper in updates.steppers if stepper.optimizer() is not None]
-        if not living or any(len(stepper.steps) < STEPS_JUDGED for stepper in living):
-            return False
-        # A framework may list a wrapper, which shares its parameters with the optimizer that is seen to step.
-        seen = set().union(*(stepper.held for stepper in living))
-        listed = (optimized([optimizer]) for optimizer in updates.optimizers)
-        return all(not held or held & seen for held in listed)
+        """It is asked after every step, so it must not go through all optimizers each time."""
+        while self._unfinished:
+            if self._unfinished[-1].optimizer() is not None and len(self._unfinished[-1].steps) < STEPS_JUDGED:
+                return False
+            self._unfinished.pop()
+        living = (stepper for stepper in reversed(self.updates.steppers) if stepper.optimizer() is not None)
+        if (latest := next(living, None)) and self._has_seen_all_listed is None:
+            # A framework may list a wrapper, which shares its parameters with the optimizer that is seen to step.
+            seen = latest.held.union(*(stepper.held for stepper in living))
+            listed = (optimized([optimizer]) for optimizer in self.updates.optimizers)
+            self._has_seen_all_listed = all(not held or held & seen for held in listed)
+        return bool(latest and self._has_seen_all_listed)
 
     def knows(self, parameter: Tensor) -> bool:
         """Whether it is among the parameters of the backward pass that is running."""
@@ -77,6 +84,7 @@ class UpdateRecorder:
         updates, gradients = self.updates, self.updates.gradients()
         reached = frozenset(key for key, gradient in gradients.items() if stamp(gradient) != self._stamps.get(key))
         updates.passes[-1].reached = reached
+        updates.passes[-1].round.reached |= reached
         self._cleared_at, self._had_length = None, set()
         updates.leftovers.after_backward(gradients, reached)
         puzzled = (stepper for stepper in updates.steppers if len(stepper.steps) == 1 and stepper.steps[0].is_zero)
@@ -84,10 +92,11 @@ class UpdateRecorder:
             lengths = norms({key: gradients[key] for key in watched})
             self._had_length = {key for key, length in lengths.items() if 0 < length < math.inf}  # NaN may be scrubbed
 
-    def gradients_cleared(self, site: Site) -> None:
+    def gradients_cleared(self, owner: Optimizer | nn.Module, site: Site) -> None:
         self._cleared_at = site
         if self.updates.leftovers.entries:
-            self.updates.leftovers.forget_cleared(self.updates.gradients())
+            weights = nn.Module.parameters(owner) if isinstance(owner, nn.Module) else parameters_of([owner])
+            self.updates.leftovers.forget(id(weight) for weight in weights if weight.grad is None)
 
     def before_update(self, call: StepCall) -> Pending:
         updates, optimizer = self.updates, call.optimizer
@@ -99,20 +108,22 @@ class UpdateRecorder:
         update.applied = frozenset(gradients)
         round.steps.append(update)
         stepper.steps.append(update)
+        _note_mover(update)
         self.most_steps = max(self.most_steps, len(stepper.steps))
-        return Pending(update, optimizer)
+        return Pending(update)
 
-    def look(self, pending: Pending, gradients_are_final: bool) -> None:
+    def look(self, call: StepCall, pending: Pending) -> None:
         """At the gradients that a step is about to apply."""
         update, updates, stepper = pending.update, self.updates, pending.update.stepper
-        gradients = gradients_of(pending.optimizer)
+        gradients = gradients_of(call.optimizer)
         is_first = not any(earlier.applied for earlier in stepper.steps[:-1])
-        if is_first or not gradients.keys().isdisjoint(updates.leftovers.entries):
+        if is_first or not gradients.keys().isdisjoint(updates.leftovers.entries.keys()):
             pending.lengths = norms(gradients)
             pending.stamps = {key: stamp(gradient) for key, gradient in gradients.items()}
-            pending.versions = _versions(pending.optimizer)
+            pending.versions = _versions(call.optimizer)
         if pending.lengths and not any(pending.lengths.values()):
             update.applied, update.is_zero = frozenset(), True
+            _note_mover(update)
         for key, entry in updates.leftovers.among(gradients, pending.lengths).items():
             if stepper in entry.applied_by:
                 update.repeated.append(key)
@@ -122,7 +133,7 @@ class UpdateRecorder:
         if not update.applied:
             self._note_idle(update)
         elif is_first and (broken := not_finite(gradients, pending.lengths)):
-            if gradients_are_final and applies_as_given(pending.optimizer):
+            if call.gradients_are_final and applies_as_given(call.optimizer):
                 update.spoiled = broken
             else:
                 pending.suspects = [
@@ -136,25 +147,27 @@ class UpdateRecorder:
         if update.round.passes and not update.round.movers and not updates.first_lengths:
             updates.first_lengths = updates.weight_lengths(updates.parameters())
 
-    def after_update(self, pending: Pending) -> None:
+    def after_update(self, optimizer: Optimizer, pending: Pending) -> None:
         update, updates = pending.update, self.updates
         updates.latest = update
         if pending.suspects:
             weights = updates.parameters()
             update.spoiled = not_finite(weights, updates.weight_lengths(pending.suspects))
         if not update.is_inner and not self.has_seen_enough:
-            self._note_applied(pending)
-            self._note_unapplied(update)
+            self._note_applied(optimizer, pending)
+            if update.round is not self._round_noted:  # its later steps only take from what is waiting
+                self._round_noted = update.round
+                self._note_unapplied(update)
 
-    def _note_applied(self, pending: Pending) -> None:
+    def _note_applied(self, optimizer: Optimizer, pending: Pending) -> None:
         stepper, entries = pending.update.stepper, self.updates.leftovers.entries
         for key in stepper.held:
             entries.pop(key, None)
         # An optimizer that torch did not write may be accumulating, and so have applied nothing.
-        has_moved = is_stock(pending.optimizer) or _versions(pending.optimizer) != pending.versions
+        has_moved = is_stock(optimizer) or _versions(optimizer) != pending.versions
         if len(stepper.judged) >= STEPS_JUDGED or not has_moved:
             return
-        gradients = {key: value for key, value in gradients_of(pending.optimizer).items() if pending.lengths.get(key)}
+        gradients = {key: value for key, value in gradients_of(optimizer).items() if pending.lengths.get(key)}
         changed = {key: gradient for key, gradient in gradients.items() if stamp(gradient) != pending.stamps[key]}
         lengths = pending.lengths | norms(changed)
         for key, gradient in gradients.items():
@@ -175,15 +188,22 @@ class UpdateRecorder:
                     entry.left_by.append(backward)
 
     def _stepper(self, optimizer: Optimizer) -> Stepper:
-        steppers = self.updates.steppers
-        stepper = next((known for known in steppers if known.optimizer() is optimizer), None)
-        if stepper is None:
+        stepper = self._steppers.get(id(optimizer))
+        if stepper is None or stepper.optimizer() is not optimizer:
             built_at = self._built_at.get(optimizer) if isinstance(optimizer, Hashable) else None
             stepper = Stepper(weakref.ref(optimizer), type(optimizer).__name__, built_at)
             stepper.shapes = [tuple(weight.shape) for weight in parameters_of([optimizer]) if not is_lazy(weight)]
-            steppers.append(stepper)
+            self._steppers[id(optimizer)], self._has_seen_all_listed = stepper, None
+            self._unfinished.append(stepper)
+            self.updates.steppers.append(stepper)
         stepper.held = optimized([optimizer])
         return stepper
+
+
+def _note_mover(update: Update) -> None:
+    update.round.movers.discard(update.stepper)
+    if any(step.applied and step.round is update.round for step in update.stepper.steps):
+        update.round.movers.add(update.stepper)
 
 
 def _versions(optimizer: Optimizer) -> list[int]:

@@ -32,15 +32,8 @@ class Round:
 
     passes: list["Backward"] = field(default_factory=list)
     steps: list["Update"] = field(default_factory=list)
-
-    @property
-    def reached(self) -> set[int]:
-        return {key for backward in self.passes for key in backward.reached}
-
-    @property
-    def movers(self) -> set["Stepper"]:
-        """The optimizers that stepped with a gradient."""
-        return {update.stepper for update in self.steps if update.applied}
+    reached: set[int] = field(default_factory=set)  # by any of its passes
+    movers: set["Stepper"] = field(default_factory=set)  # the optimizers that stepped with a gradient
 
 
 @dataclass(eq=False)

@@ -19,6 +19,7 @@ _TRAINING_HOOKS = (
     *("on_train_batch_start", "on_train_batch_end", "on_before_backward", "on_after_backward"),
     *("on_before_zero_grad", "on_before_optimizer_step"),
 )
+_LENT = ("log", "log_dict")  # the model's methods, which Lightning sets on each callback
 _muting = threading.Lock()
 
 
@@ -78,10 +79,18 @@ class SanityCallback(AuditingCallback, Callback):
             run.batch_starts("predict", batch, batch_idx, dataloader_idx)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._return_the_log(trainer)
         self._leave(trainer, exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._return_the_log(trainer)
         self._leave(trainer)
+
+    def _return_the_log(self, trainer: Any) -> None:
+        """It would keep the model alive for as long as this callback."""
+        for name in _LENT:
+            if getattr(vars(self).get(name), "__self__", None) is trainer.lightning_module:
+                vars(self).pop(name, None)
 
     def _mute_training_hooks(self, trainer: Any) -> None:
         """Lightning passes over a hook that is None, which is cheaper than calling an empty one."""
@@ -104,7 +113,7 @@ class SanityCallback(AuditingCallback, Callback):
             run.end(error)
 
     def _transient(self) -> set[str]:
-        return {"_runs", "log", "log_dict", *_TRAINING_HOOKS}  # Lightning lends each callback the model's `log`
+        return {"_runs", *_LENT, *_TRAINING_HOOKS}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """No code asked for an automatic callback, so a saved file gets an idle one of Lightning's in its place."""

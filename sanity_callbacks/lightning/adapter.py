@@ -71,6 +71,7 @@ class LightningRun(Adapter):
 
     def training_batch_ended(self) -> bool:
         """Whether later training batches need no hook."""
+        self.finished_loaders.clear()  # its scan may have found a suspect row in one of them
         self.session.training_batch_ended()
         self.session.summarize()
         return not (self.session.needs_more("train") or self.session.follows("train"))

@@ -21,8 +21,8 @@ class BatchVariables:
         self._kind: type = type(None)
         self._id = 0
 
-    def expect(self, batch: Any) -> None:
-        self._kind, self._id = type(batch), id(batch)
+    def expect(self, kind: type, address: int) -> None:
+        self._kind, self._id = kind, address
 
     def learn(self, origins: Origins) -> None:
         """From the frames that are running. The outermost variable lasts longest."""
@@ -42,6 +42,11 @@ class BatchVariables:
             return False
         first = next(leaves(value, "", kinds=(Tensor,)), None)
         return first is None or bool(origins.field_of(origins.of(first.value)))
+
+    def original_at(self, error: BaseException, origins: Origins) -> Any:
+        """The very object that the loader gave, if a frame of the error still holds it."""
+        held = (variables(frame).values() for frame in frames_of(error) if author_of(frame) is Author.USER)
+        return next((value for values in held for value in values if self._is_the_batch(value, origins)), None)
 
     def batch_at(self, error: BaseException) -> Any:
         """None unless the frames still hold all of it."""

@@ -29,6 +29,7 @@ class Batch(NamedTuple):
     value: Callable[[], Any]
     feed: Feed
     number: int  # in the pass
+    address: int  # the `id` of the object itself, which `value` may only rebuild
 
 
 def whole_batch(batches: Sequence[Batch]) -> Any:
@@ -66,7 +67,7 @@ class Candidate(StepFollower):
         self._record = self._audit.step.record
 
     def open(self) -> None:
-        self.variables.expect(self.info.batch)
+        self.variables.expect(type(self.info.batch), self.batches[0].address if len(self.batches) == 1 else 0)
         try:
             self._audit.open()
         except Exception:
@@ -83,7 +84,8 @@ class Candidate(StepFollower):
 
     def close(self, error: BaseException | None = None) -> None:
         self.count()
-        self.info.batch = whole_batch(self.batches)
+        original = self.variables.original_at(error, self._record.origins) if error else None
+        self.info.batch = whole_batch(self.batches) if original is None else original
         try:
             self._audit.close(error)
         finally:

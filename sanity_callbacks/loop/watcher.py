@@ -175,7 +175,7 @@ class Watcher(LoopEvents):
     def batch_given(self, feed: Feed, batch: Any, number: int) -> None:
         lag = self._lags.get(id(feed.loader()), 0)
         try:
-            self._take_batch(Batch(weak_batch(None if lag else batch), feed, number - lag))
+            self._take_batch(Batch(weak_batch(None if lag else batch), feed, number - lag, id(batch)))
         except SanityError:
             self._owed = OwedError((), [feed], was_raised=False)
         self._spend_patience()

@@ -16,7 +16,7 @@ from sanity_callbacks.observe.sites import is_frameworks
 
 Path = tuple[Any, ...]
 
-_MOST_CHILDREN = 512
+_MOST_CHILDREN = 2048
 _MOST_NODES = 8192
 _SCALARS = (str, bytes, numbers.Number)
 _CLOSED = (*_SCALARS, type, FunctionType, MethodType, ModuleType, Dataset, DataLoader, Optimizer, Iterator)

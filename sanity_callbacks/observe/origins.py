@@ -32,7 +32,7 @@ _CARRYING = _PICKS | {"pad", "roll", "flip", "repeat", "cat", "stack", "setitem"
 _FIRST_OPERAND_ONLY = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
 
 
-_MOST_FIELD_BITS = 256
+_MOST_FIELD_BITS = 2048
 _MOST_EDITS = 500
 _LONGEST_CHAIN = 1000  # of calls without a gradient, beyond which their history is dropped
 

@@ -40,7 +40,7 @@ class Patch:
         with _lock:
             key = id(self.owner), self.name
             if key in _attributes and not _attributes[key].discard(self):
-                del _attributes[key]
+                _attributes.pop(key).let_go()
 
 
 class Patches:
@@ -63,10 +63,11 @@ class Patches:
 
     def add_for_one_call(self, owner: Any, name: str, replacement: Function) -> None:
         def once(*args: Any, **kwargs: Any) -> Any:
-            patch.remove()
+            if installed := patch():
+                installed.remove()
             return replacement(*args, **kwargs)
 
-        patch = self.add(owner, name, once)
+        patch = weakref.ref(self.add(owner, name, once))  # a cycle would keep the owner alive
 
     def lift(self) -> None:
         """Take the patches off until `restore`."""
@@ -167,6 +168,10 @@ class _PatchedAttribute:
         if not self._patches and vars(self._owner).get(self._name) is self._wrapper:
             self._set(self._own_value)
         return bool(self._patches)
+
+    def let_go(self) -> None:
+        """The wrapper refers to this object, and the cycle would keep the owner alive."""
+        del self._wrapper
 
     def _link(self, patches: list[Patch]) -> None:
         self._patches, self._chain = patches, _linked(patches, self._original)

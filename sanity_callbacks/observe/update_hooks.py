@@ -46,14 +46,14 @@ class UpdateListener:
     def after_backward(self) -> None:
         pass
 
-    def gradients_cleared(self, site: Site) -> None:
-        """Some `zero_grad` has run."""
+    def gradients_cleared(self, owner: Optimizer | nn.Module, site: Site) -> None:
+        """Its `zero_grad` has run."""
 
     def before_update(self, call: StepCall) -> object:
         """The gradients are ready, so a closure has run once. What this returns goes to `after_update`."""
         return None
 
-    def after_update(self, token: Any) -> None:
+    def after_update(self, optimizer: Optimizer, token: Any) -> None:
         pass
 
 
@@ -109,10 +109,10 @@ class UpdateHooks:
         self._listener.after_backward()
         return result
 
-    def _zero_grad(self, zero_grad: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = zero_grad(*args, **kwargs)
+    def _zero_grad(self, zero_grad: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = zero_grad(owner, *args, **kwargs)
         if self.is_in_its_thread() and not self._in_backward:
-            self._listener.gradients_cleared(locate(sys._getframe()))
+            self._listener.gradients_cleared(owner, locate(sys._getframe()))
         return result
 
     def _is_in_its_backward(self, optimizer: Optimizer) -> bool:
@@ -134,13 +134,14 @@ class UpdateHooks:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         has_closure = callable(closure) and not isinstance(closure, nn.Module)
         are_final = has_closure or not hook_internals.has_later_pre_hooks(optimizer, _before_step)
-        step = _RunningStep(self._listener, StepCall(optimizer, site, is_inner, are_final), frame, self._steps)
+        call = StepCall(optimizer, site, is_inner, are_final)
+        step = _RunningStep(self._listener, optimizer, frame, self._steps)
         if not has_closure:
-            step.gradients_are_ready()
+            step.gradients_are_ready(call)
             return arguments
         if "closure" in kwargs:
-            return args, kwargs | {"closure": _Closure(closure, step)}
-        return (args[0], _Closure(closure, step), *args[2:]), kwargs
+            return args, kwargs | {"closure": _Closure(closure, step, call)}
+        return (args[0], _Closure(closure, step, call), *args[2:]), kwargs
 
 
 class _RunningStep:
@@ -149,19 +150,19 @@ class _RunningStep:
     _midway: ClassVar[set[int]] = set()  # the optimizers whose hooks torch is going through, with more to come
 
     def __init__(
-        self, listener: UpdateListener, call: StepCall, frame: FrameType, steps: dict[int, "_RunningStep"]
+        self, listener: UpdateListener, optimizer: Optimizer, frame: FrameType, steps: dict[int, "_RunningStep"]
     ) -> None:
         self.key, self.is_over = id(frame), False
-        self._listener, self._steps, self._optimizer = listener, steps, id(call.optimizer)
-        self._call: StepCall | None = call
+        self._listener, self._steps, self._optimizer = listener, steps, id(optimizer)
+        self._has_gradients = False
         self._token: object = None
-        self._handle = call.optimizer.register_step_post_hook(self._ended)
+        self._handle = optimizer.register_step_post_hook(self._ended)
         steps[id(self)] = self
 
     @never_compiled
-    def gradients_are_ready(self) -> None:
-        call, self._call = self._call, None
-        if call:
+    def gradients_are_ready(self, call: StepCall) -> None:
+        if not (self._has_gradients or self.is_over):
+            self._has_gradients = True
             self._token = self._listener.before_update(call)
 
     def unhook(self) -> None:
@@ -174,13 +175,13 @@ class _RunningStep:
     def _ended(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if is_compiling() or self.is_over or id(sys._getframe(1)) != self.key:
             return
-        token, self._token, self._call, self.is_over = self._token, None, None, True
+        token, self._token, self.is_over = self._token, None, True
         try:
             if not hook_internals.is_last(self._handle):
                 self._midway.add(self._optimizer)
             self.unhook()
             if token is not None:
-                self._listener.after_update(token)
+                self._listener.after_update(optimizer, token)
         finally:
             self._midway.discard(self._optimizer)
 
@@ -188,14 +189,14 @@ class _RunningStep:
 class _Closure:
     """Stands for the closure of one step."""
 
-    def __init__(self, closure: Any, step: _RunningStep) -> None:
-        self.__wrapped__, self._running_step = closure, step
+    def __init__(self, closure: Any, step: _RunningStep, call: StepCall) -> None:
+        self.__wrapped__, self._running_step, self._step_call = closure, step, call
 
     @not_compiled_itself
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self.__wrapped__(*args, **kwargs)
         if not is_compiling():
-            self._running_step.gradients_are_ready()
+            self._running_step.gradients_are_ready(self._step_call)
         return result
 
     def __getattr__(self, name: str) -> Any:
@@ -218,6 +219,8 @@ def _this_thread() -> tuple[int, int]:
 
 
 class StepListener(Protocol):
+    """Hears of every optimizer's step, in any thread, and may change its arguments."""
+
     def step_begins(self, optimizer: Optimizer, arguments: Arguments, frame: FrameType) -> Arguments: ...
 
 

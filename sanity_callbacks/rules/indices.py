@@ -13,7 +13,7 @@ from sanity_callbacks.facts.lookups import BRACKETS, INDEXING, Lookup
 from sanity_callbacks.facts.values import Outliers, dtype_name
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import EMBEDDINGS
-from sanity_callbacks.observe.origins import BATCH, SAME_VALUES, Origin
+from sanity_callbacks.observe.origins import BATCH, SAME_VALUES, Origin, ancestry
 from sanity_callbacks.report import Finding
 
 INDEX_RANGE = register(
@@ -126,10 +126,13 @@ def explain_unusable_labels(step: Step, call: Call) -> Iterator[Finding]:
             yield step.finding("target-dtype", call.site, message, advice)
 
 
+_PICK_BY_POSITION = SAME_VALUES | {"getitem", "embedding", "dropout", "gather"}
+
+
 def _truncated_table(step: Step, call: Call) -> tuple[Origin, int, int] | None:
     """A stored table of which an operand is `table[:length]`, with its size and that length, if it fell short."""
     for _, tensor in call.operands:
-        for origin in step.origins.of(tensor).lineage(SAME_VALUES | {"getitem", "embedding", "dropout"}):
+        for origin in ancestry([step.origins.of(tensor)], lambda origin: origin.op.name in _PICK_BY_POSITION):
             table = origin.parents[0] if origin.index is not None else None
             if table is None or table.maker().parents or table.maker().op is BATCH:
                 continue

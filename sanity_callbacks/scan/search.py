@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sanity_callbacks.scan import stores
 from sanity_callbacks.scan.columns import UNREADABLE, Block, Column, Rows
 from sanity_callbacks.scan.parts import Indices, Part, View, parts_of
-from sanity_callbacks.scan.stores import Wanted
+from sanity_callbacks.scan.stores import Stores, Wanted
 
 BUDGET_SECONDS = 2.0
 MOST_LABELS_COUNTED = 2_000_000  # counting takes several times as long as testing a range
 _MOST_ROWS_SAMPLED = 10_000
 _MOST_CLASSES_COUNTED = 1 << 20
+_MOST_GUESSES = 4096  # pairs of a tensor and one of several columns that may store it
 
 Predicate = Callable[[Block], NDArray[np.intp] | None]  # gives the block's rows that match, or None
 
@@ -97,30 +97,36 @@ def search(dataset: Any, queries: Sequence[Query], budget: Budget) -> None:
 
 
 def _search_parts(dataset: Any, queries: list[Query], deadline: float) -> None:
-    found: dict[tuple[int, Wanted], list[Column]] = {}
+    stores: dict[int, Stores] = {}
 
     def columns_of(holder: Any, wanted: Wanted) -> list[Column]:
-        if (id(holder), wanted) not in found:
-            found[id(holder), wanted] = stores.find(holder, wanted)
-        return found[id(holder), wanted]
+        if id(holder) not in stores:
+            stores[id(holder)] = Stores(holder)
+        return stores[id(holder)].find(wanted)
 
     for query in queries:
         if len(dataset) * math.prod(query.wanted.shape[1:]) > MOST_LABELS_COUNTED:
             query.counts = None
     for part in parts_of(dataset, lambda holder: any(columns_of(holder, query.wanted) for query in queries)):
-        if time.perf_counter() > deadline:
-            for query in queries:
-                query.is_cut_short, query.counts = True, None
-            return
         asked: dict[str, tuple[Column, list[Query]]] = {}
+        candidates: dict[Query, int] = {}
+        guesses = 0
         for query in queries:
+            if time.perf_counter() > deadline:
+                for unanswered in queries:
+                    unanswered.is_cut_short, unanswered.counts = True, None
+                return
             columns = columns_of(part.dataset, query.wanted)
+            if len(columns) > 1:
+                guesses += len(columns)
+                columns = columns if guesses <= _MOST_GUESSES else []
             for column in columns:
                 if not (query.needs_floats and column.is_whole_throughout):
                     asked.setdefault(column.name, (column, []))[1].append(query)
             if len(columns) != 1:
                 query.counts = None
             if columns:
+                candidates[query] = len(columns)
                 query.columns += [(part, column) for column in columns]
             else:
                 query.unread = type(part.dataset).__name__
@@ -129,10 +135,9 @@ def _search_parts(dataset: Any, queries: list[Query], deadline: float) -> None:
         for column, askers in asked.values():
             share = _search_column(part, column, askers, deadline)
             shares |= {query: min(shares[query], share) for query in askers}
-        for query in queries:
-            if candidates := len(columns_of(part.dataset, query.wanted)):
-                query.is_guess |= candidates > 1 and len(query.matches) - before[query] < candidates
-                query.rows_read += round(shares[query] * _rows_shown(part.view, dataset))
+        for query, count in candidates.items():
+            query.is_guess |= count > 1 and len(query.matches) - before[query] < count
+            query.rows_read += round(shares[query] * _rows_shown(part.view, dataset))
 
 
 def _rows_shown(view: View, dataset: Any) -> int:

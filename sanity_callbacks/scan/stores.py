@@ -3,10 +3,11 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import is_dataclass
 from functools import partial
-from itertools import groupby, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ _DATA_SUFFIX = re.compile(
     r"\.(png|jpe?g|gif|bmp|tiff?|webp|p[gp]m|dcm|nii|gz|wav|flac|mp[34]|ogg|avi|mkv|np[yz]|pth?|h5|mat|txt|csv|json)$",
     re.IGNORECASE,
 )
-_MOST_COLUMNS = 256
+_MOST_COLUMNS = 2048
 
 
 class Wanted(NamedTuple):
@@ -58,47 +59,80 @@ class _Store(NamedTuple):
         return isinstance(self.contents, Picked) and isinstance(self.key, int)
 
 
-def find(dataset: Any, wanted: Wanted) -> list[Column]:
-    """The likeliest columns. There are several if nothing tells them apart."""
+class _Likelihood(NamedTuple):
+    """That a store holds a tensor. The greater goes first."""
 
-    def likelihood(store: _Store) -> tuple[bool, bool, bool, bool]:
-        is_keyed = isinstance(wanted.key, str) and str(store.key).strip("_") == wanted.key
-        has_role = store.is_labelled == wanted.is_target
-        return is_keyed or store.path == wanted.path, has_role, store.key == wanted.key, store.is_used
+    is_keyed: bool
+    has_role: bool
+    is_in_its_place: bool
+    is_used: bool
 
-    ranked = sorted(_stores(dataset, attributes(dataset)), key=likelihood, reverse=True)
-    for (is_keyed, has_role, _, is_used), group in groupby(ranked, likelihood):
-        is_named, equals = is_keyed or (has_role and wanted.is_target), list(group)
-        may_have_role = is_keyed or has_role or wanted.is_target or all(store.is_positional for store in equals)
-        if not (may_have_role and (is_named or is_used)):
-            continue
-        found = _columns_over(equals, dataset, wanted, is_named)
+
+class Stores:
+    """Those of one dataset. They are listed once, however many tensors the batch has."""
+
+    def __init__(self, dataset: Any) -> None:
+        held = attributes(dataset)
+        self._dataset, self._size, self._class_map = dataset, len(dataset), held.get("class_to_idx")
+        self._by_clue: defaultdict[Any, list[_Store]] = defaultdict(list)  # by key, by bare name and by path
+        self._by_kind: defaultdict[tuple[bool, bool], list[_Store]] = defaultdict(list)
+        self._found: dict[tuple[_Likelihood, Wanted], list[Column]] = {}
+        for store in _stores(dataset, held):
+            self._by_kind[store.is_labelled, store.is_used].append(store)
+            for clue in {store.key, str(store.key).strip("_"), store.path}:
+                self._by_clue[clue].append(store)
+
+    def find(self, wanted: Wanted) -> list[Column]:
+        """The likeliest columns. There are several if nothing tells them apart."""
+        groups = {
+            _Likelihood(False, is_labelled == wanted.is_target, False, is_used): stores
+            for (is_labelled, is_used), stores in self._by_kind.items()
+        }
+        clued = {id(store): store for clue in (wanted.path, wanted.key) for store in self._by_clue.get(clue, ())}
+        for store in clued.values():
+            is_keyed = isinstance(wanted.key, str) and str(store.key).strip("_") == wanted.key
+            has_role, is_in_its_place = store.is_labelled == wanted.is_target, store.key == wanted.key
+            rank = _Likelihood(is_keyed or store.path == wanted.path, has_role, is_in_its_place, store.is_used)
+            if rank.is_keyed or rank.is_in_its_place:
+                groups.setdefault(rank, []).append(store)
+        for rank in sorted(groups, reverse=True):
+            asked = wanted if rank.is_keyed or rank.is_in_its_place else wanted._replace(path=(...,))
+            if (rank, asked) not in self._found:
+                self._found[rank, asked] = self._best_of(groups[rank], rank, asked)
+            if found := self._found[rank, asked]:
+                return found
+        return []
+
+    def _best_of(self, equals: list[_Store], rank: _Likelihood, wanted: Wanted) -> list[Column]:
+        is_named = rank.is_keyed or (rank.has_role and wanted.is_target)
+        may_have_role = is_named or rank.has_role or wanted.is_target or all(store.is_positional for store in equals)
+        if not (may_have_role and (is_named or rank.is_used)):
+            return []
+        found = self._columns_over(equals, wanted, is_named)
         if alike := [column for column in found if column.ndim == len(wanted.shape)]:
             return alike[: 1 if is_named else None]
-        if found and is_named:
+        if is_named:
             return found[:1]
         if found and found[0].is_of_table and len(found) < math.prod(wanted.shape[1:]):  # the rest is picked unnamed
-            others = [store for store in ranked if not (store.is_used or store.is_labelled)]
-            found += [column for column in _columns_over(others, dataset, wanted, False) if column.is_of_table]
-        if found:
-            return found
-    return []
+            others = self._columns_over(self._by_kind.get((False, False), []), wanted, False)
+            found += [column for column in others if column.is_of_table]
+        return found
 
-
-def _columns_over(stores: list[_Store], dataset: Any, wanted: Wanted, is_named: bool) -> list[Column]:
-    size, class_map = len(dataset), attributes(dataset).get("class_to_idx")
-    found = []
-    for store in stores:
-        column = columns.over(store.name, store.contents, any_array=wanted.is_target)
-        if column and column.rows_shown > size and store.path is None and len(wanted.shape) > 1:
-            column = columns.in_windows(column, size, wanted.shape[1])
-        if column and column.rows_shown == size and ((is_named and not store.is_positional) or _fits(column, wanted)):
-            column.is_direct = store.path == wanted.path and column.kind_of_rows is not list
-            column.file_of = partial(file_of, dataset)
-            if isinstance(class_map, dict):
-                column.class_map = class_map
-            found.append(column)
-    return found
+    def _columns_over(self, stores: list[_Store], wanted: Wanted, is_named: bool) -> list[Column]:
+        found = []
+        for store in stores:
+            column = columns.over(store.name, store.contents, any_array=wanted.is_target)
+            if column and column.rows_shown > self._size and store.path is None and len(wanted.shape) > 1:
+                column = columns.in_windows(column, self._size, wanted.shape[1])
+            if not column or column.rows_shown != self._size:
+                continue
+            if (is_named and not store.is_positional) or _fits(column, wanted):
+                column.is_direct = store.path == wanted.path and column.kind_of_rows is not list
+                column.file_of = partial(file_of, self._dataset)
+                if isinstance(self._class_map, dict):
+                    column.class_map = self._class_map
+                found.append(column)
+        return found
 
 
 def _fits(column: Column, wanted: Wanted) -> bool:
@@ -125,7 +159,7 @@ def _stores(dataset: Any, held: dict[str, Any]) -> Iterator[_Store]:
             yield from _stores_in(value, _Store(name, held[name], name, name == "y", path=path), ())
     else:
         used = words_in(dataset, "__getitem__")
-        words = (*used, *_strings_in(held.values()))
+        words = {*used, *_strings_in(held.values())}
         whole = _Store(kind, dataset, "", False, path=() if type(dataset) in (list, tuple) else None)
         if whole.path == () or _is_table(dataset) or columns.is_array(dataset):
             yield from _stores_in(dataset, whole, ())
@@ -135,7 +169,7 @@ def _stores(dataset: Any, held: dict[str, Any]) -> Iterator[_Store]:
             yield from _stores_in(dict(enumerate(value)) if _is_bundle(value, size) else value, store, words)
 
 
-def _stores_in(value: Any, whole: _Store, words: tuple[str, ...]) -> Iterator[_Store]:
+def _stores_in(value: Any, whole: _Store, words: Container[str]) -> Iterator[_Store]:
     """The columns of a table or of a list of records, or else the value itself."""
     first = value[0] if isinstance(value, list | tuple) and value else None
     keys = list(islice(_column_names(value) if _is_table(value) else _keys_of_record(first), _MOST_COLUMNS))
