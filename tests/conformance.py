@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-from support import assert_unchanged, audited
+from late import assert_confirmed
+from support import assert_unchanged, audited, is_finite
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 FAULTS, HEALTHY, CRASHES, SILENT, SOUND = [], [], [], [], []
@@ -24,12 +24,13 @@ class Fault:
     severity: str
     needs_device: bool
     foreseeable: bool
+    is_late: bool  # it lies in a stored row beyond the first batch
 
 
-def fault(code, advice, *mentions, severity="error", needs_device=False, foreseeable=False):
+def fault(code, advice, *mentions, severity="error", needs_device=False, foreseeable=False, is_late=False):
     def add(make):
         choices = (advice,) if isinstance(advice, str) else advice
-        FAULTS.append(Fault(make, code, choices, mentions, severity, needs_device or foreseeable, foreseeable))
+        FAULTS.append(Fault(make, code, choices, mentions, severity, needs_device or foreseeable, foreseeable, is_late))
         return make
 
     return add
@@ -85,15 +86,21 @@ def cases_of(module, argument):
 def assert_named_and_mended(fault, adapter, device):
     updates = []
     with register_optimizer_step_post_hook(lambda *_: updates.append(1)):
-        outcome = audited(fault.make(mend=False), adapter, device)
+        outcome = audited(job := fault.make(mend=False), adapter, device)
     assert outcome.codes == [fault.code], outcome.report
     (finding,) = outcome.report.findings
     assert finding.severity == fault.severity
+    if was_foretold := fault.is_late and outcome.foretold:
+        assert_confirmed(outcome, fault.code)
+        assert is_finite(job.model)
+        (finding,) = (*outcome.foretold.findings, *outcome.foretold.remarks)
     assert [text for text in fault.mentions if text not in str(finding)] == [], finding
     assert any(advice in finding.help for advice in fault.advice), finding
     assert Path(__file__).parent in Path(finding.file).parents
     assert finding.stage == "train"
-    if fault.severity == "error":
+    if was_foretold:
+        assert len(updates) == outcome.finding.batch
+    elif fault.severity == "error":
         assert str(finding) in str(outcome.error)
         # A plain loop's step ends only with its next batch, and some findings wait for the step's end.
         assert len(updates) <= (adapter == "loop" and fault.code in ("num-classes", "detached-loss"))
@@ -104,7 +111,7 @@ def assert_named_and_mended(fault, adapter, device):
     mended = fault.make(mend=True)
     outcome = audited(mended, adapter, device)
     assert outcome.codes == [], outcome.report
-    assert all(torch.isfinite(parameter.cpu()).all() for parameter in mended.model.parameters())
+    assert is_finite(mended.model)
 
 
 class TestConformance:

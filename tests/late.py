@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import lightning
 import torch
-from support import BATCH, ROWS, callback_for, outcome_of, seed, trainer
+from support import BATCH, ROWS, callback_for, is_finite, outcome_of, seed, trainer
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -58,7 +58,7 @@ class Run:
 
     @property
     def is_finite(self):
-        return all(parameter.isfinite().all() for parameter in self.task.parameters())
+        return is_finite(self.task)
 
     def audited(self, **options):
         callback = callback_for("lightning", **options)

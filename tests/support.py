@@ -299,6 +299,10 @@ def seed():
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
 
 
+def is_finite(model):
+    return all(parameter.cpu().isfinite().all() for parameter in model.parameters())
+
+
 def assert_same_weights(first, second):
     a, b = first.state_dict(), second.state_dict()
     assert a.keys() == b.keys()

@@ -105,9 +105,8 @@ class StoredData:
         first_rows = source.rows(info.batch_number) if source else None
         if is_the_steps:
             self._rows[key].start_at(loader.inner, info.batch_number, step.info.batch_index)
-            self._suspects.note_batch(
-                self._rows[key], first_rows or []
-            )  # a scan ahead of this step may have found some
+            # A scan ahead of this step may have found suspects in its batch.
+            self._suspects.note_batch(self._rows[key], first_rows or [])
         had_labels = history.labels is not None
         for foreseen in scan.foreseen(requirements, first_rows, comparisons):
             yield key, foreseen

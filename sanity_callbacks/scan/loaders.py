@@ -92,6 +92,8 @@ class Loader:
     def draws(self) -> Draws | None:
         """None for a sampler that torch did not write."""
         batches, most = self.inner.batch_sampler, self._most_batches
+        if type(batches).__name__ == "_IndexBatchSamplerWrapper":  # Lightning notes the rows that it predicts
+            batches = vars(batches)["_batch_sampler"]
         if type(batches).__name__ == "BatchSamplerShard":  # accelerate deals the batches out to the ranks
             batches, most = batches.batch_sampler, most * batches.num_processes
         if type(batches) in (list, tuple) and all(map(is_listing, batches)):

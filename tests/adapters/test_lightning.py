@@ -191,7 +191,7 @@ def test_manual_optimization_is_stopped_before_its_update():
     x, y = table()
     y[40] = 9
     with pytest.raises(SanityError, match="row 40"):
-        trainer(SanityCallback()).fit(task, loader(x, y))
+        trainer(SanityCallback(fail_on="warning")).fit(task, loader(x, y))
     assert_same_weights(task, before)
 
 

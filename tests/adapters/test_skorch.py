@@ -14,7 +14,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor
 from skorch.callbacks import Callback, Checkpoint
 from skorch.dataset import ValidSplit
-from support import CLASSES, FEATURES, assert_same_weights, mlp, seed, unpickles_nets
+from support import CLASSES, FEATURES, assert_same_weights, mlp, outcome_of, seed, unpickles_nets
 from torch import nn
 
 from sanity_callbacks import ConfigError, SanityError, SanityWarning
@@ -220,7 +220,9 @@ def test_a_summary_that_cannot_be_printed_ends_no_fit(X, y):
 def test_a_hook_may_be_a_partial(X, y):
     other = Callback()
     other.on_batch_begin = functools.partial(lambda seen, net, **kwargs: None, [])
-    assert "on_batch_begin" in str(report_of(build(callbacks=[other, ("sanity", SanityCallback())]).fit(X, y)).skipped)
+    y[37], callback = 9, SanityCallback()
+    outcome = outcome_of(callback, lambda: build(callbacks=[other, callback], train_split=None).fit(X, y))
+    assert "`on_batch_begin` may rewrite the batch" in outcome.told_first and outcome.error
 
 
 def test_skorchs_internals_are_where_we_read_them(X, y):

@@ -39,7 +39,7 @@ def test_a_bad_label_is_named(style):
 def test_stored_rows_are_scanned_before_the_first_update():
     (model, optimizer), (x, y) = learner(), table()
     y[41], before = 7, [weight.clone() for weight in model.parameters()]
-    with pytest.raises(SanityError, match="row 41"), watch():
+    with pytest.raises(SanityError, match="row 41"), watch(fail_on="warning"):
         train_epoch(model, optimizer, loader(x, y))
     assert all(map(torch.equal, before, model.parameters()))
 

@@ -1,21 +1,19 @@
-"""Faults in a late stored row. Each is named before any update."""
+"""Faults in a late stored row. Each is told of before any update, and stops the run by its own batch."""
+
+import functools
 
 import torch
 import torch.nn.functional as F
 from conformance import TestConformance as TestConformance
 from conformance import fault, healthy
 from jobs import VOCABULARY, binary, feeding, ids, reader
+from late import LATE, with_late
 from support import FEATURES, ROWS, Job, Net, mlp, table
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Subset
 
-LATE = 37
-
-
-def with_late(tensor, value, *place):
-    tensor[(LATE, *place)] = value
-    return tensor
+late_fault = functools.partial(fault, is_late=True)
 
 
 def pad(rows):
@@ -27,17 +25,17 @@ def normalised():
     return nn.Sequential(nn.Linear(FEATURES, 10), nn.BatchNorm1d(10), mlp(inputs=10))
 
 
-@fault("index-range", "at least 24", "id 23", "words", "1 of 48 rows", "row 37")
+@late_fault("index-range", "at least 24", "id 23", "words", "1 of 48 rows", "row 37")
 def late_word_id(mend):
     return feeding(reader(24 if mend else VOCABULARY), with_late(ids(), 23, 2))
 
 
-@fault("index-range", "if -1 marks padding", "id -1")
+@late_fault("index-range", "if -1 marks padding", "id -1")
 def late_padding_id(mend):
     return feeding(reader(), with_late(ids(), 0 if mend else -1, 4))
 
 
-@fault("index-range", "cut the sequences to 6", "length 9", "places", "row 37")
+@late_fault("index-range", "cut the sequences to 6", "length 9", "places", "row 37")
 def late_long_text(mend):
     def forward(m, x):
         return m.head((m.words(x) + m.places(torch.arange(x.shape[1], device=x.device))).mean(1))
@@ -48,23 +46,23 @@ def late_long_text(mend):
     return Job(model, Subset(rows, range(ROWS)), loading={"collate_fn": pad})
 
 
-@fault("non-finite", "nan_to_num", "NaN", "(Linear)", "row 37")
+@late_fault("non-finite", "nan_to_num", "NaN", "(Linear)", "row 37")
 def late_nan_feature(mend):
     x = with_late(table()[0], torch.nan, 3)
     return feeding(mlp(), x.nan_to_num() if mend else x)
 
 
-@fault("non-finite", "fill the missing values", "-inf", "F.mse_loss")
+@late_fault("non-finite", "fill the missing values", "-inf", "F.mse_loss")
 def late_infinite_target(mend):
     return Job(mlp(1), table()[0], with_late(torch.rand(ROWS, 1), 0 if mend else -torch.inf), F.mse_loss)
 
 
-@fault("target-range", "divide them by 255", "target 255", "row 37")
+@late_fault("target-range", "divide them by 255", "target 255", "row 37")
 def late_pixel_value(mend):
     return binary(lambda y: with_late(y, 1 if mend else 255), lambda out, y: F.binary_cross_entropy(out.sigmoid(), y))
 
 
-@fault("last-batch", "drop_last=True", "BatchNorm1d", "49 rows in batches of 8")
+@late_fault("last-batch", "drop_last=True", "BatchNorm1d", "49 rows in batches of 8")
 def lone_last_row(mend):
     return Job(normalised(), *table(ROWS + 1), loading={"drop_last": mend})
 

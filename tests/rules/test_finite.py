@@ -45,8 +45,10 @@ def nan_in_the_weights(mend):
     return job
 
 
-@fault("non-finite", "no label on a masked score", "infinite")
+@fault("non-finite", "no label on a masked score", "infinite", severity="warning")
 def label_on_a_masked_score(mend):
+    """The masked score passes no gradient back, so the weights stay finite."""
+
     def loss(out, y):
         return F.nll_loss(out.log_softmax(1).index_fill(1, y.new_tensor([3]), -torch.inf), y)
 

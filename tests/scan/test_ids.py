@@ -204,7 +204,7 @@ def hashed_in_the_step():
     return on_bad_ids(lambda m, x: m.words(x % VOCABULARY))
 
 
-@healthy("row 37 holds id 23, but the step may rewrite")
+@healthy("the step may rewrite")
 def clamped_only_when_it_must():
     return on_bad_ids(lambda m, x: m.words(x.clamp(max=19) if x.max() >= VOCABULARY else x))
 
@@ -248,7 +248,7 @@ def padding_cut_off_by_each_rows_length():
     return Run(task, batches(with_late(ids(), -1, 3), LABELS, with_late(torch.full((ROWS,), 4), 3), batch_size=1))
 
 
-@healthy("changes the stored ids")
+@healthy("the loading code may change it")
 def dropped_by_the_collate_function():
     def collate(rows):
         return default_collate([row for row in rows if row[0].max() < VOCABULARY])
@@ -340,7 +340,7 @@ def only_the_end_is_kept():
     return on_a_long_text(lambda m, x: with_places(m, x[:, -PLACES:]))
 
 
-@healthy("row 37 holds a length of 9, but")
+@healthy("the loading code may change it")
 def cut_only_when_it_must():
     return on_a_long_text(lambda m, x: with_places(m, x if x.shape[1] <= PLACES else x[:, :PLACES]))
 
@@ -365,7 +365,7 @@ def positions_wrap_around():
     return on_a_long_text(lambda m, x: m.words(x) + m.places(torch.arange(x.shape[1]) % PLACES))
 
 
-@healthy("may test the batch's size")
+@healthy("the loading code may change it")
 def the_table_grows():
     def make_room(waves, x):
         if waves.table.shape[0] < x.shape[1]:
@@ -458,7 +458,7 @@ def test_a_model_that_mends_ids_only_in_evaluation():
     net = NeuralNetClassifier(Lenient(VOCABULARY, CLASSES), criterion=nn.CrossEntropyLoss, callbacks=[callback])
     net.set_params(train_split=lambda rows, y: [torch.utils.data.Subset(rows, part) for part in (range(30), [LATE])])
     outcome = outcome_of(callback, lambda: net.set_params(max_epochs=1, verbose=0).fit(bad_ids(), table()[1]))
-    assert outcome.codes == [] and "otherwise in evaluation" in outcome.skipped
+    assert "otherwise in evaluation" in outcome.told_first and (outcome.codes, outcome.report.remarks) == ([], [])
 
 
 @pytest.mark.parametrize(("stage", "split"), [("validate", "validation"), ("test", "test"), ("predict", "prediction")])
@@ -466,4 +466,5 @@ def test_the_loader_of_an_evaluation(stage, split):
     callback = callback_for("lightning")
     task = Evaluated(Net(lambda m, x: m.words(x).mean(1), words=nn.Embedding(VOCABULARY, CLASSES)))
     outcome = outcome_of(callback, lambda: getattr(trainer(callback), stage)(task, batches(bad_ids(), LABELS)))
-    assert outcome.finding.message.startswith(f"the {split} data contains id 23")
+    assert outcome.warned[0].startswith(f"warning[index-range]: the {split} data contains id 23")
+    assert (outcome.finding.severity, outcome.finding.batch) == ("error", LATE // 8)

@@ -4,8 +4,8 @@ import contextlib
 import inspect
 import os
 import random
-import time
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import lightning
@@ -14,6 +14,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+from late import assert_confirmed
 from lightning.pytorch.utilities import CombinedLoader
 from skorch import NeuralNet, NeuralNetClassifier
 from support import (
@@ -40,7 +41,7 @@ from torch.utils import data
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 
 from sanity_callbacks import SanityError
-from sanity_callbacks.scan import search
+from sanity_callbacks.scan import columns, search
 
 
 def labels(bad=9, rows=(30, 41)):
@@ -110,14 +111,12 @@ STORES = {
 
 @pytest.mark.parametrize("store", STORES)
 def test_where_labels_are_kept(framework, store):
-    job = Job(mlp(), STORES[store](labels()))
-    before = job.model[0].weight.clone()
-    outcome = audited(job, framework)
-    assert outcome.codes == ["label-range"], outcome.report
-    assert "contains class 9" in str(outcome.error) and "2 of " in str(outcome.error)
-    assert f"first row {41 if store == 'nested subsets' else 30} of" in str(outcome.error)
-    assert store != "samples" or "(30.png)" in str(outcome.error)
-    assert torch.equal(job.model[0].weight, before)
+    outcome = audited(Job(mlp(), STORES[store](labels())), framework)
+    assert outcome.codes == ["label-range"] and outcome.error, outcome.report
+    for text in (outcome.told_first, str(outcome.error)):
+        assert "contains class 9" in text and "2 of " in text
+        assert f"first row {41 if store == 'nested subsets' else 30} of" in text
+        assert store != "samples" or "(30.png)" in text
     clean = audited(Job(mlp(), STORES[store](labels(rows=()))), framework)
     assert (clean.codes, clean.skipped, bool(clean.report.scanned_rows)) == ([], "", True)
 
@@ -213,13 +212,14 @@ def test_data_module_and_combined_loaders():
         def train_dataloader(self):
             return CombinedLoader({"new": loader(*table()), "old": DataLoader(Stored(labels()), 8)})
 
-    assert "the training data of loader 'old' contains class 9" in str(fitted(TwoSources(mlp()), Module()).error)
+    assert_confirmed(fitted(TwoSources(mlp()), Module()), "label-range", "data of loader 'old' contains class 9")
 
 
 def test_validation_data():
     loaders = loader(*table()), [loader(*table()), DataLoader(Stored(labels()), 8)]
     outcome = fitted(Evaluated(mlp()), *loaders)
-    assert "validation data of loader 1" in str(outcome.error) and "train" not in outcome.report.batches
+    assert_confirmed(outcome, "label-range", "validation data of loader 1")
+    assert (outcome.finding.stage, outcome.finding.batch, outcome.finding.dataloader) == ("validation", 3, 1)
     assert "validation data of loader 1" in str(fitted(Evaluated(mlp()), *loaders, num_sanity_val_steps=0).error)
     assert fitted(Evaluated(mlp()), *loaders, limit_val_batches=3).codes == []
 
@@ -294,27 +294,72 @@ def sliced_head():
     return Job(Net(lambda m, x: m.head(x)[:, : 10 if x[0, 0] else 4], head=mlp(10)), Stored(labels()))
 
 
-NO_PROOF = {
-    "follow the batch's shape": lambda: Job(
-        mlp(1), Growing(labels()), loss=lambda out, y: F.cross_entropy(out[..., 0], y)
+def suppressing(out, y):
+    with contextlib.suppress(IndexError):
+        return F.cross_entropy(out, y)
+    return out.sum() * 0
+
+
+def without_source(function):
+    names = {"F": F}
+    exec(compile(inspect.getsource(function), "gone.py", "exec"), names)
+    return names[function.__name__]
+
+
+def scored_by(loss):
+    return lambda: Job(mlp(), Stored(labels()), loss=loss)
+
+
+def stored_in_tensors(make):
+    """With no loading code of the user's, only a guess about the step keeps the run from a warning."""
+    return lambda: replace(make(), x=table()[0], y=torch.tensor(labels()))
+
+
+HARMLESS = {
+    "longer sequences": (
+        lambda: Job(mlp(1), Growing(labels()), loss=lambda out, y: F.cross_entropy(out[..., 0], y)),
+        "the loading code may change it",
     ),
-    "slices the scores": sliced_head,
-    "which this batch did not use": two_tasks,
-    "changes the stored labels": lambda: Job(mlp(), Stored(labels(), lambda label: min(label, 3))),
-    "the loader changes": lambda: Job(mlp(), Stored(labels()), loading={"collate_fn": drop_bad_rows}),
-    "branch on it": lambda: Job(mlp(), Stored(labels()), loss=branching),
-    "not a tensor of the batch": lambda: Job(mlp(), Stored(labels()), loss=rewriting),
-    "catches": lambda: Job(mlp(), Stored(labels()), loss=catching),
-    "as it was loaded": lambda: Job(mlp(), Stored(labels()), loss=lambda out, y: F.cross_entropy(out, y % CLASSES)),
-    "never draws it": lambda: Job(mlp(), Stored(labels()), loading={"sampler": Skipping()}),
-    "a stream": lambda: Job(mlp(), Stream()),
-    "no stored labels": lambda: Job(mlp(), holding("secret", labels(rows=()), list.__getitem__)),
+    "a sliced head": (sliced_head, "the loading code may change it"),
+    "two heads": (two_tasks, "the loading code may change it"),
+    "a transform": (lambda: Job(mlp(), Stored(labels(), lambda label: min(label, 3))), "the loading code may change"),
+    "a collate function": (
+        lambda: Job(mlp(), Stored(labels()), loading={"collate_fn": drop_bad_rows}),
+        "the loading code may change it",
+    ),
+    "a branch": (stored_in_tensors(scored_by(branching)), "branch on it"),
+    "a handler": (stored_in_tensors(scored_by(catching)), "catches"),
+    "suppress": (stored_in_tensors(scored_by(suppressing)), "catches"),
+    "a handler without source": (stored_in_tensors(scored_by(without_source(catching))), "catches"),
 }
 
 
-@pytest.mark.parametrize("reason", NO_PROOF)
-def test_without_proof_it_is_skipped(framework, reason):
-    assert reason in assert_unchanged(NO_PROOF[reason], framework).skipped
+@pytest.mark.parametrize("case", HARMLESS)
+def test_a_suspect_that_does_no_harm_is_a_remark_and_then_withdrawn(framework, case):
+    make, reason = HARMLESS[case]
+    outcome = assert_unchanged(make, framework)
+    (remark,) = outcome.foretold.remarks
+    assert reason in remark.message and "row 30" in remark.message
+    assert outcome.report.remarks == []
+
+
+def test_a_suspect_that_is_never_drawn_stays_a_remark(framework):
+    outcome = assert_unchanged(lambda: Job(mlp(), Stored(labels()), loading={"sampler": Skipping()}), framework)
+    assert [remark.code for remark in outcome.report.remarks] == ["label-range"]
+
+
+OUT_OF_REACH = {
+    "not a tensor of the batch": scored_by(rewriting),
+    "as it was loaded": scored_by(lambda out, y: F.cross_entropy(out, y % CLASSES)),
+    "a stream": lambda: Job(mlp(), Stream()),
+    "no stored labels": lambda: Job(mlp(), holding("secret", labels(rows=()), list.__getitem__)),
+    "changes the stored labels": lambda: Job(mlp(), Stored(labels(), lambda label: min(label, 2))),
+}
+
+
+@pytest.mark.parametrize("reason", OUT_OF_REACH)
+def test_what_the_scan_cannot_judge_is_skipped(framework, reason):
+    assert reason in assert_unchanged(OUT_OF_REACH[reason], framework).skipped
 
 
 def test_hooks_that_may_rewrite_the_labels():
@@ -395,20 +440,26 @@ def test_it_can_be_turned_off(framework):
         audited(Job(mlp(), Stored(labels())), framework, scan_labels=False)
 
 
-def test_slow_storage_stops_at_the_budget(monkeypatch):
-    class Slow:
-        shape, dtype = (10**9,), np.dtype("int64")
+def test_a_huge_store_is_read_up_to_the_budget(monkeypatch):
+    monkeypatch.setattr(search, "BUDGET_SECONDS", 0.05)
+    outcome = fitted(Task(mlp()), DataLoader(Stored(np.broadcast_to(0, 10**11)), 2), max_steps=1)
+    assert outcome.report.scanned_rows and f"after {outcome.report.scanned_rows} of {10**11} rows" in outcome.skipped
+
+
+def test_a_store_of_the_users_own_class_is_not_read():
+    class Lazy:
+        shape, dtype = (ROWS,), np.dtype("int64")
 
         def __len__(self):
-            return self.shape[0]
+            return ROWS
 
-        def __getitem__(self, rows):
-            time.sleep(0.01)
-            return np.zeros(rows.stop - rows.start, dtype=np.int64) if isinstance(rows, slice) else 0
+        def __getitem__(self, row):
+            reads.append(row)
+            return 0
 
-    monkeypatch.setattr(search, "BUDGET_SECONDS", 0.05)
-    outcome = fitted(Task(mlp()), DataLoader(Stored(Slow()), 2), max_steps=1)
-    assert f"after {outcome.report.scanned_rows} of 1000000000 rows" in outcome.skipped
+    reads = []
+    assert "no stored labels" in fitted(Task(mlp()), DataLoader(Stored(Lazy()), 8)).skipped
+    assert reads == list(range(ROWS))
 
 
 def test_an_array_is_not_copied():
@@ -443,38 +494,9 @@ def test_an_open_file_keeps_its_place(framework):
         assert_unchanged(make, framework)
 
 
-def test_a_fetch_that_hangs_is_given_up(monkeypatch):
-    monkeypatch.setattr(throwaway, "TIME_LIMIT_SECONDS", 0.2)
-    parent = os.getpid()
-    dataset = Stored(labels(), lambda label: min(label, 3) if os.getpid() == parent else time.sleep(60))
-    assert "row 30 holds class 9, but loading it took too long" in fitted(Task(mlp()), DataLoader(dataset, 8)).skipped
-
-
-def test_without_a_fork_only_direct_stores_are_proved(framework, monkeypatch):
-    monkeypatch.setattr(throwaway, "can_fork", lambda: False)
-    assert audited(Job(mlp(), table()[0], torch.tensor(labels())), framework).codes == ["label-range"]
-    outcome = audited(Job(mlp(), Stored(labels(), lambda label: min(label, 3))), framework)
-    assert outcome.codes == [] and "row 30 holds class 9" in outcome.skipped
-
-
 def test_a_row_that_a_short_run_never_reaches_is_not_called_clean():
-    assert "row 30 holds class 9" in fitted(Task(mlp()), DataLoader(Stored(labels()), 8), fast_dev_run=True).skipped
-
-
-def suppressing(out, y):
-    with contextlib.suppress(IndexError):
-        return F.cross_entropy(out, y)
-    return out.sum() * 0
-
-
-def test_a_step_that_suppresses_the_error_trains_on(framework):
-    assert "catches" in assert_unchanged(lambda: Job(mlp(), Stored(labels()), loss=suppressing), framework).skipped
-
-
-def test_a_handler_whose_source_is_gone_may_catch_anything(framework):
-    names = {"F": F}
-    exec(compile(inspect.getsource(catching), "gone.py", "exec"), names)
-    assert "catches" in audited(Job(mlp(), Stored(labels()), loss=names["catching"]), framework).skipped
+    outcome = fitted(Task(mlp()), DataLoader(Stored(labels()), 8), fast_dev_run=True)
+    assert "row 30 of `Stored.targets` holds class 9, but this run never draws it" in outcome.skipped
 
 
 def test_handlers_that_let_the_error_out_are_no_obstacle(framework):
@@ -487,7 +509,7 @@ def test_handlers_that_let_the_error_out_are_no_obstacle(framework):
         except IndexError:
             raise
 
-    assert audited(Job(mlp(), Stored(labels()), loss=loss), framework).codes == ["label-range"]
+    assert "warning[label-range]" in audited(stored_in_tensors(scored_by(loss))(), framework).told_first
 
 
 def test_a_flag_in_the_batch_may_keep_rows_from_the_loss():
@@ -498,7 +520,7 @@ def test_a_flag_in_the_batch_may_keep_rows_from_the_loss():
 
     y = torch.tensor(labels())
     outcome = fitted(Flagged(mlp()), loader(table()[0], y, y < CLASSES))
-    assert outcome.codes == [] and "branch on it" in outcome.skipped
+    assert "branch on it" in outcome.told_first and (outcome.codes, outcome.report.remarks) == ([], [])
 
 
 def test_a_step_that_slices_rows_off_may_never_meet_the_label(framework):
@@ -507,18 +529,10 @@ def test_a_step_that_slices_rows_off_may_never_meet_the_label(framework):
     assert outcome.codes == [] and "picks among" in outcome.skipped
 
 
-def test_a_loss_for_each_position_reads_the_labels_once():
-    class Counted:
-        shape, dtype = (ROWS, 20), np.dtype("int64")
-
-        def __len__(self):
-            return ROWS
-
-        def __getitem__(self, rows):
-            reads.append(rows)
-            return np.zeros(self.shape, self.dtype)[rows]
-
-    reads = []
+def test_a_loss_for_each_position_reads_the_labels_once(monkeypatch):
+    reads, block = [], columns.Block
+    monkeypatch.setattr(columns, "Block", lambda values, *more: reads.append(values.shape) or block(values, *more))
     task = Task(mlp(), lambda out, y: sum(F.cross_entropy(out, y[:, at]) for at in range(20)))
-    assert fitted(task, DataLoader(Stored(Counted()), 8), max_steps=1).report.scanned_rows == ROWS
-    assert reads.count(slice(0, ROWS)) == 1
+    stored = Stored(np.zeros((ROWS, 20), np.int64))
+    assert fitted(task, DataLoader(stored, 8), max_steps=1).report.scanned_rows == ROWS
+    assert reads.count((ROWS, 20)) == 1

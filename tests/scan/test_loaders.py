@@ -92,7 +92,7 @@ def accelerate_skips_the_batch():
     return Run(Task(mlp()), shard)
 
 
-@healthy("row 37 holds class 9, but")
+@healthy("the code around the DataLoader may change or drop it")
 def a_wrapper_that_drops_bad_batches():
     return wrapped(lambda loader: (batch for batch in loader if batch[1].max() < CLASSES))
 
@@ -114,12 +114,12 @@ def a_wrapper_that_repeats_mended_batches():
     return run
 
 
-@healthy("changes the stored labels")
+@healthy("the code around the DataLoader may change or drop it")
 def a_prefetcher_keeps_its_workers():
     return Run(Task(mlp()), Prefetching(batches(mislabelled(), prefetch_factor=1, **WORKERS), most=3))
 
 
-@healthy("row 37 holds class 9, but")
+@healthy("the code around the DataLoader may change or drop it")
 def a_subclass_keeps_its_running_iterator():
     class Endless(DataLoader):
         def __iter__(self):
@@ -173,7 +173,7 @@ def pictures_with_several_pixels():
     return one_over(Task(nn.Sequential(*layers)))
 
 
-@healthy("it has one row, but")
+@healthy("may test the batch's size")
 def the_step_leaves_one_row_out():
     def step(m, batch):
         return None if len(batch[1]) < 2 else F.cross_entropy(m.net(batch[0]), batch[1])
@@ -209,12 +209,12 @@ def two_views_go_through_together():
     return one_over(Stepping(step, net=normalised()))
 
 
-@healthy("changes or drops that batch")
+@healthy("collating may change it")
 def the_collate_function_doubles_one_row():
     return one_over(collate_fn=lambda rows: data.default_collate(rows * 2 if len(rows) == 1 else rows))
 
 
-@healthy("changes or drops that batch")
+@healthy("the code around the DataLoader may change or drop it")
 def a_wrapper_drops_one_row():
     run = one_over()
     return Run(run.task, Wrapped(run.loader, lambda loader: (batch for batch in loader if len(batch[0]) > 1)))

@@ -95,7 +95,9 @@ def test_the_counts_leave_out_what_the_loss_ignores_and_keep_what_it_refuses():
     labels = np.array([0, 0, 1, -100] * 12)
     assert fitted(Evaluated(mlp()), batches(Stored(labels))).report.class_counts == {"train": {0: 24, 1: 12}}
     labels[-1] = CLASSES
-    assert fitted(Evaluated(mlp()), batches(Stored(labels))).report.class_counts == {"train": {0: 24, 1: 12, 4: 1}}
+    handed_on = batches(table()[0], torch.tensor(labels))
+    assert fitted(Evaluated(mlp()), handed_on).report.class_counts == {"train": {0: 24, 1: 12, 4: 1}}
+    assert fitted(Evaluated(mlp()), batches(Stored(labels))).report.class_counts == {}  # loading may yet mend it
 
 
 def test_the_test_split_is_counted():

@@ -6,7 +6,18 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from late import LATE, Cases, Run, Stepping, assert_foreseen, assert_trains_on, batches, holding, with_late
+from late import (
+    LATE,
+    Cases,
+    Run,
+    Stepping,
+    assert_confirmed,
+    assert_foreseen,
+    assert_trains_on,
+    batches,
+    holding,
+    with_late,
+)
 from skorch import NeuralNetRegressor
 from skorch.callbacks import Callback, GradientNormClipping
 from support import CLASSES, FEATURES, ROWS, Evaluated, Task, callback_for, fitted, mlp, outcome_of, table
@@ -156,7 +167,7 @@ def filled_in_place():
     return on_features(forward)
 
 
-@healthy("row 37 holds NaN, but")
+@healthy("the step may rewrite such values")
 def filled_only_when_it_must():
     return on_features(lambda m, x: m.net(x.nan_to_num() if x.isnan().any() else x))
 
@@ -337,18 +348,16 @@ def test_a_look_alike_trains_on(case):
     assert_trains_on(*healthy[case])
 
 
-@pytest.mark.parametrize(
-    ("loss", "value", "code"),
-    [
-        (F.l1_loss, torch.inf, "non-finite"),
-        (F.smooth_l1_loss, torch.inf, "non-finite"),
-        (F.binary_cross_entropy_with_logits, 255, "target-range"),
-    ],
-)
-def test_a_run_whose_weights_stay_finite_is_only_warned(loss, value, code):
-    run = on_targets(loss, value)
+@pytest.mark.parametrize("loss", [F.l1_loss, F.smooth_l1_loss])
+def test_a_value_that_leaves_the_weights_finite_is_withdrawn(loss):
+    run = on_targets(loss, torch.inf)
     outcome = run.audited()
-    assert (outcome.codes, outcome.error, run.is_finite) == ([code], None, True)
+    assert "warning[non-finite]" in outcome.told_first
+    assert (outcome.codes, outcome.error, run.is_finite) == ([], None, True)
+
+
+def test_a_target_that_torch_accepts_is_confirmed_as_it_would_be_in_the_first_batch():
+    assert_confirmed(on_targets(F.binary_cross_entropy_with_logits, 255).audited(), "target-range", "row 37")
 
 
 def test_nan_in_the_validation_data_is_a_warning():
