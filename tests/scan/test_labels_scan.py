@@ -353,7 +353,7 @@ OUT_OF_REACH = {
     "as it was loaded": scored_by(lambda out, y: F.cross_entropy(out, y % CLASSES)),
     "a stream": lambda: Job(mlp(), Stream()),
     "no stored labels": lambda: Job(mlp(), holding("secret", labels(rows=()), list.__getitem__)),
-    "changes the stored labels": lambda: Job(mlp(), Stored(labels(), lambda label: min(label, 2))),
+    "changes the stored labels": lambda: Job(mlp(), Stored(np.add(labels(rows=()), 1), lambda n: n - 1)),
 }
 
 
