@@ -16,6 +16,7 @@ demo: $(READY)
 	$(BIN)/python examples/digits_skorch.py
 	$(BIN)/python examples/rehearse_gpu.py
 	$(BIN)/python examples/digits_loop.py
+	$(BIN)/python examples/suspect_row.py
 	$(BIN)/python examples/late_crash.py
 
 test: $(READY)

@@ -64,10 +64,8 @@ class Table(Dataset):
 def with_fields(count):
     """Two steps, with one embedding table for each field."""
     tables = nn.ModuleDict({f"field_{number}": nn.Embedding(IDS, 4) for number in range(count)})
-    optimizer, batches = (
-        torch.optim.SGD(tables.parameters(), lr=0.01),
-        DataLoader(Table(tables), BATCH, collate_fn=dict),
-    )
+    optimizer = torch.optim.SGD(tables.parameters(), lr=0.01)
+    batches = DataLoader(Table(tables), BATCH, collate_fn=dict)
 
     class Summed(nn.Module):
         def forward(self, batch):

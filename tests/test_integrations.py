@@ -86,3 +86,10 @@ def test_example(example, code):
     assert done.stdout.count(f"[{code}]") == 1
     assert "sanity_callbacks: no findings" in done.stdout
     assert float(re.findall(r"accuracy: ([\d.]+)", done.stdout)[-1]) > 0.9
+
+
+def test_the_example_of_a_suspect_row():
+    done = python(ROOT / "examples/suspect_row.py")
+    told = re.findall(r"(\w+)\[label-range\]", done.stdout)
+    assert (done.returncode, told) == (0, ["remark", "error"]), done.stdout
+    assert "remarks left at the end: 0" in done.stdout and "is row 1011 of the dataset" in done.stdout

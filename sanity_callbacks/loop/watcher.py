@@ -5,7 +5,7 @@ optimizer runs, and ends with the next batch, or when the loop comes round. One 
 """
 
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -21,15 +21,16 @@ from sanity_callbacks.engine.session import Session, distributed_rank
 from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.adapter import WatchedLoop
 from sanity_callbacks.loop.batch_variables import BatchVariables, epoch_at
-from sanity_callbacks.loop.candidate import Batch, Candidate, is_learning, whole_batch
+from sanity_callbacks.loop.candidate import Batch, Candidate, whole_batch
 from sanity_callbacks.loop.owed_error import OwedError
 from sanity_callbacks.loop.patience import Patience
+from sanity_callbacks.loop.prefetching import Prefetching
 from sanity_callbacks.loop.shortening import Shortener
 from sanity_callbacks.loop.taps import Feed, LoopEvents, Tap, Taps
+from sanity_callbacks.loop.training import TRAIN, VALIDATION, Training
 from sanity_callbacks.observe.weak import WeakList, weak_batch
 from sanity_callbacks.report import SanityError, Skipped
 
-TRAIN, VALIDATION = "train", "validation"
 _MOST_TRIES = 3  # for one reason, after which that reason is taken for no sign of a step
 
 
@@ -46,17 +47,13 @@ class Watcher(LoopEvents):
         self._shortener: Shortener | None = None
         self._owed: OwedError | None = None
         self._patience = Patience()
-        self._fetched_ahead: deque[Batch] = deque(maxlen=_MOST_TRIES)  # that no model has had yet
-        self._lags: dict[int, int] = {}  # how many batches a prefetcher is ahead, by the id of its loader
+        self._prefetching = Prefetching()
         self._tries: Counter[Hashable] = Counter()
         self._has_missed_a_backward = False
         self._sign_of_evaluation = Tap.NONE  # what has woken it since the training step
         self._optimizers: WeakList[Optimizer] = WeakList()
         self._variables: dict[str | None, BatchVariables] = {}  # by stage
-        self._training: StepInfo | None = None
-        self._training_loaders: WeakList[Any] = WeakList()
-        self._training_datasets: set[int] = set()  # by id, since a script may make a new loader for each epoch
-        self._learners: WeakList[nn.Module] = WeakList()  # those that the training step ran in train mode
+        self._training = Training()
 
     def listen(self) -> None:
         STANDBYS.of(self._thread).append(self)
@@ -108,12 +105,12 @@ class Watcher(LoopEvents):
             session.failed(error, self._failed_step(session, error))
 
     def _failed_step(self, session: Session, error: BaseException) -> StepInfo:
-        stage = VALIDATION if self._is_in_eval_mode() else TRAIN if self._training else None
-        info = StepInfo(self._training.roots if self._training else {}, stage, optimizers=self._optimizers)
+        training = self._training
+        stage = VALIDATION if training.is_in_eval_mode else TRAIN if training.was_seen else None
+        info = StepInfo(training.roots, stage, optimizers=self._optimizers)
         info.epoch = epoch_at(error)
-        datasets = self._training_datasets
         in_hand = session.crashes.batches_in_hand()
-        numbers = [number for loader, number in in_hand if stage != TRAIN or id(loader.dataset) in datasets]
+        numbers = [number for loader, number in in_hand if stage != TRAIN or training.has_dataset_of(loader)]
         if numbers and numbers[0] >= self._taps.batches_ahead:
             info.batch_index = numbers[0] - self._taps.batches_ahead
         if stage in self._variables:
@@ -127,7 +124,7 @@ class Watcher(LoopEvents):
     @property
     def models(self) -> Sequence[nn.Module]:
         """Those of the training step."""
-        return list(self._training.roots.values()) if self._training else []
+        return list(self._training.roots.values())
 
     def other_audit_begins(self, adapter: Adapter | None, may_train: bool) -> None:
         if adapter is self.adapter:
@@ -151,7 +148,7 @@ class Watcher(LoopEvents):
     def loader_starts(self, loader: Any) -> None:
         self._end_step()
         self._note_sign_of_training()
-        if self.started() and loader not in self._training_loaders:
+        if self.started() and loader not in self._training.loaders:
             self._expect_evaluation(Tap.LOADERS)
 
     def optimizer_built(self) -> None:
@@ -165,15 +162,14 @@ class Watcher(LoopEvents):
             is_from_the_same = any(batch.feed is feed for batch in step.batches)
             if is_from_the_same and not self._is_a_step(step) and self.session:
                 self.session.suspects.batch_has_passed()
-                if len(step.batches) == 1 and not step.has_called_a_model:
-                    self._fetched_ahead.append(step.batch_as_left())
+                self._prefetching.note_passed_over(step)
             if is_from_the_same or step.is_counted or not step.batches:
                 self._end_step()
         if self._owed and self._owed.at_fetch(feed):
             self._raise()
 
     def batch_given(self, feed: Feed, batch: Any, number: int) -> None:
-        lag = self._lags.get(id(feed.loader()), 0)
+        lag = self._prefetching.lag_of(feed)
         try:
             self._take_batch(Batch(weak_batch(None if lag else batch), feed, number - lag, id(batch)))
         except SanityError:
@@ -181,7 +177,7 @@ class Watcher(LoopEvents):
         self._spend_patience()
 
     def pass_ended(self, feed: Feed, count: int) -> None:
-        if id(feed.loader()) in self._lags:  # a prefetcher still has a batch to give
+        if self._prefetching.lag_of(feed):  # a prefetcher still has a batch to give
             self.batch_given(feed, None, count)
         if self.session:
             self.session.suspects.pass_ended(feed.loader())
@@ -195,8 +191,9 @@ class Watcher(LoopEvents):
         elif suspects_stage:
             self._open(suspects_stage, place, [batch], None)
         else:
-            is_trained_on = loader in self._training_loaders and not self._is_in_eval_mode()
-            stage = TRAIN if (self._training is None or is_trained_on) and torch.is_grad_enabled() else VALIDATION
+            is_trained_on = loader in self._training.loaders and not self._training.is_in_eval_mode
+            may_train = (is_trained_on or not self._training.was_seen) and torch.is_grad_enabled()
+            stage = TRAIN if may_train else VALIDATION
             self._try(stage, (id(loader), place), [batch])
 
     def _stage_of_suspect(self, batch: Batch) -> str | None:
@@ -207,8 +204,9 @@ class Watcher(LoopEvents):
         return None
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        place, stage = stack.place(), self._stage_of_call(model)
-        self._allow_for_a_prefetcher((args, kwargs))
+        place, stage = stack.place(), self._training.stage_of_call(model)
+        if (source := self._prefetching.earlier_source(self._step, (args, kwargs))) and self._step:
+            self._reopen(self._step, self._step.info.stage, [source])
         if step := self._step:
             has_begun_to_train = step.info.stage == VALIDATION and stage == TRAIN
             has_begun_to_evaluate = step.info.stage == TRAIN and self._evaluates_after(step, model)
@@ -216,27 +214,18 @@ class Watcher(LoopEvents):
                 self._reopen(step, stage or step.info.stage, [] if step.has_called_a_model else step.batches)
             elif has_begun_to_train or has_begun_to_evaluate or self._comes_round(step, model, place):
                 self._end_step()
-                stage = self._stage_of_call(model)
+                stage = self._training.stage_of_call(model)
         if self._owed and self._owed.at_model(model):
             self._raise()
         if self._step is None and stage:
             self._try(stage, (id(model), place), [], lambda: stack.named_inputs(args, kwargs))
         if step := self._step:
             step.note_call(model, place)
-            is_evaluated = step.info.stage == VALIDATION and self._training and not self._is_helper(model)
+            training = self._training
+            is_evaluated = step.info.stage == VALIDATION and training.was_seen and not training.is_helper(model)
             if is_evaluated and not torch.is_grad_enabled():  # with gradients, a backward pass may yet follow
                 step.count()
         self._spend_patience()
-
-    def _allow_for_a_prefetcher(self, inputs: Any) -> None:
-        """The step is about the batch that the model gets, which may not be the latest that was fetched."""
-        step, earlier = self._step, [*self._fetched_ahead]
-        self._fetched_ahead.clear()
-        if step and earlier and len(step.batches) == 1 and not step.has_called_a_model:
-            (latest,) = step.batches
-            if source := step.source_of(inputs, [batch for batch in earlier if batch.feed is latest.feed]):
-                self._lags[id(latest.feed.loader())] = latest.number - source.number
-                self._reopen(step, step.info.stage, [source])
 
     def before_backward(self) -> None:
         if self._owed and self._owed.at_model(None):
@@ -276,14 +265,6 @@ class Watcher(LoopEvents):
             step.count()
             step.note_backward()
 
-    def _stage_of_call(self, model: nn.Module) -> str | None:
-        """None for a call that could belong to either."""
-        if is_learning(model) and (model.training or self._training is None or not self._is_in_eval_mode()):
-            return TRAIN
-        if self._training is None:
-            return VALIDATION
-        return None if model.training or self._is_helper(model) else VALIDATION
-
     def _comes_round(self, step: Candidate, model: nn.Module, place: stack.Place) -> bool:
         is_waiting_for_backward = step.info.stage == TRAIN and not step.is_counted and self._has_missed_a_backward
         return step.comes_round(model, place) and not is_waiting_for_backward
@@ -291,14 +272,6 @@ class Watcher(LoopEvents):
     def _evaluates_after(self, step: Candidate, model: nn.Module) -> bool:
         is_inference = not (model.training or torch.is_grad_enabled())
         return step.is_counted and not step.awaits_a_fetch and is_inference and model in step.learners
-
-    def _is_helper(self, model: nn.Module) -> bool:
-        """As a teacher or a target network is, which the training step runs without training it."""
-        helpers = [root for root in self.models if not any(_holds(root, learner) for learner in self._learners)]
-        return any(_holds(helper, model) for helper in helpers)
-
-    def _is_in_eval_mode(self) -> bool:
-        return bool(self._learners) and not any(model.training for model in self._learners)
 
     def _wants(self, stage: str) -> bool:
         return not self.is_over and (self.session is None or self.session.wants(stage))
@@ -344,16 +317,13 @@ class Watcher(LoopEvents):
         self._step = None
         self._variables.setdefault(step.info.stage, step.variables)
         if step.info.stage == TRAIN:
-            self._training = StepInfo(step.info.roots)
-            self._training_loaders = WeakList(batch.feed.loader() for batch in step.batches)
-            self._training_datasets = {id(loader.dataset) for loader in self._training_loaders}
-            self._learners = step.learners
+            self._training = Training(step)
         self._close(step)
         self._tries.clear()
         if step.info.stage == TRAIN or self._wants(VALIDATION):
             self._patience.reset()
         self._adjust_taps()
-        if self.session and self._training and not self._owed:
+        if self.session and self._training.was_seen and not self._owed:
             self.session.summarize()
         if self._shortener and step.info.stage == TRAIN and not self.is_over:
             self._shortener.training_step_ended()
@@ -376,7 +346,7 @@ class Watcher(LoopEvents):
             return True
         if step.info.stage == TRAIN and step.has_loss_with_gradient:
             return self._has_missed_a_backward  # as where the losses of several batches are summed first
-        if self._training:
+        if self._training.was_seen:
             return step.info.stage == VALIDATION and step.has_called_a_model and step.has_loss
         # Before any training, a model may only be probed, or make features. A loss shows that it is evaluated.
         if step.has_loss and step.has_called_a_model and not step.has_run_in_train_mode and self._wants(VALIDATION):
@@ -409,7 +379,7 @@ class Watcher(LoopEvents):
             self._adjust_taps()
 
     def _expect_evaluation(self, sign: Tap) -> None:
-        has_trained = self._training is not None or (self._step is not None and self._step.is_counted)
+        has_trained = self._training.was_seen or (self._step is not None and self._step.is_counted)
         if has_trained and self._tries[sign] < _MOST_TRIES:
             self._sign_of_evaluation |= sign
             self._adjust_taps()
@@ -445,8 +415,3 @@ class Watcher(LoopEvents):
             self.end()
 
         self._shortener = Shortener(self._thread, lambda: self._wants(TRAIN), awaits_update, stop)
-
-
-def _holds(model: nn.Module, layer: nn.Module) -> bool:
-    """Either may be inside a wrapper that the other is not."""
-    return not set(map(id, nn.Module.modules(model))).isdisjoint(map(id, nn.Module.modules(layer)))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support import python, script
+from trainings import TRAININGS
 
 HEAD = """
 import os, pathlib, pickle, shutil, subprocess, sys, numpy, torch
@@ -33,30 +34,6 @@ def train_epoch(batches):
         model(*batch)[0].backward()
         optimizer.step()
 """
-TRAININGS = {
-    "lightning": """
-import lightning
-class Task(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.model = Model()
-    def training_step(self, batch, index):
-        return self.model(*batch)[0]
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
-lightning.Trainer(accelerator="cpu", max_epochs=2, logger=False).fit(Task(), DataLoader(data, 8))
-""",
-    "skorch": """
-import skorch
-skorch.NeuralNet(Model(), nn.CrossEntropyLoss, batch_size=8, train_split=None).fit(x, y)
-""",
-    "transformers": """
-from transformers import Trainer, TrainingArguments
-rows = [{"input": row, "label": int(label)} for row, label in zip(x, y)]
-Trainer(Model(), TrainingArguments("out", use_cpu=True), train_dataset=rows).train()
-""",
-    "loop": LOOP + "train_epoch(DataLoader(data, 8))",
-}
 HARMS = {
     "os.remove('runs/old.pt')": "remove `runs/old.pt`",
     "pathlib.Path('runs/old.pt').unlink()": "remove `runs/old.pt`",

@@ -1,0 +1,48 @@
+"""What a plain loop's training step has shown of its models and loaders, which tells later calls apart."""
+
+from collections.abc import MutableMapping
+from typing import Any
+
+from torch import nn
+
+from sanity_callbacks.loop.candidate import Candidate, is_learning
+from sanity_callbacks.observe.weak import WeakList
+
+TRAIN, VALIDATION = "train", "validation"
+
+
+class Training:
+    """The latest training step that has ended, or none yet. It holds the models and the loaders weakly."""
+
+    def __init__(self, step: Candidate | None = None) -> None:
+        self.was_seen = step is not None
+        self.roots: MutableMapping[str, nn.Module] = step.info.roots if step else {}
+        self.loaders: WeakList[Any] = WeakList(batch.feed.loader() for batch in (step.batches if step else ()))
+        self._datasets = {id(loader.dataset) for loader in self.loaders}  # a script may make a loader for each epoch
+        self._learners: WeakList[nn.Module] = step.learners if step else WeakList()
+
+    @property
+    def is_in_eval_mode(self) -> bool:
+        return bool(self._learners) and not any(model.training for model in self._learners)
+
+    def has_dataset_of(self, loader: Any) -> bool:
+        return id(loader.dataset) in self._datasets
+
+    def is_helper(self, model: nn.Module) -> bool:
+        """As a teacher or a target network is, which the training step runs without training it."""
+        roots = self.roots.values()
+        helpers = (root for root in roots if not any(_holds(root, learner) for learner in self._learners))
+        return any(_holds(helper, model) for helper in helpers)
+
+    def stage_of_call(self, model: nn.Module) -> str | None:
+        """None for a call that could belong to either."""
+        if is_learning(model) and (model.training or not self.is_in_eval_mode):
+            return TRAIN
+        if not self.was_seen:
+            return VALIDATION
+        return None if model.training or self.is_helper(model) else VALIDATION
+
+
+def _holds(model: nn.Module, layer: nn.Module) -> bool:
+    """Either may be inside a wrapper that the other is not."""
+    return not set(map(id, nn.Module.modules(model))).isdisjoint(map(id, nn.Module.modules(layer)))
