@@ -74,8 +74,8 @@ class Handover(NamedTuple):
 class Adapter(Protocol):
     """One run of a framework. Every method has a default, for a framework that has nothing to say to it.
 
-    The adapter, in turn, calls a `Session`: `step` around each step that it `wants`, `failed` with any exception that
-    ends the run, and `close` however the run ends.
+    The adapter, in turn, calls a `Session`: `step` around each batch that `batch_begins` picks, `failed` with any
+    exception that ends the run, and `close` however the run ends.
     """
 
     name: str  # as messages spell it
