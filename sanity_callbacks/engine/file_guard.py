@@ -67,6 +67,8 @@ class FileGuard:
                 self._guard("overwrite" if event == "os.truncate" else "remove", path)
 
     def _opens(self, path: str, flags: int) -> None:
+        if os.path.isdir(path):  # `tempfile` names the folder in which it makes a file
+            return
         exists = os.path.exists(path)
         if self._end_before and not _is_a_caches(sys._getframe()) and saving.is_saving_weights(sys._getframe()):
             self._end_before(f"save weights to {_named(path)}")

@@ -115,10 +115,13 @@ class StoredBreaches:
         will_arrive = is_sure and (draws.is_certain or term.requirement.need is Need.ROWS)
         return verdict_on_the_step(self._step, self._info, term, will_arrive)
 
-    @best_effort(None)  # the dataset may work only in a worker
-    def _arrives(self, term: Term, path: Path, rows: list[int]) -> bool:
-        """Loads these rows, of which all but the first are known to be harmless."""
-        batch = self._loader.load([int(row) for row in rows])
+    @best_effort(None)
+    def _arrives(self, term: Term, path: Path, rows: list[int]) -> bool | None:
+        """Loads these rows, of which all but the first are known to be harmless. Loading may itself fail on it."""
+        try:
+            batch = self._loader.load([int(row) for row in rows])
+        except Exception:
+            return None if self._loader.inner.num_workers else True  # the dataset may work only in a worker
         return bool(late_batches.offenders(term, containers.follow(batch, "", path)[0]))
 
     def _bad_rows(self, question: Question, group: _Group) -> BadRows:

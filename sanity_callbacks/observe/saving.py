@@ -71,6 +71,10 @@ def patch_writers(patches: Patches, listener: Listener) -> None:
     add(getattr(torch.jit, "RecursiveScriptModule", None), "save", lambda _, f, **__: (f, True))
     add(sys.modules.get("cv2"), "imwrite", lambda filename, *_, **__: (filename, False))
     if h5py := sys.modules.get("h5py"):
-        add(h5py.File, "__init__", lambda _, name, mode="r", *__, **___: (mode == "w" and name, False))
+        add(h5py.File, "__init__", lambda _, name, mode="r", *__, **___: (mode != "r" and name, False))
+    if pandas := sys.modules.get("pandas"):  # it imports pyarrow's writer only when it needs it
+        add(pandas.DataFrame, "to_parquet", lambda _, path=None, *__, **___: (path, False))
+    if parquet := sys.modules.get("pyarrow.parquet"):
+        add(parquet.ParquetWriter, "__init__", lambda _, where, *__, **___: (where, False))
     with suppress(ImportError):
         add(import_module("safetensors.torch"), "serialize_file", lambda data, filename, *_, **__: (filename, True))

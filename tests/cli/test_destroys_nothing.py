@@ -7,7 +7,7 @@ from support import python, script
 from trainings import TRAININGS
 
 HEAD = """
-import os, pathlib, pickle, shutil, subprocess, sys, numpy, torch
+import os, pathlib, pickle, shutil, subprocess, sys, tempfile, h5py, numpy, pandas, torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 x, y = torch.randn(64, 6), torch.arange(64) % 4
@@ -42,6 +42,9 @@ HARMS = {
     "shutil.copy('train.py', 'runs/old.pt')": "overwrite `runs/old.pt`",
     "open('runs/old.pt', 'w')": "overwrite `runs/old.pt`",
     "torch.save(x, 'runs/old.pt')": "overwrite `runs/old.pt`",
+    "tempfile.NamedTemporaryFile(dir='.').close(); shutil.rmtree('runs')": "remove `runs/old.pt`",
+    "pandas.DataFrame({'a': [1]}).to_parquet('runs/old.pt')": "overwrite `runs/old.pt`",
+    "h5py.File('runs/old.pt', 'a')": "overwrite `runs/old.pt`",
     "subprocess.run(['rm', '-r', 'runs'])": "run `rm -r runs`",
     "torch.save(model.state_dict(), 'new.pt')": "save weights to `new.pt`",
     "torch.save({'epoch': 1, 'net': model}, open('new.pt', 'wb'))": "save weights to `new.pt`",
@@ -84,6 +87,7 @@ def test_what_destroys_nothing_ends_nothing(adapter):
         "numpy.save('draft.npy', x.numpy()); os.replace('draft.npy', 'sample.npy')",
         "os.makedirs('scratch'); open('scratch/a', 'w').close(); shutil.rmtree('scratch')",
         "open('runs/old.pt', 'ab').close()",
+        "tempfile.TemporaryFile(dir='runs').close()",
     ]
     done = check(TRAININGS[adapter], "\n".join(actions))
     assert (done.returncode, sorted(files())) == (0, ["runs/old.pt", "sample.npy", "sample.pt"]), done.stdout
@@ -106,7 +110,7 @@ def test_before_the_first_step_the_script_does_as_it_likes():
     assert (done.returncode, files()) == (0, {}), done.stdout
 
 
-@pytest.mark.parametrize(("mending", "status"), [("label", 1), ("min(label, 3)", 0)])
+@pytest.mark.parametrize(("mending", "status"), [("label", 1), ("[0, 1, 2, 3][label]", 1), ("min(label, 3)", 0)])
 def test_a_suspect_row_is_loaded_to_settle_it(mending, status):
     rows = f"""
 class Rows(torch.utils.data.Dataset):
