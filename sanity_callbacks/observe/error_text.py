@@ -10,11 +10,15 @@ _QUOTED_WORDS = re.compile(r"""(['"]).*[^\W\d].*""")  # from a quote on, unless 
 
 
 def words_of_torch(error: BaseException) -> str | None:
-    """The first line, if torch or compiled code wrote it. Those put the user's text in quotes, and it is cut there."""
+    """The first line, if torch or Python itself wrote it. Those put the user's text in quotes, and it is cut there."""
     *_, last = (None, *entries_of(error.__traceback__))
     if last is None:
         return None
-    is_raise_statement = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    code = last.tb_frame.f_code
+    is_raise_statement = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    is_another_librarys = type(error).__module__.partition(".")[0] not in ("builtins", "torch")
+    if is_another_librarys or code.co_filename.endswith((".pyx", ".pxi")):  # Cython's frames have no instructions
+        return None
     if is_raise_statement and not module_of(last.tb_frame).startswith("torch."):
         return None
     line = str(error).strip().partition("\n")[0]

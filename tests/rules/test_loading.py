@@ -9,7 +9,8 @@ import pytest
 import torch
 from crashing import LATE_ROW, assert_explained, changing, computed, crash, crashed
 from crashing import TestCrashes as TestCrashes
-from late import holding
+from late import batches, holding
+from loops import learner, train_epoch
 from support import (
     CLASSES,
     FEATURES,
@@ -21,6 +22,8 @@ from support import (
     table,
 )
 from torch.utils.data import IterableDataset, Subset
+
+from sanity_callbacks import watch
 
 
 def broken(x, y):
@@ -143,3 +146,11 @@ def test_a_rows_text_is_not_quoted(text, read):
     outcome = crashed(Job(mlp(), holding(load, samples=[(text, 0)] * ROWS)), "loop")
     assert_explained(outcome, "unreadable-row", "row 29")
     assert "roe" not in json.dumps(outcome.report.to_dict()).lower()
+
+
+def test_a_librarys_error_that_repeats_a_cell_is_not_quoted():
+    dates = ["2020-01-01"] * 20 + ["ask Jane Doe"] * 28
+    rows = holding(lambda own, row: (torch.ones(FEATURES) * pd.Timestamp(dates[row]).month, 0))
+    with pytest.raises(ValueError), watch() as report:
+        train_epoch(*learner(), batches(rows))
+    assert "row 20" in str(report) and "Jane" not in str(report.to_dict())
