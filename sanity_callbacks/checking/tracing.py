@@ -46,6 +46,10 @@ def non_finite(step: Step, last: Origin, site: Site, fact: str, severity: Severi
     suspects = [one for one in (first, *unseen) if not (one.site.by_framework and one.op.name == "div")] or [first]
     risky = sorted((one for one in suspects if one.op.name in _RISKY), key=lambda one: _RISKY.index(one.op.name))
     culprit = (risky or suspects)[0]
+    if empty := next(filter(_is_mean_of_nothing, suspects), None):
+        message = f"{fact}; it began in {step.made_by(empty)}, which got no values"
+        advice = "if the selection can be empty, sum it and divide by a count that is at least 1"
+        return step.finding("non-finite", empty.site if empty.site.file else site, message, advice, notes, severity)
     if unseen and (len(risky) != 1):
         notes.append("some results before it were already freed, so it may have begun a little earlier")
     if culprit.op.name == "ctc_loss":
@@ -58,6 +62,10 @@ def non_finite(step: Step, last: Origin, site: Site, fact: str, severity: Severi
     return step.finding(
         "non-finite", culprit.site if culprit.site.file else site, fact + began, advice, notes, severity
     )
+
+
+def _is_mean_of_nothing(origin: Origin) -> bool:
+    return origin.op.name == "mean" and 0 in origin.parents[0].shape
 
 
 def risky_calls(step: Step, results: list[Origin], weight: Origin | None = None) -> str | None:

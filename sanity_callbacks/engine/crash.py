@@ -94,6 +94,7 @@ class CrashExplainer(StepFollower):
                 first.record.release_tensors()
         if self._reporter.publish(refusal, info):
             raise SanityError(self._reporter.report) from error
+        findings = self._reporter.revise(findings)
         for finding in findings:
             error.add_note(str(replace(finding, rank=self._reporter.report.rank)))
         self._reporter.crashed(error, findings, replace(info, stage=None, batch_index=None))

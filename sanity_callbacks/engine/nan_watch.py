@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
 from sanity_callbacks.checking.adapter import StepInfo
@@ -60,11 +60,20 @@ class NanWatch(StepFollower, UpdateListener):
         if self._case is None:
             used = [tensor for origin in step.origins.parameters if (tensor := origin.tensor()) is not None]
             weights = [*used, *parameters_in(step.modules)] if step.record.observer.unseen or not used else used
+            weights += self._plain_weights(step)
             info = StepInfo({}, step.info.stage, None, step.info.batch_index, step.info.dataloader)
             self._case = _Case(finding, info, WeakList(w for w in weights if not is_lazy(w)), if_harmless)
             self._hooks.follow_gradients()
         elif self._case.if_harmless and not if_harmless:
             self._case.finding = finding
+
+    def _plain_weights(self, step: Step) -> list[Tensor]:
+        """Sound tensors that are trained without being parameters."""
+        with self._contained():
+            alive = (origin.tensor() for origin in step.origins if origin.grad and not origin.fields)
+            leaves = {id(t): t for t in alive if t is not None and t.is_leaf and not isinstance(t, Parameter)}
+            return [leaves[key] for key in leaves.keys() - set(_not_finite(leaves))]
+        return []
 
     def step_ended(self, step: Step, error: BaseException | None) -> None:
         self._expects_a_loss = False

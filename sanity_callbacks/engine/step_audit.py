@@ -93,7 +93,7 @@ class StepAudit(Listener):
                     origins.add_field(leaf)
                 for name, value in (info.inputs or {}).items():
                     for leaf in islice(leaves(value, name, kinds=(Tensor,)), _MOST_FIELDS):
-                        origins.add_field(leaf._replace(path=(name, *leaf.path)))
+                        origins.add_field(leaf._replace(path=(name, *leaf.path), parents=(info.inputs, *leaf.parents)))
         except Exception as error:
             self._reporter.contain("the batch's names", error)
         for field in origins.fields if self.step.rehearsal else ():

@@ -27,6 +27,7 @@ from sanity_callbacks.report.facts import LossFacts, ModelFacts, TensorFacts
 _MOST_TENSORS = 16
 _MOST_OF_ONE_LIST = 2  # in a batch that has more than the most
 _MOST_LOSSES = 8
+_MOST_MODELS_AT_ONCE = 8  # of a plain loop; further ones are counted together
 _LARGEST_COPY = 2**20  # entries, of a dtype that torch cannot reduce
 
 
@@ -48,6 +49,7 @@ class StepFacts(StepFollower):
         self._replaced: FirstStep | None = None
         self._unread: list[_Unread] = []
         self._has_lazy_layer = False  # whose parameters can be counted only after the step
+        self._has_more_models = False
 
     def step_opened(self, step: Step) -> None:
         self._step, self._unread = None, []
@@ -61,7 +63,8 @@ class StepFacts(StepFollower):
         self._describe_batch(step.origins.fields, may_read=not step.is_validation_of_a_fit)
 
     def model_found(self, step: Step) -> None:
-        if step is self._step:
+        self._has_more_models = step is self._step and len(step.info.roots) > _MOST_MODELS_AT_ONCE
+        if step is self._step and not self._has_more_models:
             self._describe_model(step)
 
     def step_dropped(self, step: Step) -> None:
@@ -83,6 +86,8 @@ class StepFacts(StepFollower):
             listed.append(facts)
 
     def loss_known(self, step: Step, objective: Objective) -> None:
+        if step is self._step and self._has_more_models and self._facts.loss is None:
+            self._describe_model(step)
         if step is not self._step or (self._facts.loss is not None and not self._unread):
             return
         if span := self._read_losses(along_with=_ends(objective.value)):
@@ -95,7 +100,8 @@ class StepFacts(StepFollower):
             return
         self._step, self._facts.stage = None, step.info.stage  # a plain loop's may show only as it runs
         model = self._facts.model
-        if model is None or (self._has_lazy_layer and model.without_gradient is None):  # else an update has counted
+        is_incomplete = self._has_lazy_layer or self._has_more_models
+        if model is None or (is_incomplete and model.without_gradient is None):  # else an update has counted
             self._describe_model(step)
         if error is None or all(pair.is_cpu for _, *pairs in self._unread for pair in pairs if pair is not None):
             self._read_losses()
@@ -113,7 +119,7 @@ class StepFacts(StepFollower):
         held = (tensor for _, module in step.names.registered_modules() for _, tensor in registered_tensors(module))
         parameters = {id(tensor): tensor for tensor in held if isinstance(tensor, nn.Parameter)}.values()
         made = [parameter for parameter in parameters if not nn.parameter.is_lazy(parameter)]
-        self._has_lazy_layer = len(made) < len(parameters)
+        self._has_lazy_layer, self._has_more_models = len(made) < len(parameters), False
         sizes: Counter[bool] = Counter()
         for parameter in made:
             sizes[parameter.requires_grad] += parameter.numel()

@@ -104,7 +104,7 @@ class StoredData:
         source = self._loaders.pass_of(loader.inner) if is_the_steps else None
         first_rows = source.rows(info.batch_number) if source else None
         if is_the_steps:
-            self._rows[key].start_at(loader.inner, info.batch_number, step.info.batch_index)
+            self._rows[key].start_at(loader.inner, source, info.batch_number, step.info.batch_index)
             # A scan ahead of this step may have found suspects in its batch.
             self._suspects.note_batch(self._rows[key], first_rows or [])
         had_labels = history.labels is not None

@@ -81,10 +81,10 @@ class Suspects(StepFollower):
         lists = self._rows.values() if stage is None else [self._rows.get((stage, dataloader), [])]
         return any(rows.is_watched for of_step in lists for rows in of_step)
 
-    def stage_of(self, loader: Any) -> str | None:
-        """The stage that watches this very loader."""
+    def stage_of(self, loader: Any, iterator: Any) -> str | None:
+        """The stage that watches this very pass over this loader."""
         for (stage, _), of_step in self._rows.items():
-            if any(rows.is_watched and rows.loader() is loader for rows in of_step):
+            if any(rows.is_watched and rows.loader() is loader and rows.follows(iterator) for rows in of_step):
                 return stage
         return None
 
@@ -95,9 +95,9 @@ class Suspects(StepFollower):
         holds_one = False
         for rows in self._rows.get((info.stage or "", info.dataloader), ()):
             if info.batch_index is not None and rows.is_watched and (loader is None or rows.loader() is loader):
-                source = self._loaders.pass_of(rows.loader())
+                latest = self._loaders.pass_of(rows.loader())
                 with torch_internals.OffTheRecord():
-                    held = rows.held_by(info.batch, info.batch_index, source, is_whole_batch=loader is None)
+                    held = rows.held_by(info.batch, info.batch_index, latest, is_whole_batch=loader is None)
                 for suspect in [suspect for suspect in held if suspect.group.label is not None]:
                     del held[suspect]
                     self._settle_numbering(suspect, rows.tensor_in(info.batch, suspect, loader is None), info)
@@ -109,16 +109,18 @@ class Suspects(StepFollower):
     def note_batch(self, of_loader: SuspectRows, rows: list[int]) -> None:
         """The step that is being audited has these rows."""
         held = (suspect for suspect in of_loader.suspects if suspect.group.label is None)
-        self._in_hand |= {suspect: None for suspect in held if rows and suspect.position_in(rows) is not None}
+        self._in_hand |= {suspect: None for suspect in held if suspect.positions_in(rows)}
 
-    def pass_ended(self, loader: Any) -> None:
-        for rows in (rows for of_step in self._rows.values() for rows in of_step if rows.loader() is loader):
-            rows.end_pass()
+    def pass_ended(self, loader: Any, iterator: Any) -> None:
+        for rows in self._all_rows():
+            if rows.loader() is loader and rows.follows(iterator):
+                rows.end_pass()
 
-    def batch_has_passed(self) -> None:
-        """The batch has done no harm, be it that the loop left it out."""
+    def batch_was_left_out(self) -> None:
+        """That clears only its own rows, unless the loop has done the same at every audit."""
         in_hand, self._in_hand = self._in_hand, {}
-        self._withdraw([*in_hand])
+        unwatched = {suspect for rows in self._all_rows() if not rows.audits_left for suspect in rows.suspects}
+        self._withdraw([suspect for suspect in in_hand if suspect.has_no_rows_left or suspect in unwatched])
 
     def forget_batch(self) -> None:
         """Nothing shows what became of it, so its suspects stay as they were told."""
@@ -130,7 +132,8 @@ class Suspects(StepFollower):
 
     def loss_known(self, step: Step, objective: Objective) -> None:
         """Only the update shows whether a NaN does harm."""
-        if not objective.trained or step.info.scales_gradients:
+        is_of_an_earlier_batch = step.origins.fields and step.origins.is_complete and not objective.origin.fields
+        if not objective.trained or step.info.scales_gradients or is_of_an_earlier_batch:
             return
         for suspect in [*self._in_hand]:
             requirement = suspect.foreseen.term.requirement
@@ -139,9 +142,14 @@ class Suspects(StepFollower):
                 self._nan_watch.hold(step, replace(suspect.finding, stage=None), if_harmless=self._update_has_passed)
 
     def step_ended(self, step: Step, error: BaseException | None) -> None:
-        if error is None:
-            self.batch_has_passed()
+        if error is None and step.may_train and not step.record.trained_losses:
+            self.batch_was_left_out()
+        elif error is None:
+            self._withdraw([*self._in_hand])
         self.forget_batch()
+
+    def _all_rows(self) -> list[SuspectRows]:
+        return [rows for of_step in self._rows.values() for rows in of_step]
 
     def _update_has_passed(self) -> None:
         awaiting, self._awaiting_update = self._awaiting_update, {}
@@ -156,10 +164,11 @@ class Suspects(StepFollower):
             raise SanityError(self._reporter.report)
 
     def _confirmed(self, findings: Sequence[Finding]) -> list[Finding]:
-        """A finding of the audited batch takes the place of what was foreseen of it, and keeps its notes."""
-        revised = list(findings)
-        for suspect, whereabouts in (self._in_hand | self._awaiting_update).items():
-            at = next((at for at, finding in enumerate(revised) if _confirms(finding, suspect.finding)), None)
+        """A finding of a batch takes the place of what was foreseen of it, and keeps its notes."""
+        revised, in_hand = list(findings), self._in_hand | self._awaiting_update
+        for suspect in [*in_hand, *self._case_of]:
+            whereabouts = in_hand.get(suspect)
+            at = next((at for at, found in enumerate(revised) if _confirms(found, suspect, suspect in in_hand)), None)
             if at is not None and (case := self._case_of.get(suspect)):
                 told = [entry for entry in case.told if isinstance(entry, Finding)] or [suspect.finding]
                 notes = (*revised[at].notes, whereabouts, *(note for entry in told for note in entry.notes))
@@ -186,12 +195,18 @@ class Suspects(StepFollower):
         case.told, case.suspects = [], [suspect for suspect in case.suspects if suspect not in settled]
         for suspect in settled:
             del self._case_of[suspect]
-        for rows in (rows for of_step in self._rows.values() for rows in of_step):
+        for rows in self._all_rows():
             rows.suspects = [suspect for suspect in rows.suspects if suspect not in settled]
 
 
-def _confirms(finding: Finding, foreseen: Finding) -> bool:
+def _confirms(finding: Finding, suspect: Suspect, is_in_hand: bool) -> bool:
+    """A batch that is not known to hold the row confirms it only by failing exactly as was told."""
     if finding.stage is not None and finding.batch is None:  # it is foreseen itself
         return False
+    foreseen = suspect.finding
     is_at_the_call = finding.severity == "error" and (finding.file, finding.line) == (foreseen.file, foreseen.line)
-    return finding.code == foreseen.code or is_at_the_call
+    if is_in_hand:
+        return finding.code == foreseen.code or is_at_the_call
+    has_no_call = finding.severity == "error" and suspect.foreseen.term.requirement.need is Need.FINITE
+    was_told = finding.code == foreseen.code and suspect.foreseen.verdict.level != "skipped"
+    return was_told and (is_at_the_call or has_no_call)

@@ -30,7 +30,7 @@ def layouts_of(batch: Any) -> dict[str, Layout]:
 def differences(first: dict[str, Layout], later: dict[str, Layout]) -> list[str]:
     """As in "`batch[0]` is float64, and was float32"."""
     found = [f"`{name}` is missing" for name in first if name not in later]
-    found += [f"`{name}` is new" for name in later if name not in first]
+    found += [f"`{name}` is new" for name in later if first and name not in first]
     for name, now in later.items():
         was = first.get(name, now)
         if now.dtype != was.dtype:

@@ -15,6 +15,7 @@ from sanity_callbacks.engine.session import Session
 from sanity_callbacks.engine.step_audit import StepAudit
 from sanity_callbacks.loop.adapter import PlainLoop
 from sanity_callbacks.loop.watcher import Watcher
+from sanity_callbacks.observe.compiler_internals import never_compiled
 from sanity_callbacks.report import Report
 
 
@@ -28,10 +29,12 @@ class watch(CheckedOptions):
     and explains a crash that ends the block.
     """
 
+    @never_compiled
     def __post_init__(self) -> None:
         super().__post_init__()
         self._watchers: dict[int, list[Watcher]] = {}  # by thread
 
+    @never_compiled
     def __enter__(self) -> Report:
         watcher = Watcher(self, threading.current_thread())
         try:
@@ -44,6 +47,7 @@ class watch(CheckedOptions):
         self._watchers.setdefault(threading.get_ident(), []).append(watcher)
         return session.report if session else Report()
 
+    @never_compiled
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         watcher = self._watchers[threading.get_ident()].pop()
         watcher.finish(None if isinstance(error, SystemExit | GeneratorExit) else error)
@@ -61,12 +65,14 @@ class audit(CheckedOptions):
     model: nn.Module
     batch: Any = None
 
+    @never_compiled
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module) and not is_off(self):
             raise TypeError(f"audit() takes the model, an nn.Module, first; got a {type(self.model).__name__}")
         super().__post_init__()
         self._open: tuple[Session, StepAudit] | None = None
 
+    @never_compiled
     def __enter__(self) -> Report:
         session = Session.start(self, PlainLoop(), "audit")
         if session is None:
@@ -82,6 +88,7 @@ class audit(CheckedOptions):
             raise
         return session.report
 
+    @never_compiled
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         opened, self._open = self._open, None
         if opened:

@@ -17,10 +17,11 @@ from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.containers import children, leaves
 from sanity_callbacks.observe.ops import Op
-from sanity_callbacks.observe.origins import ancestry
+from sanity_callbacks.observe.origins import CASTS, MOVES, Origin, ancestry
 from sanity_callbacks.observe.weak import WeakList, weak_batch
 
 _MOST_ROUNDS = 6  # of an inner loop on one batch, such as a critic's five before its generator's turn
+_MOST_NAMED = 16  # models, since each takes a search of the user's variables
 
 
 class Batch(NamedTuple):
@@ -38,6 +39,15 @@ def whole_batch(batches: Sequence[Batch]) -> Any:
     return values[0] if len(values) == 1 else values or None
 
 
+def _with_parts(batch: Batch, replacement: Callable[[Any, Any], Any]) -> Batch:
+    """`replacement` gets the key and the value of each part of a plain list, tuple or dict."""
+    value = batch.value()
+    if type(value) in (list, tuple, dict):
+        parts = {key: replacement(key, part) for key, _, part in children(value)}
+        value = parts if type(value) is dict else list(parts.values())
+    return batch._replace(value=weak_batch(value))
+
+
 def is_learning(model: nn.Module) -> bool:
     """Whether a call of it would be recorded for a backward pass."""
     return torch.is_grad_enabled() and any(weight.requires_grad for weight in nn.Module.parameters(model))
@@ -51,6 +61,8 @@ class Candidate(StepFollower):
         self.info, self.batches, self.reason = info, batches, reason
         self.opened_at = stack.place()
         self.is_counted = False
+        self.is_for_a_suspect = False
+        self._fetches_to_wait: int | None = None  # while the loop still works on batches that came before its own
         self.variables = BatchVariables()
         self.learners: WeakList[nn.Module] = WeakList()  # the models that ran with gradients
         self.has_run_in_train_mode = False
@@ -81,6 +93,25 @@ class Candidate(StepFollower):
         if not self.is_counted:
             self.is_counted = True
             self._session.count(self.info)
+
+    def hold_a_suspect(self, fetches_before_use: int) -> None:
+        self.is_for_a_suspect, self._fetches_to_wait = True, fetches_before_use or None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._fetches_to_wait is not None
+
+    def waits_through_a_fetch(self) -> bool:
+        if not self._fetches_to_wait:
+            return False
+        self._fetches_to_wait -= 1
+        return True
+
+    def waits_through_a_call(self, inputs: Any) -> bool:
+        """False once a model gets something of its batch."""
+        if self.is_waiting and (self.is_too_long or any(origin.fields for origin in self._origins_in(inputs))):
+            self._fetches_to_wait = None
+        return self.is_waiting
 
     def close(self, error: BaseException | None = None) -> None:
         self.count()
@@ -129,21 +160,23 @@ class Candidate(StepFollower):
         (batch,), origins = self.batches, self._record.origins
         alive = ((origins.field_of(origin), origin.tensor()) for origin in origins)
         latest = {field.path: tensor for field, tensor in alive if field and tensor is not None}
-        value = batch.value()
-        if type(value) in (list, tuple, dict):
-            parts = {key: latest.get((key,), part) for key, _, part in children(value)}
-            value = parts if type(value) is dict else list(parts.values())
-        return batch._replace(value=weak_batch(value))
+        return _with_parts(batch, lambda key, part: latest.get((key,), part))
 
     def source_of(self, inputs: Any, earlier: Sequence[Batch]) -> Batch | None:
-        """The earlier batch that a model's inputs come from, if they owe nothing to its own."""
+        """The earlier batch that a model's inputs come from, if they owe nothing to its own, as it has been moved."""
+        given = self._origins_in(inputs)
+        sources = set() if any(origin.fields for origin in given) else {id(o.tensor()) for o in ancestry(given)}
+        alive = ((origin.maker(MOVES | CASTS), origin.tensor()) for origin in self._record.origins)
+        moved = {id(first.tensor()): tensor for first, tensor in alive if tensor is not None}
         with torch_internals.OffTheRecord():
-            given = [self._record.origins.of(leaf.value) for leaf in leaves(inputs, "", kinds=(Tensor,))]
-            sources = set() if any(origin.fields for origin in given) else {id(o.tensor()) for o in ancestry(given)}
             for batch in earlier:
                 if any(id(leaf.value) in sources for leaf in leaves(batch.value(), "", kinds=(Tensor,))):
-                    return batch
+                    return _with_parts(batch, lambda _, part: part if part is None else moved.get(id(part), part))
         return None
+
+    def _origins_in(self, inputs: Any) -> list[Origin]:
+        with torch_internals.OffTheRecord():
+            return [self._record.origins.of(leaf.value) for leaf in leaves(inputs, "", kinds=(Tensor,))]
 
     def has_seen_built(self, model: nn.Module) -> bool:
         """Then it opened while the script was still setting up."""
@@ -173,10 +206,11 @@ class Candidate(StepFollower):
             self.learners.extend([called])
 
     def _add_model(self, called: nn.Module) -> None:
-        name, model = stack.whole_model(called)
         roots = self.info.roots
+        name, model = stack.whole_model(called) if len(roots) < _MOST_NAMED else (type(called).__name__, called)
+        is_known = model in self._layers and any(model is root for root in roots.values())
         self._layers.extend((called, *nn.Module.modules(model)))
-        if any(model is root for root in roots.values()):
+        if is_known:
             return
         if self._main_name is None and (is_learning(model) or self.info.stage != "train"):
             self._main_name, name = name, ""  # the main model's layers go by their own names
@@ -201,7 +235,7 @@ class Candidate(StepFollower):
         """`torch.autograd`'s functions train too. One that asks only for an input's gradient does not."""
         asked_for = tensors_in((call.args, list(call.kwargs.values())))
         trains = call.name == "backward" or any(isinstance(tensor, nn.Parameter) for tensor in asked_for)
-        if trains and self.info.stage == "train":
+        if trains and self.info.stage == "train" and not self.is_waiting:
             self.count()
             if not self._backwards or call.name == "grad":
                 self.note_backward()

@@ -3,10 +3,11 @@
 An error inside `next()` may pass for the end of the data, and the next thing that a script does may be another trial.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
+from sanity_callbacks.loop.candidate import Candidate
 from sanity_callbacks.loop.taps import Feed
 from sanity_callbacks.observe.weak import WeakList
 
@@ -16,9 +17,12 @@ _MOST_CALLS = 100  # of other models, after which only the end of the block is l
 class OwedError:
     """The error of one step. Each event's method says whether to raise it now."""
 
-    def __init__(self, models: Iterable[nn.Module], feeds: Iterable[Feed], was_raised: bool) -> None:
-        self._layers = WeakList(layer for model in models for layer in nn.Module.modules(model))
-        self._has_models, self._feeds = bool(self._layers), list(feeds)
+    def __init__(self, step: Candidate | None, was_raised: bool, feeds: Iterable[Feed]) -> None:
+        """`step` is None if the error came before it could open."""
+        models = list(step.info.roots.values()) if step else []
+        trained = [layer for model in models for layer in _trainable_layers(model)]
+        self._layers = WeakList(trained or (layer for model in models for layer in nn.Module.modules(model)))
+        self._has_models, self._feeds = bool(step and step.has_called_a_model), list(feeds)
         self._was_raised = was_raised
         self._is_due = not was_raised  # one that was caught is due again only if the same pass goes on
         self._times_raised = self._other_calls = 0
@@ -41,10 +45,20 @@ class OwedError:
 
     def at_model(self, model: nn.Module | None) -> bool:
         """None stands for a backward pass, in a loop that calls no model."""
-        layers = () if model is None else nn.Module.modules(model)
-        is_the_same = not self._has_models or any(layer in self._layers for layer in layers)
+        is_the_same = not self._has_models or (model is not None and self._is_the_steps(model))
         self._other_calls += not (is_the_same and self._is_due)
         if not (is_the_same and self._is_due) or self._times_raised:
             return False
         self._is_due, self._times_raised = False, 1
         return True
+
+    def _is_the_steps(self, model: nn.Module) -> bool:
+        """Trials may share a backbone."""
+        is_known = any(layer in self._layers for layer in nn.Module.modules(model))
+        return is_known and all(layer in self._layers for layer in _trainable_layers(model))
+
+
+def _trainable_layers(model: nn.Module) -> Iterator[nn.Module]:
+    for layer in nn.Module.modules(model):
+        if any(weight.requires_grad for weight in nn.Module.parameters(layer, recurse=False)):
+            yield layer

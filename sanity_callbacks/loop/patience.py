@@ -1,17 +1,25 @@
 """Bounds what the search for a step costs a script that runs its models for long without training."""
 
-from sanity_callbacks.loop import stack
+from collections import Counter
 
-_FIRST_EVENTS, _EVENTS_AFTER_A_SIGN, _EVENTS_AFTER_A_BACKWARD = 400, 32, 20_000
-_MOST_SIGNS = 10
+from sanity_callbacks.loop import stack
+from sanity_callbacks.loop.taps import Tap
+
+_FIRST_EVENTS, _EVENTS_AFTER_A_SIGN, _EVENTS_AFTER_AN_UPDATE = 400, 32, 20_000
+_MOST_SIGNS = 100  # of one kind that lead to no step
+_MOST_PLACES, _MOST_MISSED_UPDATES = 10, 3  # the second at one place
+_SIGNS = Tap.LOADERS | Tap.UPDATES | Tap.OPTIMIZERS
 
 
 class Patience:
-    """How many more batches and model calls may pass before the watcher stops listening to them."""
+    """How many more batches and model calls may pass before the watcher listens only for signs of a training."""
 
     def __init__(self) -> None:
+        self.signs = _SIGNS  # those that are still worth hearing
         self._events_left = _FIRST_EVENTS
-        self._signs: set[stack.Place] = set()
+        self._heard: Counter[Tap] = Counter()
+        self._places: set[stack.Place] = set()
+        self._missed: Counter[stack.Place] = Counter()
 
     @property
     def has_run_out(self) -> bool:
@@ -20,16 +28,23 @@ class Patience:
     def spend(self) -> None:
         self._events_left -= 1
 
-    def reset(self) -> None:
-        self._events_left = _FIRST_EVENTS
-
-    def note_sign(self) -> None:
+    def note_sign(self, sign: Tap, may_train: bool) -> None:
         """The script has done something that may begin a training. Each of its lines counts once."""
-        may_count = self._events_left < _EVENTS_AFTER_A_SIGN and len(self._signs) < _MOST_SIGNS
-        if may_count and (place := stack.place()) not in self._signs:
-            self._signs.add(place)
+        self._count(sign)
+        may_count = may_train and self._events_left < _EVENTS_AFTER_A_SIGN and len(self._places) < _MOST_PLACES
+        if may_count and (place := stack.place()) not in self._places:
+            self._places.add(place)
             self._events_left = _EVENTS_AFTER_A_SIGN
 
-    def note_missed_update(self) -> None:
-        """It does train, and its step may be very long."""
-        self._events_left = _EVENTS_AFTER_A_BACKWARD
+    def note_missed_update(self, sign: Tap) -> bool:
+        """Whether to look again, for a step that may be very long. A line that keeps being missed trains no model."""
+        self._count(sign)
+        self._missed[place := stack.place()] += 1
+        is_worth_it = self._missed[place] <= _MOST_MISSED_UPDATES
+        self._events_left = _EVENTS_AFTER_AN_UPDATE if is_worth_it else 0
+        return is_worth_it
+
+    def _count(self, sign: Tap) -> None:
+        self._heard[sign] += self.has_run_out
+        if self._heard[sign] >= _MOST_SIGNS:
+            self.signs &= ~sign

@@ -1,12 +1,12 @@
-"""Notices a loop that fetches ahead of its step, and by how many batches."""
+"""Notices a loop that fetches ahead of its step, as a prefetcher or a window of accumulation does."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from sanity_callbacks.loop.candidate import Batch, Candidate
-from sanity_callbacks.loop.taps import Feed
 
-_MOST_BATCHES_AHEAD = 3
+_MOST_BATCHES_AHEAD = 256
 
 
 class Prefetching:
@@ -14,15 +14,21 @@ class Prefetching:
 
     def __init__(self) -> None:
         self._unused: deque[Batch] = deque(maxlen=_MOST_BATCHES_AHEAD)
-        self._lags: dict[int, int] = {}  # by the id of the loader
+        self._fetched_early: list[Batch] = []  # before the step that could have shown them to be suspect
+        self._ahead: dict[int, int] = {}  # by the id of the loader
 
-    def lag_of(self, feed: Feed) -> int:
-        return self._lags.get(id(feed.loader()), 0)
+    def fetches_before_use(self, batches: Sequence[Batch]) -> int:
+        """How many more may be fetched before a model gets these."""
+        return max((self._ahead.get(id(batch.feed.loader()), 0) for batch in batches), default=0)
 
     def note_passed_over(self, step: Candidate) -> None:
         """The loop fetches again before this has become a step."""
         if _has_one_unused_batch(step):
             self._unused.append(step.batch_as_left())
+
+    def take_fetched_early(self) -> list[Batch]:
+        batches, self._fetched_early = self._fetched_early, []
+        return batches
 
     def earlier_source(self, step: Candidate | None, inputs: Any) -> Batch | None:
         """The batch that a model's inputs come from, if it was fetched before the step's own."""
@@ -31,8 +37,10 @@ class Prefetching:
         if not (step and earlier and _has_one_unused_batch(step)):
             return None
         (latest,) = step.batches
-        if source := step.source_of(inputs, [batch for batch in earlier if batch.feed is latest.feed]):
-            self._lags[id(latest.feed.loader())] = latest.number - source.number
+        earlier = [batch for batch in earlier if batch.feed is latest.feed]
+        if source := step.source_of(inputs, earlier):
+            self._ahead[id(latest.feed.loader())] = latest.number - source.number
+            self._fetched_early = [batch for batch in (*earlier, step.batch_as_left()) if batch.number > source.number]
         return source
 
 

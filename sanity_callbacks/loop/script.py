@@ -16,7 +16,6 @@ from sanity_callbacks.config.options import Options
 from sanity_callbacks.engine.check_channel import FOLDER_VARIABLE
 from sanity_callbacks.engine.file_guard import FILE_GUARD
 from sanity_callbacks.engine.precedence import STANDBYS
-from sanity_callbacks.facts.optimizers import optimized
 from sanity_callbacks.loop.watcher import Watcher
 from sanity_callbacks.observe.patches import Patch
 from sanity_callbacks.report import SanityError
@@ -56,8 +55,7 @@ class Script:
         watcher = self._watcher
         if self._is_audited_elsewhere or threading.current_thread() is not self._thread or watcher.is_in_training_step:
             return
-        trained = {id(weight) for model in watcher.models for weight in model.parameters()}
-        if watcher.is_over or (trained and trained.isdisjoint(optimized([optimizer]))):
+        if watcher.is_over or watcher.has_trained_other_than(optimizer):
             self._explain_afterwards(None)  # a finding of the earlier training must not fail this one
             self._trainings += 1
             if self._trainings == _MOST_TRAININGS:

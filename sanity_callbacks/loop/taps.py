@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from sanity_callbacks.loop import internals
 from sanity_callbacks.observe import loader_internals, torch_internals
+from sanity_callbacks.observe.containers import leaves
 from sanity_callbacks.observe.observer import is_inside_an_observed_call, switched_off
 from sanity_callbacks.observe.patches import Patch
 from sanity_callbacks.observe.update_hooks import STEP_HOOK, Arguments
@@ -30,8 +31,10 @@ class Tap(Flag):
     EVAL = auto()  # `model.eval()`
     BATCHES = auto()
     MODELS = auto()
-    UPDATES = auto()  # `backward` and an optimizer's step
+    BACKWARD = auto()
+    STEPS = auto()  # of optimizers
     OPTIMIZERS = auto()  # one is built
+    UPDATES = BACKWARD | STEPS
     ALL = LOADERS | EVAL | BATCHES | MODELS | UPDATES | OPTIMIZERS
 
 
@@ -57,11 +60,17 @@ class LoopEvents:
     def batch_given(self, feed: Feed, batch: Any, number: int) -> None:
         """`number` counts the batches of the pass from 0."""
 
-    def pass_ended(self, feed: Feed, count: int) -> None:
-        """The loader has served this many batches."""
+    def pass_ended(self, feed: Feed) -> None:
+        pass
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Of a module that has parameters, and that no other module has called."""
+
+    def function_called(self) -> None:
+        """The same of a module that has none."""
+
+    def dry_run_begins(self) -> None:
+        """A model on the meta device is called on inputs that are there too."""
 
     def before_backward(self) -> None:
         pass
@@ -92,13 +101,17 @@ class Taps:
             Tap.EVAL: Patch(nn.Module, "eval", self._eval),
             Tap.BATCHES: Patch(loader_internals.BASE_ITERATOR, "__next__", self._fetch),
             Tap.MODELS: Patch(nn.Module, "__call__", self._call),
-            Tap.UPDATES: Patch(Tensor, "backward", self._backward),
+            Tap.BACKWARD: Patch(Tensor, "backward", self._backward),
             Tap.OPTIMIZERS: Patch(Optimizer, "__init__", self._build_optimizer),
         }
 
     def listen_to(self, wanted: Tap) -> None:
         self._wanted = wanted
         self._install(wanted)
+
+    def close(self) -> None:
+        self.listen_to(Tap.NONE)
+        self._loaders.clear()
 
     def _install(self, taps: Tap) -> None:
         for tap, patch in self._patches.items():
@@ -109,7 +122,7 @@ class Taps:
         if Tap.MODELS in self._installed:
             internals.correct_the_compiler(_MODULE_CALL)
         self._installed = taps
-        if Tap.UPDATES in taps:
+        if Tap.STEPS in taps:
             STEP_HOOK.add(self)
         else:
             STEP_HOOK.discard(self)
@@ -157,7 +170,7 @@ class Taps:
                     batch = fetch(iterator)
             except StopIteration:
                 self._hand_on(feed, internals.NO_BATCH, loader_internals.batches_served(iterator))
-                self._events.pass_ended(feed, loader_internals.batches_served(iterator))
+                self._events.pass_ended(feed)
                 raise
             self._hand_on(feed, batch, loader_internals.batches_served(iterator) - 1)
         return batch
@@ -172,10 +185,13 @@ class Taps:
         if self._is_in_model or not self._is_the_loops_call():
             return call(model, *args, **kwargs)
         with self._busy():
-            has_parameters = next(nn.Module.parameters(model), None) is not None
-            if has_parameters:
+            if (weight := next(nn.Module.parameters(model), None)) is None:
+                self._events.function_called()
+            elif _is_on_meta(weight) and _is_on_meta((args, kwargs)):
+                self._events.dry_run_begins()
+            else:
                 self._events.model_called(model, args, kwargs)
-        if not has_parameters:
+        if weight is None:
             return call(model, *args, **kwargs)
         self._is_in_model = True
         try:
@@ -190,7 +206,7 @@ class Taps:
                 self._install(self._wanted)
 
     def _backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_the_loops_call():
+        if not self._is_the_loops_call() or _is_on_meta(args[0]):
             return backward(*args, **kwargs)
         with self._busy():
             self._events.before_backward()
@@ -207,3 +223,9 @@ class Taps:
         if self._is_the_loops_call():
             self._events.before_update(optimizer)
         return arguments
+
+
+def _is_on_meta(value: Any) -> bool:
+    """Going by its first tensor."""
+    with torch_internals.unobserved():
+        return next((leaf.value.is_meta for leaf in leaves(value, "", kinds=(Tensor,))), False)

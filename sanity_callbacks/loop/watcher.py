@@ -18,6 +18,7 @@ from sanity_callbacks.checking.adapter import Adapter, StepInfo
 from sanity_callbacks.config.options import Options
 from sanity_callbacks.engine.precedence import STANDBYS
 from sanity_callbacks.engine.session import Session, distributed_rank
+from sanity_callbacks.facts.optimizers import optimized
 from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.adapter import WatchedLoop
 from sanity_callbacks.loop.batch_variables import BatchVariables, epoch_at
@@ -81,7 +82,7 @@ class Watcher(LoopEvents):
         if self.is_over:
             return
         self.is_over = True
-        self._adjust_taps()
+        self._taps.close()
         if self in STANDBYS.of(self._thread):
             STANDBYS.of(self._thread).remove(self)
         if self._shortener:
@@ -121,10 +122,10 @@ class Watcher(LoopEvents):
     def is_in_training_step(self) -> bool:
         return self._step is not None and self._step.info.stage == TRAIN and self._step.awaits_a_fetch
 
-    @property
-    def models(self) -> Sequence[nn.Module]:
-        """Those of the training step."""
-        return list(self._training.roots.values())
+    def has_trained_other_than(self, optimizer: Optimizer) -> bool:
+        """Whether the training step had models, and this optimizer is for none of them."""
+        weights = {id(weight) for model in self._training.roots.values() for weight in model.parameters()}
+        return self._training.had_models and weights.isdisjoint(optimized([optimizer]))
 
     def other_audit_begins(self, adapter: Adapter | None, may_train: bool) -> None:
         if adapter is self.adapter:
@@ -147,12 +148,12 @@ class Watcher(LoopEvents):
 
     def loader_starts(self, loader: Any) -> None:
         self._end_step()
-        self._note_sign_of_training()
+        self._note_sign_of_training(Tap.LOADERS)
         if self.started() and loader not in self._training.loaders:
             self._expect_evaluation(Tap.LOADERS)
 
     def optimizer_built(self) -> None:
-        self._note_sign_of_training()
+        self._note_sign_of_training(Tap.OPTIMIZERS)
 
     def eval_called(self, model: nn.Module) -> None:
         self._expect_evaluation(Tap.EVAL)
@@ -160,34 +161,43 @@ class Watcher(LoopEvents):
     def before_fetch(self, feed: Feed) -> None:
         if step := self._step:
             is_from_the_same = any(batch.feed is feed for batch in step.batches)
+            if is_from_the_same and step.waits_through_a_fetch():
+                return
             if is_from_the_same and not self._is_a_step(step) and self.session:
-                self.session.suspects.batch_has_passed()
+                self.session.suspects.batch_was_left_out()
                 self._prefetching.note_passed_over(step)
-            if is_from_the_same or step.is_counted or not step.batches:
+                # A loop may skip many batches, or fetch a whole window, before it trains.
+                self._drop(step, is_a_try=step.has_called_a_model or step.info.stage != TRAIN)
+            elif is_from_the_same or step.is_counted or not step.batches:
                 self._end_step()
         if self._owed and self._owed.at_fetch(feed):
             self._raise()
 
     def batch_given(self, feed: Feed, batch: Any, number: int) -> None:
-        lag = self._prefetching.lag_of(feed)
         try:
-            self._take_batch(Batch(weak_batch(None if lag else batch), feed, number - lag, id(batch)))
+            self._take_batch(Batch(weak_batch(batch), feed, number, id(batch)))
         except SanityError:
-            self._owed = OwedError((), [feed], was_raised=False)
+            self._owed = OwedError(None, was_raised=False, feeds=[feed])
         self._spend_patience()
 
-    def pass_ended(self, feed: Feed, count: int) -> None:
-        if self._prefetching.lag_of(feed):  # a prefetcher still has a batch to give
-            self.batch_given(feed, None, count)
+    def pass_ended(self, feed: Feed) -> None:
         if self.session:
-            self.session.suspects.pass_ended(feed.loader())
+            self.session.suspects.pass_ended(feed.loader(), feed.iterator())
         self._adjust_taps()
 
     def _take_batch(self, batch: Batch) -> None:
+        for early in () if self._step else self._prefetching.take_fetched_early():
+            if self._step is None and (suspects_stage := self._stage_of_suspect(early)):
+                self._open(suspects_stage, stack.place(), [early], None)
+        if self._step and self._step.is_waiting and any(own.feed is batch.feed for own in self._step.batches):
+            return
         place, loader, suspects_stage = stack.place(), batch.feed.loader(), self._stage_of_suspect(batch)
         if step := self._step:
             if step.opened_at == place and not step.has_called_a_model:  # as `zip` takes one from each loader
                 self._reopen(step, step.info.stage, [*step.batches, batch])
+            elif suspects_stage and not (step.is_counted or step.is_for_a_suspect):
+                self._reopen(step, None, [])
+                self._open(suspects_stage, place, [batch], None)
         elif suspects_stage:
             self._open(suspects_stage, place, [batch], None)
         else:
@@ -199,11 +209,13 @@ class Watcher(LoopEvents):
     def _stage_of_suspect(self, batch: Batch) -> str | None:
         """None unless the batch holds a suspect row."""
         loader, suspects = batch.feed.loader(), self.session and self.session.suspects
-        if suspects and batch.number >= 0 and loader is not None and (stage := suspects.stage_of(loader)):
+        if suspects and loader is not None and (stage := suspects.stage_of(loader, batch.feed.iterator())):
             return stage if suspects.batch_begins(StepInfo({}, stage, batch.value(), batch.number), loader) else None
         return None
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._step and self._step.waits_through_a_call((args, kwargs)):
+            return
         place, stage = stack.place(), self._training.stage_of_call(model)
         if (source := self._prefetching.earlier_source(self._step, (args, kwargs))) and self._step:
             self._reopen(self._step, self._step.info.stage, [source])
@@ -227,10 +239,20 @@ class Watcher(LoopEvents):
                 step.count()
         self._spend_patience()
 
+    def function_called(self) -> None:
+        self._spend_patience()
+
+    def dry_run_begins(self) -> None:
+        if self._step and not self._step.is_counted:
+            self._drop(self._step)
+        self._spend_patience()
+
     def before_backward(self) -> None:
         if self._owed and self._owed.at_model(None):
             self._raise()
         step = self._step
+        if step and step.is_waiting:
+            return
         if step and step.info.stage == TRAIN:
             step.count()
             step.note_backward()
@@ -243,10 +265,10 @@ class Watcher(LoopEvents):
         if self._step is None and self._wants(TRAIN):
             has_no_other_sign = not self._tries
             self._has_missed_a_backward = True
-            self._tries.clear()
-            self._patience.note_missed_update()
+            if looks_again := self._patience.note_missed_update(Tap.BACKWARD):
+                self._tries.clear()
             self._adjust_taps()
-            if has_no_other_sign:  # the model is no module, and there is no loader
+            if looks_again and has_no_other_sign:  # the model is no module, and there is no loader
                 self._try(TRAIN, stack.place(), [])
             if self._step:
                 self._step.note_backward()
@@ -258,10 +280,10 @@ class Watcher(LoopEvents):
         if step or self._wants(TRAIN):
             self._optimizers.extend([optimizer])
         if self._patience.has_run_out:
-            self._patience.note_missed_update()
+            self._patience.note_missed_update(Tap.STEPS)
             self._adjust_taps()
         has_closure = isinstance(optimizer, torch.optim.LBFGS)  # which has yet to run
-        if step and not step.is_counted and (step.learners or step.has_loss) and not has_closure:
+        if step and not (step.is_counted or step.is_waiting or has_closure) and (step.learners or step.has_loss):
             step.count()
             step.note_backward()
 
@@ -297,6 +319,8 @@ class Watcher(LoopEvents):
         if session.settings.rehearse_gpu and not torch.cuda.is_available():
             session.begin(StepInfo({}, device=torch.device("cpu")))
         step = Candidate(session, info, batches, reason)
+        if not self._wants(stage):
+            step.hold_a_suspect(self._prefetching.fetches_before_use(batches))
         step.open()
         self._step = step
         self._adjust_taps()
@@ -321,7 +345,7 @@ class Watcher(LoopEvents):
         self._close(step)
         self._tries.clear()
         if step.info.stage == TRAIN or self._wants(VALIDATION):
-            self._patience.reset()
+            self._patience = Patience()
         self._adjust_taps()
         if self.session and self._training.was_seen and not self._owed:
             self.session.summarize()
@@ -334,7 +358,7 @@ class Watcher(LoopEvents):
         with suppress(SanityError):
             step.close()
         if step.has_raised:
-            self._owed = OwedError(step.info.roots.values(), [batch.feed for batch in step.batches], was_raised)
+            self._owed = OwedError(step, was_raised, [batch.feed for batch in step.batches])
 
     def _raise(self) -> None:
         if self.session:
@@ -344,6 +368,8 @@ class Watcher(LoopEvents):
     def _is_a_step(self, step: Candidate) -> bool:
         if step.is_counted or step.has_findings:
             return True
+        if step.is_waiting:
+            return False
         if step.info.stage == TRAIN and step.has_loss_with_gradient:
             return self._has_missed_a_backward  # as where the losses of several batches are summed first
         if self._training.was_seen:
@@ -354,28 +380,28 @@ class Watcher(LoopEvents):
             return True
         return False
 
-    def _drop(self, step: Candidate) -> None:
+    def _drop(self, step: Candidate, is_a_try: bool = True) -> None:
         self._step = None
-        self._tries[step.reason] += _MOST_TRIES if step.is_too_long else 1
+        self._tries[step.reason] += _MOST_TRIES if step.is_too_long else is_a_try
         step.drop()
         if self.session:
             self.session.suspects.forget_batch()
         self._give_up_evaluation()
 
     def _spend_patience(self) -> None:
-        if not (self._step and self._step.is_counted):
+        if not (self._step and (self._step.is_counted or self._step.is_for_a_suspect)):
             self._patience.spend()
         if self._patience.has_run_out:
             self._end_step()
             self._give_up_evaluation()
             if not self._wants(TRAIN):  # the next sign of an evaluation starts afresh
-                self._patience.reset()
+                self._patience = Patience()
         elif self._owed:
             self._adjust_taps()
 
-    def _note_sign_of_training(self) -> None:
-        if self._wants(TRAIN) and torch.is_grad_enabled():
-            self._patience.note_sign()
+    def _note_sign_of_training(self, sign: Tap) -> None:
+        if self._wants(TRAIN):
+            self._patience.note_sign(sign, may_train=torch.is_grad_enabled())
             self._adjust_taps()
 
     def _expect_evaluation(self, sign: Tap) -> None:
@@ -397,7 +423,7 @@ class Watcher(LoopEvents):
         if self._step or (is_looking and not self._patience.has_run_out) or (self._owed and self._owed.is_listening):
             taps = Tap.ALL
         elif self._wants(TRAIN):
-            taps = Tap.LOADERS | Tap.UPDATES | Tap.OPTIMIZERS
+            taps = self._patience.signs
         elif self._wants(VALIDATION):
             for sign in (Tap.LOADERS, Tap.EVAL):
                 taps |= sign if self._tries[sign] < _MOST_TRIES else Tap.NONE

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from sanity_callbacks.observe.containers import attributes
 from sanity_callbacks.observe.sites import is_users
@@ -228,9 +229,11 @@ def _extension_column(name: str, array: Any) -> Column:
 
 
 def as_array(values: Any) -> NDArray[Any]:
-    if isinstance(values, Tensor):
-        return (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
-    return np.asarray(values)
+    if not isinstance(values, Tensor):
+        return np.asarray(values)
+    tensor = (values.float() if values.dtype is torch.bfloat16 else values).detach().cpu().resolve_neg()
+    # Through an alias, since a tensor whose own storage NumPy has seen can never be resized again.
+    return from_dlpack(to_dlpack(tensor)).numpy()
 
 
 def _array_column(name: str, array: Any) -> Column:
@@ -317,6 +320,6 @@ def _arrow_column(name: str, store: ArrowColumn) -> Column | None:
 
     ndim = 2 if hasattr(column.type, "value_type") else 1
     selection = None if order is None else order.column(0).to_numpy()
-    names = getattr(store.dataset.features.get(store.name), "names", None)
+    names = getattr(store.dataset.info.features.get(store.name), "names", None)  # `features` would copy them all
     class_map = {name: label for label, name in enumerate(names)} if names else None
     return Column(name, len(column), read, ndim, selection, is_of_table=True, class_map=class_map)

@@ -17,7 +17,7 @@ from sanity_callbacks.observe import samplers, torch_internals
 from sanity_callbacks.observe.containers import attributes, leaves
 from sanity_callbacks.observe.samplers import is_a, is_listing
 from sanity_callbacks.observe.sites import package_of
-from sanity_callbacks.scan.columns import Column
+from sanity_callbacks.scan.columns import Column, as_array
 from sanity_callbacks.scan.parts import Indices, Part, as_indices
 
 # Wrappers that only move each batch, with the attribute that holds the loader inside.
@@ -113,7 +113,7 @@ class Loader:
         if is_a(sampler, data.SubsetRandomSampler):
             return Draws(as_indices(sampler.indices), served == count)
         if is_a(sampler, data.WeightedRandomSampler):
-            return Draws(np.flatnonzero(sampler.weights.cpu().numpy() > 0), False)
+            return Draws(np.flatnonzero(as_array(sampler.weights) > 0), False)
         return Draws(slice(len(sampler.dataset) if sampler.shuffle else served * sampler.num_replicas), False)
 
     def load(self, rows: list[int]) -> Any:

@@ -47,6 +47,30 @@ def test_model_calls_before_any_training_stop_costing(with_gradients, has_loader
     assert (report.codes, report.batches) == ([], {"train": 1})
 
 
+@pytest.mark.parametrize("kind", ["no parameters", "saliency"])
+def test_other_work_before_any_training_stops_costing(kind):
+    frozen, pool, (x, y) = mlp().requires_grad_(False), nn.Tanh(), table()
+    work = (lambda: pool(x)) if kind == "no parameters" else lambda: frozen(x.clone().requires_grad_()).sum().backward()
+    with watch() as report:
+        frozen(x)
+        for _ in range(500):
+            work()
+        assert calls_of_ours(work) == 0
+        train_epoch(*learner(), loader(x, y))
+    assert report.batches == {"train": 1}
+
+
+def an_ensemble(count):
+    learners = [learner() for _ in range(count)]
+    with watch() as report:
+        for x, y in loader(*table(24)):
+            sum(F.cross_entropy(model(x), y) for model, _ in learners).backward()
+            for _, optimizer in learners:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert report.first_step.model.trainable == count * sum(weight.numel() for weight in mlp().parameters())
+
+
 def optimizers_in_a_loop(count):
     model, (x, y) = nn.Sequential(mlp(), *(nn.Linear(CLASSES, CLASSES) for _ in range(count // 2))), table()
     optimizers = [torch.optim.SGD([weight]) for weight in model.parameters()]
@@ -81,7 +105,7 @@ def fields(count):
     assert (report.scanned_rows, report.skipped) == (ROWS, [])
 
 
-@pytest.mark.parametrize("workload", [optimizers_in_a_loop, optimizers_in_lightning, fields])
+@pytest.mark.parametrize("workload", [an_ensemble, optimizers_in_a_loop, optimizers_in_lightning, fields])
 def test_four_times_as_many_take_four_times_the_calls(workload):
     workload(4)  # what is cached or imported once
     few, many = (calls_of_ours(lambda count=count: workload(count)) for count in (40, 160))

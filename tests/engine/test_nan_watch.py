@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from support import Job, Watching, assert_same_weights, audited, is_finite, loader, mlp, outcome_of, seed, table
 
+from sanity_callbacks import SanityError
+
 
 def with_an_empty_mean(out, y):
-    return F.cross_entropy(out, y) + out[y > 99].mean()
+    return F.cross_entropy(out, y) + out[y > 99].pow(2).mean()
 
 
 def with_a_root(out, y):
@@ -23,6 +25,7 @@ def test_the_mean_of_nothing_is_a_warning(adapter):
     outcome = audited(job := Job(mlp(), *table(), with_an_empty_mean), adapter)
     assert (outcome.error, outcome.codes, len(outcome.warned)) == (None, ["non-finite"], 1)
     assert_same_weights(job.model, plain.model)
+    assert "`Tensor.mean`" in outcome.finding.message and "got no values" in outcome.finding.message
 
 
 def test_one_that_reaches_the_gradients_is_stopped_before_the_update(adapter):
@@ -137,3 +140,13 @@ def test_a_gradient_that_waits_for_its_update_is_stopped_there():
 def test_an_update_that_may_mend_it_is_judged_by_the_weights(updating):
     _, numbers, outcome = trained(updating, Watching())
     assert outcome.error and outcome.finding.code == "non-finite" and len(numbers) <= 1
+
+
+def test_weights_that_are_plain_tensors():
+    weight = torch.zeros(6, 4, requires_grad=True)
+    optimizer = torch.optim.SGD([weight])
+    with pytest.raises(SanityError, match="non-finite"), Watching():
+        for x, y in loader(*table()):
+            with_a_root(x @ weight, y).backward()
+            optimizer.step()
+    assert weight.isfinite().all()

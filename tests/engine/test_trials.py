@@ -1,6 +1,7 @@
 """The trials of a search neither hear of each other nor lose a finding."""
 
 import contextlib
+import itertools
 import json
 import sys
 import threading
@@ -12,6 +13,7 @@ import pytest
 import torch.nn.functional as F
 from loops import learner, train_epoch, update
 from support import Job, callback_for, loader, mlp, python, script, table
+from torch import nn
 
 from sanity_callbacks import SanityError, SanityWarning, watch
 
@@ -81,6 +83,23 @@ def test_a_caught_error_does_not_fail_the_next_trial(fault):
     assert finished == ["healthy"] * 2
 
 
+@pytest.mark.parametrize("shares_a_backbone", [False, True])
+def test_trials_may_share_a_stream_of_batches(shares_a_backbone):
+    def trial(temperature):
+        model, optimizer = learner(nn.Sequential(*[backbone] * shares_a_backbone, mlp()))
+        for x, y in itertools.islice(stream, 3):
+            update(optimizer, F.cross_entropy(model(x) / temperature, y))
+        finished.append(temperature)
+
+    backbone, finished = nn.Linear(6, 6).requires_grad_(False), []
+    with watch():
+        stream = iter(loader(*table(96)))
+        for temperature in (0, 1, 2):
+            with contextlib.suppress(SanityError):
+                trial(temperature)
+    assert finished == [1, 2]
+
+
 def test_a_caught_error_does_not_fail_the_next_fit_with_the_same_callback(adapter):
     callback, (x, y) = callback_for(adapter), table()
     with pytest.raises(SanityError):
@@ -106,13 +125,13 @@ def test_an_except_around_next_cannot_swallow_a_finding():
 SWEEP = """
     import torch, torch.nn.functional as F
     x, y = torch.randn(32, 6), torch.arange(32) % 4
-    for shift in (1, 0, 0):
+    for temperature in (1, 0, 2):  # each frees the model of the one before
         model = torch.nn.Linear(6, 4)
         optimizer = torch.optim.SGD(model.parameters())
         try:
-            for inputs, labels in torch.utils.data.DataLoader(list(zip(x, y + shift)), 8):
+            for inputs, labels in torch.utils.data.DataLoader(list(zip(x, y)), 8):
                 optimizer.zero_grad()
-                F.cross_entropy(model(inputs), labels).backward()
+                F.cross_entropy(model(inputs) / temperature, labels).backward()
                 optimizer.step()
             print("finished")
         except Exception:

@@ -63,11 +63,14 @@ def test_a_step_may_open_and_end_inside_a_mode(part, block):
 def test_a_dry_run_on_the_meta_device_ends_with_its_block():
     with watch() as report:
         with torch.device("meta"):
-            mlp()(torch.zeros(2, FEATURES))
+            model, optimizer = learner()
+            for _ in range(3):
+                update(optimizer, model(torch.zeros(2, FEATURES)).sum())
         model, optimizer = learner()
         for x, y in loader(*table()):
             update(optimizer, F.cross_entropy(model(x), y))
     assert (model[0].weight.device.type, report.codes, report.batches) == ("cpu", [], {"train": 1})
+    assert report.scanned_rows
 
 
 def test_the_default_device_may_change_within_a_step(adapter):

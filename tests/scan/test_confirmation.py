@@ -23,6 +23,7 @@ from support import (
     audited,
     callback_for,
     fitted,
+    is_finite,
     mlp,
     outcome_of,
     seed,
@@ -31,6 +32,7 @@ from support import (
 from torch import nn
 from torch.utils.data import DataLoader, Sampler, TensorDataset
 
+from sanity_callbacks import SanityWarning, watch
 from sanity_callbacks.engine.suspect_rows import MOST_AUDITS
 
 
@@ -154,6 +156,19 @@ def one_ahead(loader):
     yield following
 
 
+def in_windows(loader):
+    given = iter(loader)
+    while window := list(itertools.islice(given, 4)):
+        yield from ((x.double().float(), y.int().long()) for x, y in window)
+
+
+def peeking(loader):
+    for number, batch in enumerate(loader):
+        yield batch
+        with torch.no_grad():
+            sum(len(y) for _, y in itertools.islice(loader, 1 if number else None))
+
+
 def prepared(loader):
     return pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(loader)
 
@@ -163,13 +178,54 @@ def beside_another(loader):
 
 
 @pytest.mark.parametrize("row", [9, LATE, ROWS - 1])
-@pytest.mark.parametrize("feed", [one_ahead, prepared, beside_another])
+@pytest.mark.parametrize("feed", [one_ahead, peeking, prepared, beside_another])
 def test_in_a_loop_that_fetches_more_than_its_step_takes(feed, row):
     x, y = table()
     y[row] = 9
     outcome = watched(lambda: train_epoch(*learner(), feed(batches(x, y))))
     assert_confirmed(outcome, "label-range", f"row {row}")
     assert outcome.finding.batch == row // BATCH
+
+
+@pytest.mark.parametrize("row", [9, 33, ROWS - 1])
+def test_in_a_loop_that_fetches_a_window_at_a_time(row):
+    x, y = table()
+    x[row, 0], (model, optimizer) = torch.nan, learner()
+    outcome = watched(lambda: train_epoch(model, optimizer, in_windows(batches(x, y))))
+    assert outcome.error and outcome.codes == ["non-finite"] and is_finite(model)
+
+
+def test_a_harmless_suspect_in_a_window_is_withdrawn():
+    outcome = watched(lambda: train_epoch(*learner(), in_windows(batches(clamping()))))
+    assert (len(outcome.foretold.remarks), outcome.report.remarks, outcome.codes) == (1, [], [])
+
+
+def test_in_a_loop_that_resumes_by_skipping_batches():
+    x, y = table(96)
+    y[90] = 9
+    outcome = watched(lambda: train_epoch(*learner(), itertools.islice(batches(x, y), 7, None)))
+    assert_confirmed(outcome, "label-range", "row 90")
+
+
+@pytest.mark.parametrize(("left_out", "codes"), [({2}, ["label-range"]), ({2, 4}, [])])
+def test_a_batch_that_is_left_out_clears_only_its_own_rows(left_out, codes):
+    x, y = bad_table()
+    y[20] = 9
+
+    def kept():
+        yield from (batch for number, batch in enumerate(batches(x, y)) if number not in left_out)
+
+    outcome = watched(lambda: train_epoch(*learner(), kept()))
+    assert (outcome.codes, bool(outcome.error)) == (codes, bool(codes))
+
+
+def test_a_crash_after_the_watched_pass_takes_the_place_of_the_warning():
+    learning, loader = learner(), batches(*bad_table())
+    with pytest.warns(SanityWarning), pytest.raises(IndexError), watch() as report:
+        for most in (2, None):
+            train_epoch(*learning, itertools.islice(loader, most))
+    (finding,) = report.findings
+    assert finding.severity == "error" and f"first row {LATE} of" in str(finding)
 
 
 def breaks_early(model, optimizer):

@@ -536,3 +536,9 @@ def test_a_loss_for_each_position_reads_the_labels_once(monkeypatch):
     stored = Stored(np.zeros((ROWS, 20), np.int64))
     assert fitted(task, DataLoader(stored, 8), max_steps=1).report.scanned_rows == ROWS
     assert reads.count((ROWS, 20)) == 1
+
+
+def test_a_scanned_tensor_can_still_be_resized():
+    x, y = table()
+    assert fitted(Task(mlp()), loader(x, y)).report.scanned_rows == ROWS
+    assert (x.resize_(1000).shape, y.resize_(1000).shape) == ((1000,), (1000,))
