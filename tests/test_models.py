@@ -3,6 +3,7 @@
 import lightning
 import pytest
 import torch
+from late import assert_confirmed
 from skorch import NeuralNetClassifier
 from support import ROOT, assert_same_weights, callback_for, cold_python, outcome_of, seed, trainer
 from torch import nn
@@ -182,7 +183,6 @@ def test_a_late_row_of_a_tokenised_dataset_is_foreseen(hf, text, mentions):
     data = data.map(lambda rows: tokenizer(rows["text"]), batched=True, remove_columns="text")
     rows = DataLoader(data, batch_size=2, collate_fn=hf.DataCollatorWithPadding(tokenizer))
     callback, task = callback_for("lightning"), FineTuning(hf.AutoModelForSequenceClassification.from_pretrained(BERT))
-    run = trainer(callback)
-    outcome = outcome_of(callback, lambda: run.fit(task, rows))
-    assert (outcome.codes, run.global_step) == (["index-range"], 0), outcome.report
-    assert [text for text in [*mentions, "row 200"] if text not in str(outcome.finding)] == [], outcome.finding
+    outcome = outcome_of(callback, lambda: trainer(callback).fit(task, rows))
+    assert_confirmed(outcome, "index-range", *mentions, "row 200")
+    assert outcome.finding.batch == 100

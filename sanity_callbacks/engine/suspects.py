@@ -172,7 +172,8 @@ class Suspects(StepFollower):
             if at is not None and (case := self._case_of.get(suspect)):
                 told = [entry for entry in case.told if isinstance(entry, Finding)] or [suspect.finding]
                 notes = (*revised[at].notes, whereabouts, *(note for entry in told for note in entry.notes))
-                revised[at] = replace(revised[at], notes=tuple(dict.fromkeys(filter(None, notes))))
+                advice = _best_advice(revised[at], suspect, told[0])
+                revised[at] = replace(revised[at], notes=tuple(dict.fromkeys(filter(None, notes))), help=advice)
                 self._remove(case, case.suspects)
         return revised
 
@@ -210,3 +211,11 @@ def _confirms(finding: Finding, suspect: Suspect, is_in_hand: bool) -> bool:
     has_no_call = finding.severity == "error" and suspect.foreseen.term.requirement.need is Need.FINITE
     was_told = finding.code == foreseen.code and suspect.foreseen.verdict.level != "skipped"
     return was_told and (is_at_the_call or has_no_call)
+
+
+def _best_advice(found: Finding, suspect: Suspect, told: Finding) -> str:
+    """All the stored labels show more than one batch does, such as whether they count from 0 and how high they go."""
+    is_about_labels = suspect.foreseen.term.requirement.need is Need.CLASSES and found.code == told.code
+    if not is_about_labels or suspect.foreseen.verdict.level == "skipped":
+        return found.help
+    return (told if told.severity == "warning" else suspect.finding).help

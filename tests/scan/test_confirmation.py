@@ -103,6 +103,13 @@ def test_a_row_whose_loading_changes_the_labels_is_skipped_and_still_confirmed(a
     assert "class 9" in outcome.finding.message and outcome.error
 
 
+def test_the_advice_knows_all_the_labels_and_not_only_the_batchs(adapter):
+    x, y = table()
+    y[32:40], y[44] = torch.tensor([1, 2, 3, 4] * 2), 6
+    outcome = audited(Job(mlp(), x, y, lambda out, y: F.cross_entropy(out, y)), adapter)
+    assert outcome.finding.batch == 4 and "if there are 7 classes" in outcome.finding.help
+
+
 def test_fail_on_warning_stops_at_once(adapter):
     outcome = audited(Job(mlp(), *bad_table(), lambda out, y: F.cross_entropy(out, y)), adapter, fail_on="warning")
     assert outcome.error and outcome.foretold is None
