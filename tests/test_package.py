@@ -138,6 +138,7 @@ def test_a_pickled_report_opens_whole():
 
 @unpickles_nets
 def test_a_pickled_net_opens_whole_and_trains_on():
+    pytest.importorskip("skorch", "1.4", reason="an older skorch cannot read what that one has pickled")
     net = pickle.loads((STORED / "skorch-net-1.pickle").read_bytes())
     callback = dict(net.callbacks_)["sanity"]
     assert (callback.fail_on, callback.report.scanned_rows) == ("warning", 48)

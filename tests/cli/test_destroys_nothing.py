@@ -7,7 +7,7 @@ from support import python, script
 from trainings import TRAININGS
 
 HEAD = """
-import os, pathlib, pickle, shutil, subprocess, sys, tempfile, h5py, numpy, pandas, torch
+import os, pathlib, pickle, shutil, subprocess, sys, tempfile, numpy, pandas, torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 x, y = torch.randn(64, 6), torch.arange(64) % 4
@@ -63,14 +63,14 @@ def check(text, action="pass"):
     return python("-m", "sanity_callbacks", "check", script(HEAD + text), action)
 
 
+LIBRARIES = {"safetensors": "safetensors", "h5py": "h5py", "parquet": "pyarrow"}
 UNTOUCHED = {"runs/old.pt": b"the only copy"}
 
 
 @pytest.mark.parametrize("action", HARMS)
 def test_a_harm_before_the_second_update_is_named(action):
-    if "safetensors" in action:
-        pytest.importorskip("safetensors")
-    done = check(TRAININGS["loop"], action)
+    needed = [name for word, name in LIBRARIES.items() if word in action and pytest.importorskip(name)]
+    done = check("".join(f"import {name}\n" for name in needed) + TRAININGS["loop"], action)
     assert (done.returncode, HARMS[action] in done.stdout, files()) == (2, True, UNTOUCHED), done.stdout
 
 
