@@ -1,8 +1,7 @@
 """Follows a NaN from the loss to the weights, since only there does it do harm."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
@@ -18,12 +17,12 @@ from sanity_callbacks.engine.reporter import Reporter
 from sanity_callbacks.facts.gradients import norms, not_finite
 from sanity_callbacks.facts.optimizers import applies_as_given, gradients_of, parameters_of
 from sanity_callbacks.facts.updates import parameters_in
-from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.update_hooks import StepCall, UpdateHooks, UpdateListener
 from sanity_callbacks.observe.weak import WeakList
 from sanity_callbacks.report import Finding, SanityError
 
 _MOST_LOOKS = 1000  # at a gradient that is neither cleared nor applied
+_TASK = "the way of a NaN to the weights"  # as it is listed if it fails
 
 
 @dataclass
@@ -69,7 +68,7 @@ class NanWatch(StepFollower, UpdateListener):
 
     def _plain_weights(self, step: Step) -> list[Tensor]:
         """Sound tensors that are trained without being parameters."""
-        with self._contained():
+        with self._reporter.containing(_TASK):
             alive = (origin.tensor() for origin in step.origins if origin.grad and not origin.fields)
             leaves = {id(t): t for t in alive if t is not None and t.is_leaf and not isinstance(t, Parameter)}
             return [leaves[key] for key in leaves.keys() - set(_not_finite(leaves))]
@@ -115,7 +114,7 @@ class NanWatch(StepFollower, UpdateListener):
             return None
         broken, sound = [], set()
         weights = {id(weight): weight for weight in parameters_of([call.optimizer])}
-        with self._contained():
+        with self._reporter.containing(_TASK):
             broken = _not_finite(gradients_of(call.optimizer))
             sound = set(broken).difference(_not_finite({key: weights[key] for key in broken}))
         if broken and call.gradients_are_final and applies_as_given(call.optimizer) and not call.is_inner:
@@ -130,7 +129,7 @@ class NanWatch(StepFollower, UpdateListener):
 
     def after_update(self, optimizer: Optimizer, token: WeakList[Tensor]) -> None:
         is_harmful = False
-        with self._contained():
+        with self._reporter.containing(_TASK):
             is_harmful = bool(_not_finite({id(weight): weight for weight in token}))
         if self._case:
             self._settle(is_harmful or self._look(self._case))
@@ -138,7 +137,7 @@ class NanWatch(StepFollower, UpdateListener):
     def _look(self, case: _Case) -> bool | None:
         """Whether harm is done. None while a gradient that is not finite waits for its update."""
         case.looks += 1
-        with self._contained():
+        with self._reporter.containing(_TASK):
             weights = {id(weight): weight for weight in case.parameters}
             if any(map(math.isnan, norms(weights).values())):
                 return True
@@ -156,14 +155,6 @@ class NanWatch(StepFollower, UpdateListener):
             case.if_harmless()
         elif self._reporter.publish([replace(case.finding, severity="error" if is_harmful else "warning")], case.info):
             raise SanityError(self._reporter.report)
-
-    @contextmanager
-    def _contained(self) -> Iterator[None]:
-        try:
-            with torch_internals.OffTheRecord():
-                yield
-        except Exception as error:
-            self._reporter.contain("the way of a NaN to the weights", error)
 
 
 def _not_finite(tensors: dict[int, Tensor]) -> list[int]:

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -17,6 +18,7 @@ from sanity_callbacks.engine.findings import Found, ToldFindings, run_checks
 from sanity_callbacks.engine.outputs import Output
 from sanity_callbacks.engine.report_file import new_run_id
 from sanity_callbacks.facts.values import UnreadableError
+from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.error_text import quoted
 from sanity_callbacks.observe.failures import is_device_error
 from sanity_callbacks.report import OWN_BUG, Finding, Report, SanityError, Skipped
@@ -88,6 +90,15 @@ class Reporter:
             raise error
         else:
             self.skip(what, f"{OWN_BUG}: {quoted(error)}")
+
+    @contextmanager
+    def containing(self, what: str) -> Iterator[None]:
+        """Run a block of ours that no mode sees, and `contain` its error."""
+        try:
+            with torch_internals.OffTheRecord():
+                yield
+        except Exception as error:
+            self.contain(what, error)
 
     def complain(self, text: str) -> None:
         if text not in self._complaints:

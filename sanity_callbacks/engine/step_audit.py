@@ -151,11 +151,8 @@ class StepAudit(Listener):
 
     def _tell_followers(self, tell: Callable[[StepFollower], None]) -> None:
         for follower in self.followers:
-            try:
-                with torch_internals.OffTheRecord():
-                    tell(follower)
-            except Exception as error:
-                self._reporter.contain(type(follower).__name__, error)
+            with self._reporter.containing(type(follower).__name__):
+                tell(follower)
 
     def _release(self, is_clean: bool) -> None:
         self._flush()

@@ -221,12 +221,12 @@ class UpdateAudit(StepFollower, UpdateListener):
     @contextmanager
     def _contained(self) -> Iterator[None]:
         """With a gap in the record nothing could be proved, so the audit ends at the next chance."""
-        try:
-            with torch_internals.OffTheRecord():
+        with self._reporter.containing("the first update"):
+            try:
                 yield
-        except Exception as error:
-            self._has_gap = True
-            self._reporter.contain("the first update", error)
+            except Exception:
+                self._has_gap = True
+                raise
 
     def _end_if_due(self) -> None:
         if self._audit is None:

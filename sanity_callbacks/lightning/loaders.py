@@ -59,14 +59,19 @@ def of_step(trainer: Any, stage: str, dataloader: int) -> list[LoaderInfo]:
         if may_return_minus_one(trainer.lightning_module.on_train_batch_start):
             objection = objection or "`on_train_batch_start` may end the epoch early"
         guard = gradient_hook(trainer)
-        return [LoaderInfo(stage, path, loader, path, most, None, objection, guard) for path, loader in loaders]
+        return [
+            LoaderInfo(stage, path, loader, path, most, objection=objection, gradient_hook=guard)
+            for path, loader in loaders
+        ]
     split = {"validation": "val"}.get(stage, stage)
     loaders = list(_flattened(getattr(trainer, f"{split}_dataloaders")))
     limits = internals.batch_limits(trainer, stage)
     if internals.takes_loaders_in_turn(trainer, stage):
         path, loader = loaders[dataloader]
-        return [LoaderInfo(stage, path if len(loaders) > 1 else (), loader, (), limits[dataloader], None, objection)]
-    return [LoaderInfo(stage, path, loader, path, min(limits), None, objection) for path, loader in loaders]
+        return [
+            LoaderInfo(stage, path if len(loaders) > 1 else (), loader, (), limits[dataloader], objection=objection)
+        ]
+    return [LoaderInfo(stage, path, loader, path, min(limits), objection=objection) for path, loader in loaders]
 
 
 def of_run(trainer: Any) -> list[LoaderInfo]:
