@@ -12,7 +12,6 @@ from support import ACCELERATOR
 class Asserting(NamedTuple):
     code: str
     call: Callable
-    is_simulated: bool = True  # else the simulated device raises the host's error at once
 
 
 def moved(data):
@@ -21,10 +20,6 @@ def moved(data):
 
 def rand(*shape):
     return moved(torch.rand(shape))
-
-
-def synchronize():
-    (torch.cuda if ACCELERATOR == "cuda:0" else __import__("simdevice")).synchronize()
 
 
 IDS, LABELS, SCORES = "index-range", "label-range", "wrong-activation"
@@ -46,8 +41,8 @@ CALLS = {
     "put_": Asserting(IDS, lambda: rand(3).put_(moved([7]), rand(1))),
     "max_unpool": Asserting(IDS, lambda: F.max_unpool2d(rand(1, 1, 1, 2), moved([[[[0, 8]]]]), 2)),
     "masked_scatter": Asserting(IDS, lambda: rand(4, 2).masked_scatter(rand(4, 1) >= 0, rand(7))),
-    "repeat_interleave": Asserting(IDS, lambda: rand(2).repeat_interleave(moved([1, 2]), output_size=5), False),
-    "embedding_bag": Asserting(IDS, lambda: F.embedding_bag(moved([0, 1, 2]), rand(4, 2), moved([0, 9])), False),
+    "repeat_interleave": Asserting(IDS, lambda: rand(2).repeat_interleave(moved([1, 2]), output_size=5)),
+    "embedding_bag": Asserting(IDS, lambda: F.embedding_bag(moved([0, 1, 2]), rand(4, 2), moved([0, 9]))),
     "multinomial of zeros": Asserting(SCORES, lambda: torch.multinomial(rand(2, 3) * 0, 1)),
     "multinomial of inf": Asserting("non-finite", lambda: torch.multinomial(rand(2, 3) / 0, 1)),
     "bernoulli_": Asserting(SCORES, lambda: rand(3).bernoulli_(moved([0.5, 2.0, 0.1]))),

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import pytest
 from late import assert_confirmed
-from support import assert_unchanged, audited, is_finite
+from support import NOTICERS, assert_unchanged, audited, callback_for, is_finite, pinned, reset_device
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-FAULTS, HEALTHY, CRASHES, SILENT, SOUND = [], [], [], [], []
+FAULTS, HEALTHY, CRASHES, ASSERTING_CRASHES, SILENT, SOUND = [], [], [], [], [], []
 ASSERTING = ("label-range", "index-range", "target-range", "wrong-activation")
 
 
@@ -67,12 +68,19 @@ CHOICES = {
     "host_fault": lambda fault: not fault.needs_device,
     "any_fault": lambda fault: True,
     "asserting_fault": lambda fault: fault.code in ASSERTING,
+    "late_asserting_fault": lambda fault: fault.code in ASSERTING and fault.is_late and fault.severity == "error",
     "foreseeable_fault": lambda fault: fault.foreseeable,
     "portable_fault": lambda fault: fault.foreseeable or not fault.needs_device,
 }
 
 
-OTHER_CASES = {"near_miss": HEALTHY, "any_crash": CRASHES, "silent_fault": SILENT, "look_alike": SOUND}
+OTHER_CASES = {
+    "near_miss": HEALTHY,
+    "any_crash": CRASHES,
+    "asserting_crash": ASSERTING_CRASHES,
+    "silent_fault": SILENT,
+    "look_alike": SOUND,
+}
 KINDS = (*CHOICES, *OTHER_CASES)
 
 
@@ -119,12 +127,22 @@ class TestConformance:
         assert_named_and_mended(host_fault, adapter, "cpu")
 
     def test_on_a_device(self, any_fault, adapter, device):
-        assert_named_and_mended(any_fault, adapter, device)
+        pinning = replace(any_fault, make=lambda mend: pinned(any_fault.make(mend=mend)))
+        assert_named_and_mended(pinning, adapter, device)
 
     def test_no_kernel_asserts(self, asserting_fault, adapter, sim):
         before = sim.asserts
         assert audited(asserting_fault.make(mend=False), adapter, "sim:0").codes == [asserting_fault.code]
         assert sim.asserts == before
+
+    @pytest.mark.parametrize("first_to_notice", NOTICERS)
+    def test_named_after_its_assert_with_no_scan(self, late_asserting_fault, adapter, sim, first_to_notice):
+        reset_device(first_to_notice)
+        callback, before = callback_for(adapter, scan_labels=False), sim.asserts
+        with pytest.raises(RuntimeError) as raised:
+            pinned(late_asserting_fault.make(mend=False)).fit(adapter, [callback], "sim:0")
+        assert (sim.asserts - before, callback.report.codes) == (1, [late_asserting_fault.code])
+        assert raised.value.__notes__ == [str(callback.report.findings[0])]
 
     def test_foreseen_on_the_host(self, foreseeable_fault, framework):
         outcome = audited(foreseeable_fault.make(mend=False), framework, rehearse_gpu=True)

@@ -60,8 +60,6 @@ def clean_slate(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     reset_device()
-    if ACCELERATOR == "sim:0":  # accelerate empties the cache of any device, and this one has none
-        monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
     yield
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -7,9 +7,9 @@ import traceback
 
 import pytest
 import torch
-from conformance import CRASHES, listing_in
+from conformance import ASSERTING_CRASHES, CRASHES, listing_in
 from late import holding
-from support import BATCH, CLASSES, FEATURES, ROWS, Outcome, audited, callback_for, reset_device, seed
+from support import BATCH, CLASSES, FEATURES, NOTICERS, ROWS, Outcome, audited, callback_for, pinned, reset_device, seed
 
 from sanity_callbacks import SanityError
 
@@ -17,6 +17,11 @@ LATE_ROW, LATE_BATCH = 29, 3
 
 
 crash = listing_in(CRASHES)
+
+
+def asserting(code, *mentions):
+    """A crash that on an accelerator is a kernel's assert."""
+    return lambda make: listing_in(ASSERTING_CRASHES)(code, *mentions)(crash(code, *mentions)(make))
 
 
 def computed(row_at, rows=ROWS):
@@ -69,3 +74,9 @@ class TestCrashes:
             with pytest.raises(type(outcome.error)):
                 any_crash.make(mend=False).fit(adapter, [])
         assert audited(any_crash.make(mend=True), adapter).codes == []
+
+    @pytest.mark.parametrize("first_to_notice", NOTICERS)
+    def test_explained_after_an_assert(self, asserting_crash, adapter, sim, first_to_notice):
+        reset_device(first_to_notice)
+        outcome = crashed(pinned(asserting_crash.make(mend=False)), adapter, "sim:0")
+        assert_explained(outcome, asserting_crash.code, *asserting_crash.mentions, "the device was not read")

@@ -4,9 +4,13 @@ It computes on the host and keeps CUDA's placement rules: operands share a devic
 host scalars read by elementwise ops, host indices, sequence lengths and copies. It counts kernels and
 device-to-host reads in `stats`.
 
-An index out of range ends in a "device-side assert" that names nothing, and that is late and lasting, as CUDA's is:
-the kernel returns zeros, the error comes at the next copy, read or `synchronize()`, and from then on every kernel
-raises it until `reset()`.
+An index out of range ends in a "device-side assert" that names nothing, and that is late and lasting, as CUDA's is: the
+kernel returns zeros, and the host runs on until it waits for the device or its queue of launches is full. A read waits,
+and so does an upload unless it is `non_blocking`. From then on every kernel raises until `reset()`, which can also have
+a library or the next launch be the first to notice.
+
+`pin_memory()` gives a pinned block. Once a `non_blocking` upload has read one, CUDA's allocator records an event when
+it is freed, which aborts the process after an assert. Here `stats.aborts` counts those.
 
 It does not model streams, autocast, memory or CUDA's own dtype coverage, and it cannot run
 sparse gradients, nested tensors, lazy modules, CTC with host lengths or torch.func.
@@ -14,6 +18,7 @@ sparse gradients, nested tensors, lazy modules, CTC with host lengths or torch.f
 
 import contextlib
 import functools
+import weakref
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +29,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 aten = torch.ops.aten
 _setup_privateuseone_for_python_backend(rename="sim")
 torch.utils.checkpoint.DefaultDeviceType.set_device_type("cpu")  # else host runs would ask sim for autocast
+torch.accelerator.empty_cache = lambda: None  # accelerate empties that of any device, and this one has none
 DEVICE = torch.device("sim", 0)
 
 _COPIES = {aten._to_copy, aten.copy_, aten.to, aten._has_compatible_shallow_copy_type}
@@ -56,13 +62,25 @@ _ASSERTS = (
     "offsets[-1]",
 )
 _ASSERTED = object()
+_QUEUED_LAUNCHES = 1024
+_ASSERT_ERROR = """CUDA error: device-side assert triggered
+CUDA kernel errors might be asynchronously reported at some other API call, so the stacktrace below might be incorrect.
+For debugging consider passing CUDA_LAUNCH_BLOCKING=1
+Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.
+"""
+_LIBRARY_ERRORS = {
+    **dict.fromkeys((aten.addmm, aten.mm, aten.bmm), "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `gemm`"),
+    **dict.fromkeys((aten.convolution, aten.native_batch_norm), "cuDNN error: CUDNN_STATUS_EXECUTION_FAILED"),
+}
 
 
 @dataclass
 class Stats:
     kernels: int = 0
     host_reads: int = 0
+    waits: int = 0  # reads, and uploads that block
     asserts: int = 0
+    aborts: int = 0
 
 
 stats = Stats()
@@ -72,21 +90,63 @@ stats = Stats()
 class _Context:
     has_asserted: bool = False
     is_dead: bool = False  # the host has found out
+    launches_since: int = 0  # the assert
+    first_to_notice: str = "wait"
 
 
 _context = _Context()
+_pinned_blocks = {}  # by address: whether an upload has read it without waiting
 
 
-def reset():
-    """Stands for a new process."""
-    _context.has_asserted = _context.is_dead = False
+def reset(first_to_notice="wait"):
+    """Stands for a new process. Besides a wait, a "library" such as cuBLAS or any "launch" may meet an assert."""
+    vars(_context).update(vars(_Context(first_to_notice=first_to_notice)))
+    _pinned_blocks.update(dict.fromkeys(_pinned_blocks, False))
 
 
 def synchronize():
+    _notice(getattr(torch, "AcceleratorError", RuntimeError), _ASSERT_ERROR)
+
+
+def _notice(kind, text):
     # Backward runs on a device thread, where an exception from Python would abort the process.
     if _context.has_asserted and torch._C._current_graph_task_id() == -1:
         _context.is_dead = True
-        raise getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: device-side assert triggered")
+        raise kind(text)
+
+
+def _launch(op):
+    """A kernel that comes after an assert."""
+    _context.launches_since += 1
+    if _context.is_dead or _context.first_to_notice == "launch" or _context.launches_since > _QUEUED_LAUNCHES:
+        synchronize()
+    elif _context.first_to_notice == "library" and op.overloadpacket in _LIBRARY_ERRORS:
+        _notice(RuntimeError, _LIBRARY_ERRORS[op.overloadpacket])
+
+
+def _pin_memory(tensor, device=None):
+    if _is_pinned(tensor):
+        return tensor
+    block = torch.empty(max(tensor.nbytes, 8), dtype=torch.uint8)
+    _pinned_blocks[block.data_ptr()] = False
+    weakref.finalize(block.untyped_storage(), _free_pinned, block.data_ptr())
+    return torch.empty(0, dtype=tensor.dtype).set_(block.untyped_storage(), 0, tensor.shape).copy_(tensor)
+
+
+def _is_pinned(tensor, device=None):
+    return _address_of(tensor) in _pinned_blocks
+
+
+def _address_of(tensor):
+    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else None
+
+
+def _free_pinned(address):
+    stats.aborts += _pinned_blocks.pop(address) and _context.has_asserted
+
+
+torch.Tensor.pin_memory, torch.Tensor.is_pinned = _pin_memory, _is_pinned
 
 
 class SimTensor(torch.Tensor):
@@ -218,8 +278,14 @@ def _run(op, *args, **kwargs):
     leaves_device = kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cpu"
     is_read = leaves_device or _waits_for_device(op, args)
     is_upload = op.overloadpacket is aten.copy_ and _is_host(args[1])
-    if is_read or is_upload or (_context.is_dead and not op.is_view):
+    is_blocking = is_upload and not any(args[2:])
+    if is_read or is_blocking:
+        stats.waits += 1
         synchronize()
+    elif _context.has_asserted and not op.is_view:
+        _launch(op)
+    if is_upload and not is_blocking and _is_pinned(args[1]):
+        _pinned_blocks[_address_of(args[1])] = True
     stats.kernels += 1
     stats.host_reads += is_read
     given = {id(_to_host(t)): t for t in values if isinstance(t, torch.Tensor)}

@@ -63,10 +63,17 @@ else:
     ACCELERATOR = None
 
 
-def reset_device():
+NOTICERS = ("wait", "library", "launch")  # of an assert
+
+
+def reset_device(first_to_notice="wait"):
     """An assert lasts, so each test starts with the simulated device as a new process would."""
     if ACCELERATOR == "sim:0":
-        simdevice.reset()
+        simdevice.reset(first_to_notice)
+
+
+def synchronize():
+    (simdevice if ACCELERATOR == "sim:0" else torch.cuda).synchronize()
 
 
 def _nets_unpickle():
@@ -176,6 +183,8 @@ def train_by_hand(model, loss, batches, device):
         optimizer.zero_grad()
         loss(model(x), y).backward()
         optimizer.step()
+    if device != "cpu":
+        synchronize()  # as printing the last loss would
 
 
 def callback_for(framework, **options):
@@ -193,6 +202,7 @@ class Job:
     options: dict = field(default_factory=dict)
     device: str | None = None  # in place of the test's
     loading: dict = field(default_factory=dict)
+    training: dict = field(default_factory=dict)  # arguments of the Trainer of transformers
 
     def fit(self, framework, callbacks, device="cpu"):
         device = self.device or device
@@ -208,7 +218,7 @@ class Job:
             with callbacks[0] if callbacks else contextlib.nullcontext():
                 train_by_hand(task.net, task.loss, batches, device)
         else:
-            importlib.import_module("hugging").train_on_pairs(task, batches, callbacks, device)
+            importlib.import_module("hugging").train_on_pairs(task, batches, callbacks, device, **self.training)
 
     def _fit_net(self, callbacks, device):
         from skorch import NeuralNet
@@ -217,6 +227,12 @@ class Job:
         loading = {f"iterator_train__{key}": value for key, value in self.loading.items()}
         settings = {"max_epochs": 1, "batch_size": BATCH, "train_split": None, "verbose": 0, "lr": 0.05} | loading
         NeuralNet(self.model, criterion, callbacks=callbacks, device=device, **settings).fit(self.x, self.y)
+
+
+def pinned(job):
+    """As people load for a GPU."""
+    job.loading = job.loading | {"pin_memory": True}
+    return job
 
 
 def classifying(loss, outputs=CLASSES, relabel=lambda y: y, **more):

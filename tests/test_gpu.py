@@ -3,11 +3,14 @@
 Without CUDA the same tests run on the simulated device, but for those about CUDA's own libraries.
 """
 
+import contextlib
 import functools
 import importlib
+import itertools
 import multiprocessing
 import os
 import sys
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -15,15 +18,18 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from asserting import CALLS, synchronize
+from asserting import CALLS
 from conformance import ASSERTING, FAULTS, HEALTHY, assert_named_and_mended
+from crashing import computed
 from jobs import feeding, recurrent, with_model
 from support import (
     ACCELERATOR,
+    ADAPTERS,
+    BATCH,
+    CLASSES,
     FEATURES,
     ROWS,
     Job,
-    Net,
     Task,
     assert_same_weights,
     assert_unchanged,
@@ -33,11 +39,11 @@ from support import (
     loader,
     mlp,
     seed,
+    synchronize,
     table,
     trainer,
 )
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 from sanity_callbacks import SanityError, audit
@@ -50,6 +56,8 @@ for path in sorted(Path(__file__).with_name("rules").glob("test_*.py")):
         importlib.import_module(path.stem)
 CATALOGUE = {fault.make.__name__: fault for fault in FAULTS}
 ON_ANY_DEVICE = {make.__name__: make for make in HEALTHY if make.__module__ != "test_observer"}
+
+ERRORS = []  # their frames may hold a pinned batch, and to free one after an assert aborts the process
 
 
 @functools.cache
@@ -79,12 +87,18 @@ def error_of(work):
         work()
         synchronize()
     except Exception as error:
+        ERRORS.append(error)
         return str(error)
     return ""
 
 
+def has_asserted():
+    """An assert lasts, whatever the first error said. Any of CUDA's errors ends with "device-side assertions"."""
+    return "device-side assert triggered" in error_of(lambda: None)
+
+
 def bare_call(name):
-    return error_of(CALLS[name].call)
+    return bool(error_of(CALLS[name].call)), has_asserted()
 
 
 def audited_call(name):
@@ -94,13 +108,13 @@ def audited_call(name):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_that_asserts_is_named_first(name):
-    bare = apart(bare_call, name)
-    assert "device-side assert" in bare or (bare and not CALLS[name].is_simulated and ACCELERATOR == "sim:0"), bare
+    assert apart(bare_call, name) == (True, True)
     assert apart(audited_call, name) == ([CALLS[name].code], SanityError, "")
 
 
 def bare_fit(name, framework):
-    return error_of(lambda: CATALOGUE[name].make(mend=False).fit(framework, [], ACCELERATOR))
+    error_of(lambda: CATALOGUE[name].make(mend=False).fit(framework, [], ACCELERATOR))
+    return has_asserted()
 
 
 def audited_fit_then_a_healthy_one(name, framework):
@@ -113,7 +127,7 @@ def audited_fit_then_a_healthy_one(name, framework):
 
 @pytest.mark.parametrize("name", ["labels_from_one", "padding_not_ignored", "token_beyond_the_table"])
 def test_the_context_survives_a_fit_that_would_assert(name, framework):
-    assert "device-side assert" in apart(bare_fit, name, framework)
+    assert apart(bare_fit, name, framework)
     assert apart(audited_fit_then_a_healthy_one, name, framework) == ([], False)
 
 
@@ -171,24 +185,131 @@ def labels_from_one_in(precision):
     return error_of(lambda: run.fit(Task(mlp()), loader(x, y + 1)))
 
 
-@needs_cuda
-def test_later_steps_never_synchronise(framework):
-    """The frameworks themselves copy each batch and read each loss, so the window is the step between those."""
-    windows = []
+def late_assert(adapter, is_audited, loading, training):
+    rows = computed(lambda row: (torch.full((FEATURES,), row / 100), 9 if row == 77 else row % CLASSES), 30 * BATCH)
+    callbacks = [callback_for(adapter)] if is_audited else []
+    error_of(lambda: Job(mlp(), rows, loading=loading, training=training).fit(adapter, callbacks, ACCELERATOR))
+    return has_asserted(), "\n".join(getattr(ERRORS[0], "__notes__", ()))
 
-    def forward(m, x):
-        windows.append(len(windows) > 1)
-        torch.cuda.set_sync_debug_mode("error" if windows[-1] else "default")
-        return m.head(x)
 
-    for callbacks in ([], [callback_for(framework)]):
-        windows.clear()
+def assert_named_late(adapter, loading, training=None):
+    assert apart(late_assert, adapter, False, loading, training or {}) == (True, "")
+    was_an_assert, note = apart(late_assert, adapter, True, loading, training or {})
+    assert was_an_assert and "train batch 9 contains class 9" in note and "row 77" in note, note
+
+
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_a_late_assert_is_named(adapter, pin_memory):
+    """The adapter called "loop" is `watch()`."""
+    assert_named_late(adapter, {"pin_memory": pin_memory})
+
+
+@pytest.mark.skipif("transformers" not in ADAPTERS, reason="needs transformers and accelerate")
+def test_a_late_assert_is_named_under_the_trainers_accumulation():
+    assert_named_late("transformers", {"pin_memory": True}, {"gradient_accumulation_steps": 8})
+
+
+def fused_under_a_scaler(is_audited, clears_too_early=False):
+    """The scale starts so high that the first steps overflow."""
+    seed()
+    kind, model, moved = torch.device(ACCELERATOR).type, mlp().to(ACCELERATOR), []
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler(kind, 2.0**127)
+    before, watching = model[0].weight.detach().clone(), callback_for("loop")
+
+    def train():
+        with watching if is_audited else contextlib.nullcontext():
+            for x, y in loader(*table(20 * BATCH)):
+                optimizer.zero_grad()
+                scaler.scale(100 * F.cross_entropy(model(x.to(ACCELERATOR)), y.to(ACCELERATOR))).backward()
+                if clears_too_early:
+                    optimizer.zero_grad()
+                scaler.step(optimizer)
+                scaler.update()
+                moved.append(not torch.equal(model[0].weight, before))
+
+    return error_of(train), moved, model[0].weight.tolist(), watching.report
+
+
+def test_fused_adamw_under_a_scaler():
+    error, moved, weights, _ = apart(fused_under_a_scaler, False)
+    assert (error, moved[:2], moved[-1]) == ("", [False, False], True)
+    *audited_run, report = apart(fused_under_a_scaler, True)
+    assert (audited_run, report.codes, report.skipped) == (["", moved, weights], [], [])
+    assert report.first_step.model.in_no_optimizer == 0
+
+
+def test_fused_adamw_under_a_scaler_with_no_gradient():
+    assert "No inf checks" in apart(fused_under_a_scaler, False, True)[0]
+    assert apart(fused_under_a_scaler, True, True)[-1].codes == ["no-update"]
+
+
+@contextlib.contextmanager
+def counting_waits():
+    """Gives a function that tells how often the host has waited for the device."""
+    if ACCELERATOR == "sim:0":
+        yield lambda: importlib.import_module("simdevice").stats.waits
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
         try:
-            with register_optimizer_step_post_hook(lambda *_: torch.cuda.set_sync_debug_mode("default")):
-                Job(Net(forward, head=mlp()), *table()).fit(framework, callbacks, "cuda:0")
+            yield lambda: sum("synchronizing" in str(warning.message) for warning in caught)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert sum(windows) == 4
+
+
+def test_later_steps_never_synchronise(adapter):
+    """No more than they do anyway: skorch, for one, uploads `y` in the step. The loss's own read is the control."""
+
+    def waits_of_later_steps(*callbacks):
+        marks = []
+        with counting_waits() as waits:
+            job = Job(
+                mlp(), *table(), lambda out, y: (marks.append(waits()), out.sum().item(), F.cross_entropy(out, y))[-1]
+            )
+            job.fit(adapter, list(callbacks), ACCELERATOR)
+        return [later - earlier for earlier, later in itertools.pairwise(marks[2:])]
+
+    bare = waits_of_later_steps()
+    assert len(bare) == 3 and min(bare) >= 1
+    assert waits_of_later_steps(callback_for(adapter)) == bare
+
+
+def backward_of_a_recurrent_layer_in_eval_mode():
+    layer = nn.LSTM(FEATURES, 4).cuda().eval()
+    return layer, lambda: layer(torch.ones(3, 2, FEATURES).cuda())[0].sum().backward()
+
+
+def a_gpu_too_many():
+    return None, lambda: torch.ones(2).to(f"cuda:{torch.cuda.device_count()}")
+
+
+def fused_state_of_another_layout():
+    layer = nn.Linear(FEATURES, CLASSES).cuda()
+    optimizer = torch.optim.AdamW(layer.parameters(), fused=True)
+    layer(torch.ones(FEATURES).cuda()).sum().backward()
+    optimizer.step()
+    optimizer.state[layer.weight]["exp_avg"] = torch.zeros(FEATURES, CLASSES).cuda().T
+    return layer, optimizer.step
+
+
+def bare_and_audited(make):
+    model, work = make()
+    return error_of(make()[1]), audited_block(work, model).codes
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    ("make", "words", "code"),
+    [
+        (backward_of_a_recurrent_layer_in_eval_mode, "only be called in training mode", "wrong-mode"),
+        (a_gpu_too_many, "invalid device ordinal", "tensor-device"),
+        (fused_state_of_another_layout, "same dtype, device, and layout", "tensor-shape"),
+    ],
+)
+def test_errors_that_only_cuda_gives(make, words, code):
+    error, codes = apart(bare_and_audited, make)
+    assert (words in error, codes) == (True, [code]), error
 
 
 def captured_loss():

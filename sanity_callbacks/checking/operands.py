@@ -1,15 +1,18 @@
 """Describes the tensors of a call that has failed, as far as its frame or the first step shows them."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.observe.calls import Call
-from sanity_callbacks.observe.error_text import words_of_torch
+from sanity_callbacks.observe.error_text import contradicts, words_of_torch
 from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.observe.rebuilding import Freed
+from sanity_callbacks.report import Finding
 
+_MOST_FIELDS = 4
 _ORDINALS = ("first", "second", "third", "fourth")
 
 
@@ -68,3 +71,27 @@ def failed_in(step: Step, call: Call) -> str:
 def torch_says(call: Call) -> str:
     words = call.error and words_of_torch(call.error)
     return f"torch says: {words}" if words else f"it raises {type(call.error).__name__}"
+
+
+def finding_at(step: Step, call: Call, code: str, message: str, advice: str, notes: Iterable[str | None]) -> Finding:
+    """One whose advice is an edit of the failed line. In a library, what the batch gave the call takes its place."""
+    if not call.site.is_editable:
+        advice, notes = "", [*notes, _batch_note(step, call)]
+    elif contradicts(str(call.error), advice):
+        advice = ""
+    return step.finding(code, call.site, message, advice, notes)
+
+
+def _batch_note(step: Step, call: Call) -> str | None:
+    origins = [operand.origin for operand in operands_of(step, call)]
+    fields = step.origins.fields
+    behind = [field for field in fields if any(field.origin.fields & origin.fields for origin in origins)] or fields
+    shown = (f"`{field.name}` of shape {field.origin.shape}" for field in behind[:_MOST_FIELDS])
+    return f"the step was given {', '.join(shown)}" if behind else None
+
+
+def fit_advice(step: Step, call: Call) -> str:
+    """For a layer that refuses a shape for a reason that only torch's words give."""
+    if step.earlier_use(call):
+        return "shape the input like the one that this layer has taken before"
+    return "reshape the input, or size the layer, to meet what torch asks for"

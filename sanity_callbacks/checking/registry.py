@@ -59,7 +59,7 @@ class When(IntEnum):
     REHEARSED = auto()  # a call has succeeded, and would not on a GPU
     FAILED = auto()  # an exception has ended the step, or the run
     REFUSED = auto()  # the framework has raised on the arrays that it was given, before any step
-    ASSERTED = auto()  # a kernel has asserted, and the batches on the host are clean; the device cannot be read
+    ASSERTED = auto()  # a kernel has asserted, and only one call can have; the device cannot be read
     LOSS = auto()  # the step's loss is known, and no weight has been updated from it
     BREACH = auto()  # stored data or a later batch breaks the contract
     END = auto()

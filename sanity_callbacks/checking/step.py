@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from types import FrameType
 from typing import Any, TypeVar
 
 from torch import nn
 
+from sanity_callbacks.checking import libraries
 from sanity_callbacks.checking.adapter import Adapter, StepInfo
-from sanity_callbacks.checking.libraries import LIBRARY_ADVICE
 from sanity_callbacks.config.settings import Settings
 from sanity_callbacks.facts.history import History
 from sanity_callbacks.facts.losses import Loss, loss_of
@@ -18,8 +19,9 @@ from sanity_callbacks.facts.rehearsal import Rehearsal
 from sanity_callbacks.observe import source
 from sanity_callbacks.observe.best_effort import best_effort
 from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.failures import LAYER
 from sanity_callbacks.observe.names import Names
-from sanity_callbacks.observe.origins import SAME_VALUES, Origin, Origins
+from sanity_callbacks.observe.origins import PARAMETER, SAME_VALUES, Origin, Origins
 from sanity_callbacks.observe.sites import Author, Site, locate
 from sanity_callbacks.report import Finding, Severity
 
@@ -82,10 +84,24 @@ class Step:
         return loss_of(self.origins, call)
 
     def advice(self, edit: str, default: str, site: Site | None = None, **values: object) -> str:
-        """The words for a named edit: those of the library that made the call at `site`, or the framework's."""
-        library = site.issuer.module.partition(".")[0] if site and site.issuer else ""
-        wording = LIBRARY_ADVICE.get(library, {}).get(edit) or self.adapter.advice.get(edit)
-        return wording.format(**values) if wording else default
+        """The words for a named edit: those of the library that made the call at `site`, or the framework's.
+
+        Empty if the library's model has no such option.
+        """
+        wording = libraries.wording(edit, site, self.modules, values) if site else None
+        wording = self.adapter.advice.get(edit) if wording is None else wording
+        return default if wording is None else wording.format(**values)
+
+    def earlier_use(self, call: Call) -> Origin | None:
+        """The result of a call like this one that has worked in this run, by the same layer."""
+        layer = call.site.layer
+        is_torchs = type(layer).__module__.startswith("torch.")
+        for origin in chain(self.record.all_origins(), self.history.earlier_calls()):
+            if origin.parents and origin.site.layer is layer and (is_torchs or origin.site[:2] == call.site[:2]):
+                uses_a_weight = any(parent.op is PARAMETER for parent in origin.parents)
+                if origin.op.name == call.name or (call.name == LAYER and uses_a_weight):
+                    return origin
+        return None
 
     def layer(self, module: nn.Module | None) -> str:
         name, kind = self.names.layer(module), type(module).__name__

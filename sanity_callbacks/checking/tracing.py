@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import FILL_OR_DROP
+from sanity_callbacks.checking.wording import data_advice, edit_at
 from sanity_callbacks.facts import values
 from sanity_callbacks.facts.losses import LOSSES
 from sanity_callbacks.observe.origins import BATCH, OUTSIDE, PARAMETER, UNTRACED, Origin, ancestry
@@ -23,6 +23,17 @@ _RISKY = (
 )
 
 
+_EDITS = {
+    "log log2 log10 sqrt rsqrt": "keep that call's input above 0, for example with `clamp(min=1e-8)`",
+    "div rdiv rtruediv reciprocal": "keep the denominator off 0, for example with `clamp(min=1e-8)`",
+    "log1p acos asin atanh logit": "keep that call's input inside its domain, for example with `clamp`",
+    "exp": "bound that call's input, for example with `clamp(max=80)`, or scale large inputs",
+    "pow": "keep the base above 0 for a power that is not whole, and scale large inputs",
+    "std var": "give that call at least 2 values, or pass `correction=0`",
+    "softmax log_softmax": "leave each row an entry that is not masked, or mask with `torch.finfo(dtype).min`",
+}
+
+
 def non_finite(step: Step, last: Origin, site: Site, fact: str, severity: Severity) -> Finding:
     first, unseen = _beginning(step, last)
     if first.op in (OUTSIDE, UNTRACED) and not step.names.holders.get(id(first.tensor())):
@@ -37,46 +48,65 @@ def non_finite(step: Step, last: Origin, site: Site, fact: str, severity: Severi
         is_target = any(
             first is loss.result.parents[1].maker() for loss in step.record.losses if loss.result.parents[1:]
         )
-        role = "the weights" if first.op is PARAMETER else "the target" if is_target else "the input"
         if first.op is PARAMETER and step.has_trained:
             notes += filter(None, [risky_calls(step, step.record.results, first)])
-        advice = _weights_advice(step) if first.op is PARAMETER else FILL_OR_DROP
-        return step.finding("non-finite", site, f"{fact}; it began in {role}, {name}", advice, notes, severity, name)
-    # A framework divides the loss by the number of accumulated batches.
-    suspects = [one for one in (first, *unseen) if not (one.site.by_framework and one.op.name == "div")] or [first]
-    risky = sorted((one for one in suspects if one.op.name in _RISKY), key=lambda one: _RISKY.index(one.op.name))
-    culprit = (risky or suspects)[0]
+        role, advice = "the target, " if is_target else "the input, ", data_advice(damage_of(tensor) == NAN, is_target)
+        if first.op is PARAMETER:
+            role, advice = "the weights, ", _weights_advice(step)
+        elif not first.fields and (holder := step.names.holder(tensor)) and holder.module is not None:
+            role, advice = "", f"check how {name} is computed"
+        return step.finding("non-finite", site, f"{fact}; it began in {role}{name}", advice, notes, severity, name)
+    suspects = _suspects(first, unseen)
     if empty := next(filter(_is_mean_of_nothing, suspects), None):
         message = f"{fact}; it began in {step.made_by(empty)}, which got no values"
-        advice = "if the selection can be empty, sum it and divide by a count that is at least 1"
+        advice = edit_at(empty.site, "if the selection can be empty, sum it and divide by a count that is at least 1")
         return step.finding("non-finite", empty.site if empty.site.file else site, message, advice, notes, severity)
-    if unseen and (len(risky) != 1):
+    culprit = suspects[0]
+    if unseen and sum(one.op.name in _RISKY for one in suspects) != 1:
         notes.append("some results before it were already freed, so it may have begun a little earlier")
-    if culprit.op.name == "ctc_loss":
-        advice = "a transcript may be longer than its input: drop such rows, or pass `zero_infinity=True`"
-    elif culprit.op.name in (*LOSSES, *_MASKS):
-        advice = "check what reaches the loss: no label on a masked score, no row masked whole, no empty batch"
-    else:
-        advice = "keep that call's input inside its domain, for example with `clamp(min=1e-8)`, and scale large inputs"
-    began = f"; it began in {step.made_by(culprit)}" if culprit.parents else ""
-    return step.finding(
-        "non-finite", culprit.site if culprit.site.file else site, fact + began, advice, notes, severity
-    )
+    if culprit.parents:
+        fact += f"; it began in {step.made_by(culprit)}"
+    elif culprit.site.file:
+        fact += f"; it began in a tensor that is not finite when it is first seen, at {culprit.site}"
+    where = culprit.site if culprit.site.file else site
+    return step.finding("non-finite", where, fact, _call_advice(step, culprit), notes, severity)
+
+
+def likeliest_call(step: Step, last: Origin) -> Origin:
+    """The one in which the NaN or inf of this result began."""
+    return _suspects(*_beginning(step, last))[0]
+
+
+def _suspects(first: Origin, unseen: list[Origin]) -> list[Origin]:
+    """The likeliest first. A framework divides the loss by the number of accumulated batches, which is harmless."""
+    suspects = [one for one in (first, *unseen) if not (one.site.by_framework and one.op.name == "div")] or [first]
+    return sorted(suspects, key=lambda one: _RISKY.index(one.op.name) if one.op.name in _RISKY else len(_RISKY))
+
+
+def _call_advice(step: Step, culprit: Origin) -> str:
+    name = culprit.op.name
+    if name == "ctc_loss":
+        edit = step.advice("zero-infinity", "pass `zero_infinity=True`", culprit.site)
+        return f"a transcript may be longer than its input: drop such rows, or {edit}"
+    if name in (*LOSSES, *_MASKS):
+        return "check what reaches the loss: no label on a masked score, no row masked whole, no empty batch"
+    return edit_at(culprit.site, next((edit for names, edit in _EDITS.items() if name in names.split()), ""))
 
 
 def _is_mean_of_nothing(origin: Origin) -> bool:
     return origin.op.name == "mean" and 0 in origin.parents[0].shape
 
 
-def risky_calls(step: Step, results: list[Origin], weight: Origin | None = None) -> str | None:
+def steep_calls(results: list[Origin], weight: Origin | None = None) -> list[Origin]:
     """Those on the way to these results, and from this weight, whose gradient a finite input can make NaN."""
     behind = (origin for origin in ancestry(results, lambda origin: origin.grad) if origin.op.name in _STEEP)
-    calls = [step.made_by(origin) for origin in behind if weight is None or weight in ancestry([origin])]
-    return (
-        f"calls that can give a gradient that is not finite: {'; '.join([*dict.fromkeys(calls)][:3])}"
-        if calls
-        else None
-    )
+    return [origin for origin in behind if weight is None or weight in ancestry([origin])]
+
+
+def risky_calls(step: Step, results: list[Origin], weight: Origin | None = None) -> str | None:
+    """A note that lists the `steep_calls`."""
+    calls = [*dict.fromkeys(map(step.made_by, steep_calls(results, weight)))][:3]
+    return f"calls that can give a gradient that is not finite: {'; '.join(calls)}" if calls else None
 
 
 def broken_source(step: Step) -> Origin | None:

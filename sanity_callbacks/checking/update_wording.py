@@ -7,6 +7,15 @@ from sanity_callbacks.checking.step import Step
 from sanity_callbacks.facts.updates import Stepper
 from sanity_callbacks.observe.names import Keeping
 
+MOVE_ZERO_GRAD = "call `zero_grad()` before `backward()` or after `step()`, not between them"
+REBUILD_OPTIMIZER = (
+    "build the optimizer from `model.parameters()` of the model that runs, after any load, copy or rebuild"
+)
+UNFREEZE = (
+    "call `.requires_grad_(True)` on the layers to train, before the optimizer is built; "
+    "an adapter that was loaded for inference comes back frozen"
+)
+
 _MOST_NAMED = 3
 
 

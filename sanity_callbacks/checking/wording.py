@@ -1,11 +1,11 @@
 """Findings and advice that several rules give, so that no rule has to import another."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+from sanity_callbacks.checking.label_advice import Limits, either, range_advice, widen_head
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.facts import values
 from sanity_callbacks.facts.contract import Breach
-from sanity_callbacks.facts.heads import head_of
 from sanity_callbacks.facts.losses import Loss
 from sanity_callbacks.facts.values import Outliers, dtype_name
 from sanity_callbacks.observe.origins import Origin
@@ -23,6 +23,18 @@ REGISTER_LAYERS = (
 )
 
 
+def data_advice(has_nan: bool, is_target: bool) -> str:
+    """`nan_to_num` would make up a target, and turns inf into a number that overflows at once."""
+    if not has_nan:
+        return "drop those rows, or mend what gave inf as the data was prepared, such as a log or a division by 0"
+    return "drop the rows whose target is missing, or mask them out before the loss" if is_target else FILL_OR_DROP
+
+
+def edit_at(site: Site, advice: str) -> str:
+    """An edit of this very call, which the user cannot make in a library or the framework."""
+    return advice if site.is_editable else ""
+
+
 def split_name(stage: str) -> str:
     """As in "the training data"."""
     return {"train": "training", "predict": "prediction"}.get(stage, stage)
@@ -32,68 +44,18 @@ def target_name(step: Step, loss: Loss) -> str:
     return step.describe(loss.wanted, "the target", loss.call.frame)
 
 
-def head_name(step: Step, prediction: Origin | None) -> str:
-    head = head_of(prediction)
-    name = step.names.layer(head.site.layer) if head else None
-    return f"the head `{name}`" if name else "the head"
-
-
-def widen_head(step: Step, site: Site | None, prediction: Origin | None, count: int, edit: str = "widen-head") -> str:
-    """`site` is the loss's, which tells whose model it is when the head is out of sight."""
-    head = head_of(prediction)
-    default = f"give {head_name(step, prediction)} {count} outputs"
-    return step.advice(edit, default, head.site if head else site, count=count)
-
-
 def disagreement(step: Step, site: Site, prediction: Origin | None, width: int, other: str, count: int) -> Finding:
-    edit = widen_head(step, site, prediction, count)
+    """A head that has been trained in this run is left as it is, unless the user has declared another count."""
+    is_settled = step.has_trained and count != step.settings.num_classes
+    widen = "" if is_settled else widen_head(step, site, prediction, count)
+    advice = either((f"there are {count} classes", widen), (f"there are {width}", "correct the other count"))
     return step.finding(
         "num-classes",
         site,
         f"the model scores {width} classes, but {other} {count}",
-        f"if there are {count} classes, {edit}; if there are {width}, correct the other count",
+        advice if widen else f"make the other count {width}",
         cause=(width, count),
     )
-
-
-class Limits(NamedTuple):
-    """What a call asks of its labels."""
-
-    classes: int
-    ignore_index: int | None = None
-    prediction: Origin | None = None
-    takes_ignore_index: bool = False
-    taker: str = "the loss"
-
-
-def is_padding(value: int) -> bool:
-    return value < 0 or value == 255
-
-
-def range_advice(step: Step, site: Site | None, bad: list[int], least: float, total: int, limits: Limits) -> str:
-    """`least` is the least of `total` labels."""
-    classes, count = limits.classes, bad[-1] + 1
-    is_vocabulary = any(getattr(module, "num_embeddings", None) == classes for module in step.modules)
-    if bad == [255] and classes == 2:
-        return "if 255 marks the foreground, divide the mask by 255; if it marks void pixels, ignore it in the loss"
-    if len(bad) == 1 and is_padding(bad[0]) and not (is_vocabulary and bad[0] == classes):
-        if not limits.takes_ignore_index:
-            return f"if {bad[0]} marks padding or void, mask those entries out first: this call ignores no label"
-        edit = f"pass `ignore_index={bad[0]}` to {limits.taker}"
-        if limits.taker == "the loss":
-            edit = step.advice("ignore-label", edit, site, value=bad[0])
-        return f"if {bad[0]} marks padding or unlabelled rows, {edit}"
-    as_codes = f"if the labels are codes, map them to 0 to {classes - 1}"
-    if bad[0] < 0:
-        return f"{as_codes}; if they are mistakes, correct those rows"
-    # Among this many labels that count from 1, the least is not far above 1.
-    if bad == [classes] and 1 <= least <= 1 + 3 * classes / total and not is_vocabulary:
-        return f"if labels count from 1, {step.advice('subtract-one', 'subtract 1 in the dataset')}"
-    if is_vocabulary:
-        edit = widen_head(step, site, limits.prediction, count, "widen-vocabulary")
-        return f"if tokens were added, {edit}; otherwise correct those rows"
-    rest = as_codes if bad[-1] >= 2 * classes else "otherwise correct those rows"
-    return f"if there are {count} classes, {widen_head(step, site, limits.prediction, count)}; {rest}"
 
 
 def out_of_range(

@@ -22,7 +22,8 @@ def _command(finding: Finding) -> str:
     properties = {"file": finding.file and _from_workspace(finding.file), "line": finding.line, "title": finding.code}
     known = {name: printable(str(value)) for name, value in properties.items() if value}
     listed = ",".join(f"{name}={value.translate(_IN_PROPERTIES)}" for name, value in known.items())
-    lines = [finding.message, *(f"note: {note}" for note in finding.notes), f"help: {finding.help}"]
+    lines = [finding.message, *(f"note: {note}" for note in finding.notes)]
+    lines += [f"help: {finding.help}"] if finding.help else []
     text = "\n".join(map(printable, lines))
     return f"::{finding.severity} {listed}::{text.translate(_IN_TEXT)}"
 

@@ -30,6 +30,14 @@ def rows_holding(requirement: Requirement, route: Route, value: float, block: Bl
     return block.rows_with(values != values if value != value else values == value)
 
 
+def first_column(requirement: Requirement, route: Route, row: Block) -> int | None:
+    """Where one row of a table of numbers is not finite. None for any other breach."""
+    if requirement.need is not Need.FINITE or row.ends is not None or row.values.ndim != 2 or row.values.size < 2:
+        return None
+    columns = Block(np.arange(row.values.size)[None]).cropped(route.crops).values.ravel()
+    return next(iter(columns[~np.isfinite(row.values[0, columns])].tolist()), None)
+
+
 def _lengths(requirement: Requirement, route: Route, block: Block) -> NDArray[np.int64]:
     """Of the stored rows, once the step has sliced them."""
     lengths = block.lengths

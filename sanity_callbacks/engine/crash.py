@@ -5,29 +5,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sanity_callbacks import render
+import torch
+
 from sanity_callbacks.checking import registry
 from sanity_callbacks.checking.adapter import Adapter, StepInfo
 from sanity_callbacks.checking.registry import When
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.engine import late_steps
+from sanity_callbacks.engine import assert_causes, late_steps
 from sanity_callbacks.engine.first_steps import FirstStep
 from sanity_callbacks.engine.followers import StepFollower
 from sanity_callbacks.engine.late_asserts import LateAsserts, StepKey
 from sanity_callbacks.engine.reporter import Reporter
-from sanity_callbacks.facts import asserting
 from sanity_callbacks.facts.history import History, Served, layouts_of
 from sanity_callbacks.facts.record import StepRecord
-from sanity_callbacks.observe import failed_load, failures, graph_internals, torch_internals
-from sanity_callbacks.observe.calls import Call, mentions
+from sanity_callbacks.observe import device_errors, failed_load, failures, graph_internals, torch_internals
 from sanity_callbacks.observe.loader_watch import LoaderWatch, rows_in_order
 from sanity_callbacks.observe.names import Names
 from sanity_callbacks.observe.observer import Observer
-from sanity_callbacks.observe.ops import Op
-from sanity_callbacks.observe.sites import Site
+from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.report import Finding, SanityError
-
-_RERUN = "rerun with `batches=-1`, which checks every batch before its kernels"
 
 
 class CrashExplainer(StepFollower):
@@ -42,6 +38,11 @@ class CrashExplainer(StepFollower):
     def begin(self, info: StepInfo) -> None:
         """The model is known, and no batch has been loaded."""
         if info.device is not None and info.device.type != "cpu":
+            self.keep_host_batches()
+
+    def expect_training(self) -> None:
+        """A plain loop shows its device only in its first step, and may have loaded further batches by then."""
+        if _is_an_accelerator_in_use():
             self.keep_host_batches()
 
     def keep_host_batches(self) -> None:
@@ -68,7 +69,10 @@ class CrashExplainer(StepFollower):
         if error is None and key not in self._first_steps:
             first = self._first_steps[key] = FirstStep(step)
             if step.info.stage and _is_on_an_accelerator(step):
-                self.keep_host_batches()  # a plain loop shows its device only now
+                self.keep_host_batches()
+            elif self._asserts and step.info.is_stage_guessed and step.may_train:
+                self._asserts.batches.stop()
+                self._asserts = None
             if self._asserts:
                 self._asserts.learn(step, first)
         elif error is not None and not failures.passes_untouched(error):
@@ -87,7 +91,7 @@ class CrashExplainer(StepFollower):
                 findings = [] if refusal else self._findings(error, info)
         except Exception as bug:
             refusal = []
-            if not failures.is_device_error(bug):  # the device has died since, and the error at hand came first
+            if not device_errors.is_device_error(bug):  # the device has died since, and the error at hand came first
                 self._reporter.contain("the explanation of the crash", bug)
         finally:
             for first in self._first_steps.values():
@@ -110,33 +114,24 @@ class CrashExplainer(StepFollower):
         ]
 
     def _findings(self, error: BaseException, info: StepInfo) -> list[Finding]:
-        if failures.is_device_error(error):
-            return self._explain_assert(error, info) if mentions(error, "assert", "out of bounds") else []
+        if device_errors.is_device_error(error):
+            return self._explain_device_error(error, info)
         if (batch := failed_load.batch_number(error)) is not None:
             info = replace(info, batch=None, batch_index=batch)
         findings = late_steps.explain(self._step(info), self._first_step(info), error, self._reporter)
         return [_at(finding, info) for finding in findings]
 
-    def _explain_assert(self, error: BaseException, info: StepInfo) -> list[Finding]:
-        foretold = [finding for finding in self._reporter.report.findings if finding.severity == "error"]
-        if foretold or self._asserts is None:  # under `fail_on="never"` the run has gone on to its assert
-            return foretold[-1:]
-
+    def _explain_device_error(self, error: BaseException, info: StepInfo) -> list[Finding]:
         def step_for(key: StepKey) -> Step:
             return self._step(replace(info, stage=key[0], dataloader=key[1], batch=None))
 
-        step = step_for((info.stage, info.dataloader))
-        surfaced = f"the assert came to light {_moment(info) or 'later'}; the device was not read"
-        findings = self._asserts.findings(info, step_for, is_enforced=True)
-        if not findings and asserting.fed_by_the_model(step.record):
-            findings = self._asserts.findings(info, step_for, is_enforced=False)
-        if not findings:
-            call = Call(Op(failures.DEVICE, "a kernel"), (), {}, Site(), error=error)
-            checks = registry.checks_for(When.ASSERTED, call.name, step.settings.ignore)
-            findings = [_at(found.finding, info) for found in self._reporter.run_checks(checks, (step, call))]
-        if not findings:
-            error.add_note(_nothing_to_go_on(step, info))
-        return [replace(finding, notes=(*finding.notes, surfaced)) for finding in findings]
+        foretold = [finding for finding in self._reporter.report.findings if finding.severity == "error"]
+        if foretold and device_errors.is_assert(error):  # under `fail_on="never"` the run has gone on to its assert
+            return foretold[-1:]
+        if self._asserts is None:
+            return []
+        findings = assert_causes.explain(error, info, self._asserts, step_for, self._reporter)
+        return [_at(finding, info) if finding.stage is None else finding for finding in findings]
 
     def _first_step(self, info: StepInfo) -> FirstStep | None:
         """That of the same loader, or else of training, or else any."""
@@ -157,12 +152,17 @@ class CrashExplainer(StepFollower):
 
     def _history(self, info: StepInfo) -> History:
         first = self._first_step(info)
-        known = History(served=partial(self._served, info))
+        known = History(served=partial(self._served, info), earlier_calls=self._earlier_calls)
         if first:
             known.first_batch, known.nodes_of_first_step = first.batch, first.nodes
             known.is_still_first_step = first.is_about(info)
             known.is_of_this_loader = (info.stage, info.dataloader) in self._first_steps
+        if known.is_of_this_loader and (facts := self._reporter.report.first_step) and facts.stage == info.stage:
+            known.counted_from_zero = frozenset(loss.classes for loss in facts.losses if loss.classes and loss.low == 0)
         return known
+
+    def _earlier_calls(self) -> Iterator[Origin]:
+        return (origin for first in self._first_steps.values() for origin in first.origins)
 
     def _served(self, info: StepInfo) -> Served | None:
         """None unless exactly one loader of the stage has lately drawn a batch of that number and size."""
@@ -185,6 +185,11 @@ class CrashExplainer(StepFollower):
         return (exact or found)[0] if len(exact or found) == 1 else None
 
 
+def _is_an_accelerator_in_use() -> bool:
+    """To ask whether one is available would start its driver, which a forked worker cannot inherit."""
+    return bool(getattr(torch.get_device_module(), "is_initialized", bool)())
+
+
 def _is_on_an_accelerator(step: Step) -> bool:
     places = () if step.rehearsal else (weight.place for weight in step.origins.parameters)
     return any(place is not None and place.type != "cpu" for place in places)
@@ -205,19 +210,3 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _at(finding: Finding, info: StepInfo) -> Finding:
     return replace(finding, stage=info.stage, dataloader=info.dataloader, batch=info.batch_index, epoch=info.epoch)
-
-
-def _moment(info: StepInfo) -> str:
-    if info.batch_index is None:
-        return "" if info.epoch is None else f"outside the steps of epoch {info.epoch}"
-    return f"in {info.stage or ''} batch {info.batch_index}".replace("  ", " ")
-
-
-def _nothing_to_go_on(step: Step, info: StepInfo) -> str:
-    lines = [
-        f"sanity_callbacks: the assert came to light {_moment(info) or 'here'}, and may stem from the batch before"
-    ]
-    if suspects := asserting.unchecked_calls(step.record):
-        lines.append(f"  calls that could have asserted: {'; '.join(map(step.made_by, suspects[:4]))}")
-    lines.append(f"  to name it, {_RERUN}")
-    return "\n".join(map(render.printable, lines))

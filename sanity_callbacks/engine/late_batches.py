@@ -1,6 +1,6 @@
 """Tests a later batch against the contract of the first step, and says where in the dataset a bad value lies."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,7 +13,6 @@ from sanity_callbacks.checking.step import Step
 from sanity_callbacks.engine.first_steps import Term
 from sanity_callbacks.engine.reporter import Reporter
 from sanity_callbacks.facts.contract import Breach, Need
-from sanity_callbacks.observe.containers import Path
 from sanity_callbacks.report import Finding
 
 _ABOUT_SIZES = (Need.LENGTH, Need.ROWS)
@@ -27,6 +26,13 @@ def offenders(term: Term, tensor: Any) -> list[float]:
     return offenders_in(term.requirement, term.route, tensor.detach().cpu())
 
 
+def _first_column(term: Term, row: Tensor) -> int | None:
+    from sanity_callbacks.engine.breaches import first_column  # it needs NumPy
+    from sanity_callbacks.scan.columns import Block, as_array
+
+    return first_column(*term, Block(as_array(row)))
+
+
 def bad_positions(term: Term, tensor: Tensor) -> list[int]:
     """Along the first dimension."""
     if term.requirement.need in _ABOUT_SIZES or not tensor.ndim:
@@ -34,17 +40,18 @@ def bad_positions(term: Term, tensor: Tensor) -> list[int]:
     return [at for at, row in enumerate(tensor.detach().cpu().split(1)) if offenders(term, row)]
 
 
-def breaches(terms: list[Term], tensors: Mapping[Path, Any], subject: str) -> Iterator[tuple[Breach, list[int]]]:
+def breaches(tensors: Iterable[tuple[Term, Any]], subject: str) -> Iterator[tuple[Breach, list[int]]]:
     """Each with the positions in the batch that break it."""
-    for term in terms:
+    for term, tensor in tensors:
         field = term.route.field
-        tensor: Any = tensors.get(field.path)
         if not (found := offenders(term, tensor)):
             continue
         breach, positions = Breach(term.requirement, subject, found), bad_positions(term, tensor)
         if positions:
             count = f"{len(positions)} of its {len(tensor)} rows {'is' if len(positions) == 1 else 'are'} affected"
-            breach.evidence.append(f"in `{field.name}`, {count}, first at position {positions[0]}")
+            column = _first_column(term, tensor[positions[0]][None])
+            place = f"position {positions[0]}" + ("" if column is None else f", in column {column}")
+            breach.evidence.append(f"in `{field.name}`, {count}, first at {place}")
         if term.requirement.need is Need.CLASSES:
             labels = torch.atleast_1d(tensor.detach().cpu()).double()
             breach.least, breach.total = float(labels.clamp(min=0).min()), labels.numel()

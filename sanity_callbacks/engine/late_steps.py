@@ -40,7 +40,7 @@ def explain(step: Step, first: FirstStep | None, error: BaseException, reporter:
     findings = diagnosis.findings_for(step, call, reporter, with_fallbacks=False)
     tensors = {leaf.path: leaf.value for leaf in leaves(step.info.batch, "", kinds=(Tensor,))}
     terms = [term for term in first.terms if term.requirement.need in _SIGNS] if first else []
-    breaches = list(late_batches.breaches(terms, tensors, "this batch"))
+    breaches = list(late_batches.breaches(((term, tensors.get(term.route.field.path)) for term in terms), "this batch"))
     for breach, _ in breaches:
         if not findings and _has_failed_on(breach, call):
             findings = late_batches.findings_of(step, breach, reporter)

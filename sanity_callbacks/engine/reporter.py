@@ -19,8 +19,8 @@ from sanity_callbacks.engine.outputs import Output
 from sanity_callbacks.engine.report_file import new_run_id
 from sanity_callbacks.facts.values import UnreadableError
 from sanity_callbacks.observe import torch_internals
+from sanity_callbacks.observe.device_errors import is_device_error, is_out_of_memory
 from sanity_callbacks.observe.error_text import quoted
-from sanity_callbacks.observe.failures import is_device_error
 from sanity_callbacks.report import OWN_BUG, Finding, Report, SanityError, Skipped
 from sanity_callbacks.report.facts import ModelFacts, Run
 
@@ -86,6 +86,8 @@ class Reporter:
             raise error
         if isinstance(error, UnreadableError):
             self.skip("some value checks", f"tensors could not be read: {error}")
+        elif is_out_of_memory(error):
+            self.skip("some checks", "there was no memory left for them")
         elif os.environ.get(STRICT_VARIABLE):
             raise error
         else:

@@ -16,7 +16,7 @@ from sanity_callbacks.facts.losses import BINARY_LOSSES, CROSS_ENTROPIES, LOSSES
 from sanity_callbacks.facts.optimizers import is_scaled
 from sanity_callbacks.facts.record import Objective, SeenLoss
 from sanity_callbacks.facts.values import Span
-from sanity_callbacks.observe import failures, torch_internals
+from sanity_callbacks.observe import device_errors, torch_internals
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.observe.origins import Field
@@ -27,6 +27,7 @@ from sanity_callbacks.report.facts import LossFacts, ModelFacts, TensorFacts
 _MOST_TENSORS = 16
 _MOST_OF_ONE_LIST = 2  # in a batch that has more than the most
 _MOST_LOSSES = 8
+_RAGGED = -1  # the size of a jagged tensor's dimension
 _MOST_MODELS_AT_ONCE = 8  # of a plain loop; further ones are counted together
 _LARGEST_COPY = 2**20  # entries, of a dtype that torch cannot reduce
 
@@ -112,7 +113,8 @@ class StepFacts(StepFollower):
         spans = _read([_ends(tensor) if may_read or tensor.is_cpu else None for _, tensor in tensors])
         self._facts.unlisted_tensors = len(fields) - len(tensors)
         for (field, tensor), span in zip(tensors, spans, strict=True):
-            shape, dtype = tuple(map(int, field.origin.shape)), values.dtype_name(tensor.dtype)
+            shape = tuple(size if isinstance(size, int) else _RAGGED for size in field.origin.shape)
+            dtype = values.dtype_name(tensor.dtype)
             self._facts.tensors.append(TensorFacts(field.name, shape, dtype, str(tensor.device), *span or ()))
 
     def _describe_model(self, step: Step) -> None:
@@ -172,7 +174,7 @@ def _ends(tensor: Tensor | None, ignore: int | None = None) -> Tensor | None:
         pair = values.ends(tensor, ignore)
         return values.readable(pair)
     except Exception as error:  # it is empty, quantized or unreadable, or of a subclass that has no such kernel
-        if failures.is_device_error(error):
+        if device_errors.is_device_error(error):
             raise
         return None
 

@@ -129,11 +129,13 @@ class StoredBreaches:
         first, rows, size = group.matches[0], group.rows, len(self._loader.dataset)
         affected = f"{len(rows)} of {render.counted(size, 'row')} {'is' if len(rows) == 1 else 'are'} affected"
         affected = f"at least {affected}" if first.column.stride else affected
-        evidence = [f"in {self._subject}, {affected}, first {first.place}"]
+        column = breaches.first_column(*question.term, first.only(slice(1)).read()) if not first.column.stride else None
+        place = first.place_in(column)
+        evidence = [f"in {self._subject}, {affected}, first {place}"]
         least = min((value for value in query.counts or () if value >= 0), default=0)
         breach = Breach(requirement, self._subject, group.values, evidence, least, size, self._info.stage)
         breach.store = first.column.name
-        return BadRows(breach, rows, first.place, overlap=bool(first.column.stride))
+        return BadRows(breach, rows, place, overlap=bool(first.column.stride))
 
 
 def _by_value(question: Question, drawn: list[Matches]) -> list[_Group]:

@@ -11,7 +11,7 @@ from sanity_callbacks.engine import late_batches
 from sanity_callbacks.engine.foresight import BadRows, Foreseen
 from sanity_callbacks.observe import containers
 from sanity_callbacks.observe.containers import Path
-from sanity_callbacks.observe.loader_watch import BATCHES_REMEMBERED, Pass
+from sanity_callbacks.observe.loader_watch import BATCHES_FETCHED_AHEAD, Pass
 from sanity_callbacks.report import Finding
 
 MOST_AUDITS = 4  # of one loader's later batches
@@ -102,7 +102,7 @@ class SuspectRows:
 
     def _may_come_early(self, suspect: Suspect, source: Pass, number: int) -> bool:
         """A wrapper may have dropped some batches, and only the values then show which one the step has."""
-        later = range(max(number + 1, source.served - BATCHES_REMEMBERED), source.served if self._is_wrapped else 0)
+        later = range(max(number + 1, source.served - BATCHES_FETCHED_AHEAD), source.served if self._is_wrapped else 0)
         return any(suspect.positions_in(rows) for rows in map(source.rows, later) if rows)
 
     def tensor_in(self, batch: Any, suspect: Suspect, is_whole_batch: bool) -> Any:

@@ -17,11 +17,11 @@ from sanity_callbacks.facts import values
 from sanity_callbacks.facts.contract import Need
 from sanity_callbacks.facts.optimizers import is_scaled
 from sanity_callbacks.facts.record import Objective
-from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.loader_watch import LoaderWatch
 from sanity_callbacks.report import Finding, SanityError, Skipped
 
 Entry = Finding | Skipped
+_TASK = "the watch on suspect rows"  # as it is listed if it fails
 _NOUNS = {Need.CLASSES: ("class", "classes"), Need.IDS: ("id", "ids"), Need.LENGTH: ("a length of", "lengths of")}
 
 
@@ -95,8 +95,8 @@ class Suspects(StepFollower):
         holds_one = False
         for rows in self._rows.get((info.stage or "", info.dataloader), ()):
             if info.batch_index is not None and rows.is_watched and (loader is None or rows.loader() is loader):
-                latest = self._loaders.pass_of(rows.loader())
-                with torch_internals.OffTheRecord():
+                latest, held = self._loaders.pass_of(rows.loader()), {}
+                with self._reporter.containing(_TASK):
                     held = rows.held_by(info.batch, info.batch_index, latest, is_whole_batch=loader is None)
                 for suspect in [suspect for suspect in held if suspect.group.label is not None]:
                     del held[suspect]
@@ -157,7 +157,8 @@ class Suspects(StepFollower):
 
     def _settle_numbering(self, suspect: Suspect, labels: Any, info: StepInfo) -> None:
         """The batch's labels show whether loading has renumbered them, so it needs no audit."""
-        with torch_internals.OffTheRecord():
+        has_arrived = False
+        with self._reporter.containing(_TASK):
             has_arrived = isinstance(labels, Tensor) and suspect.group.label in labels.flatten().tolist()
         self._withdraw([suspect])
         if has_arrived and self._reporter.publish([suspect.finding], info):

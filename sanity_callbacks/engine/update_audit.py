@@ -22,7 +22,7 @@ from sanity_callbacks.engine.followers import StepFollower
 from sanity_callbacks.engine.reporter import Reporter
 from sanity_callbacks.facts.gradients import BackwardTrace
 from sanity_callbacks.facts.modes import ModeSwitches
-from sanity_callbacks.facts.optimizers import optimized_anywhere
+from sanity_callbacks.facts.optimizers import is_called_off, optimized_anywhere
 from sanity_callbacks.facts.record import Objective
 from sanity_callbacks.facts.update_recorder import Pending, UpdateRecorder
 from sanity_callbacks.facts.updates import STEPS_JUDGED, Checkpointed, Updates
@@ -48,7 +48,7 @@ class UpdateAudit(StepFollower, UpdateListener):
         self._built_at: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
         self._audit: tuple[Step, UpdateRecorder] | None = None
         self._is_step_open = self._is_over = self._is_updating = self._has_gap = False
-        self._batches = 0
+        self._batches = self._steps_called_off = 0
 
     @property
     def is_running(self) -> bool:
@@ -199,6 +199,9 @@ class UpdateAudit(StepFollower, UpdateListener):
         pending = None
         if self._audit:
             with self._contained():
+                if is_called_off(call.optimizer):  # the scaler would not have called any other optimizer at all
+                    self._steps_called_off += 1
+                    return None
                 pending = self._audit[1].before_update(call)
                 self._is_updating = True
                 if pending.update.is_judged:
@@ -234,7 +237,7 @@ class UpdateAudit(StepFollower, UpdateListener):
         recorder = self._audit[1]
         steps = recorder.most_steps
         has_waited = max(self._batches, recorder.backward_count, steps) >= MOST_BATCHES
-        if has_waited and not steps:
+        if has_waited and not steps and not self._steps_called_off:
             self._reporter.skip("the first update", f"no optimizer was seen to step in {MOST_BATCHES} batches")
         if has_waited or self._has_gap or recorder.has_seen_enough:
             self.cut_short()
@@ -244,7 +247,11 @@ class UpdateAudit(StepFollower, UpdateListener):
         if self._audit is None:
             return
         self._is_over = True
-        _, recorder = self._audit
+        step, recorder = self._audit
+        step.record.cleared_at = None  # later calls of `zero_grad` go unseen
+        if self._steps_called_off and not recorder.most_steps:
+            skipped = f"all {self._steps_called_off} steps" if self._steps_called_off > 1 else "the only step"
+            self._reporter.skip("the first update", f"the gradient scaler found NaN or inf, and skipped {skipped}")
         with self._contained():
             self._count_parameters(recorder.updates)
         if recorder.updates.passes or recorder.updates.steppers:

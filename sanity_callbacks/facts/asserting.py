@@ -1,5 +1,8 @@
 """The calls of a step whose kernels assert on values that no test of the batch can vouch for."""
 
+from collections.abc import Iterable
+
+from sanity_callbacks.facts.contract import Requirement
 from sanity_callbacks.facts.lookups import INDEXING
 from sanity_callbacks.facts.losses import CLASS_LOSSES
 from sanity_callbacks.facts.record import StepRecord
@@ -9,26 +12,39 @@ ON_PROBABILITIES = frozenset({"binary_cross_entropy", "multinomial", "bernoulli"
 _ON_COUNTS = frozenset({"masked_scatter", "repeat_interleave", "segment_reduce", "_grouped_mm"})
 
 
-def _calls(record: StepRecord) -> list[Origin]:
-    """One result for each line, layer and function."""
-    made = record.all_origins()
-    return list({(origin.op.name, origin.site): origin for origin in made if origin.parents}.values())
+def _results(record: StepRecord) -> list[Origin]:
+    on_integers = INDEXING | CLASS_LOSSES | _ON_COUNTS
+    made = (origin for origin in record.all_origins() if origin.parents)
+    return [
+        one for one in made if one.op.name in ON_PROBABILITIES or (one.op.name in on_integers and _integers_of(one))
+    ]
 
 
-def fed_by_the_model(record: StepRecord) -> list[Origin]:
-    """Those that assert on NaN, which the model's output may come to hold."""
-    return [origin for origin in _calls(record) if origin.op.name in ON_PROBABILITIES and origin.parents[0].from_model]
+def _distinct(results: Iterable[Origin]) -> list[Origin]:
+    """One for each line, layer and function, in the order of their lines."""
+    return sorted({(one.op.name, one.site): one for one in results}.values(), key=lambda one: str(one.site))
 
 
-def unchecked_calls(record: StepRecord) -> list[Origin]:
-    """The likeliest first: those whose ids the step computes, and then those that take the batch's."""
+def calls(record: StepRecord) -> list[Origin]:
+    """All that can assert."""
+    return _distinct(_results(record))
 
-    def takes_integers(origin: Origin) -> bool:
-        return any(not parent.dtype.is_floating_point and parent.shape for parent in origin.parents)
 
-    asserting = INDEXING | CLASS_LOSSES | _ON_COUNTS
-    calls = _calls(record)
-    found = [origin for origin in calls if origin.op.name in asserting and takes_integers(origin)]
-    found += [origin for origin in calls if origin.op.name in ON_PROBABILITIES]
-    checked = {requirement.site for requirement in record.contract if requirement.is_enforced}
-    return sorted(found, key=lambda origin: (origin.site in checked, str(origin.site)))
+def asserts_on_nan(call: Origin) -> bool:
+    """Whether it does, and gets the model's output, which may come to hold NaN."""
+    return call.op.name in ON_PROBABILITIES and call.parents[0].from_model
+
+
+def suspects(record: StepRecord, tested: Iterable[Requirement]) -> list[Origin]:
+    """Those whose values change from batch to batch, less the lookups whose ids a test of the batch has cleared."""
+    cleared = {(requirement.label, requirement.site) for requirement in tested}
+
+    def is_suspect(call: Origin) -> bool:
+        has_changing_ids = any(ids.fields or ids.from_model for ids in _integers_of(call))
+        return call.op.name in ON_PROBABILITIES or (has_changing_ids and (call.op.label, call.site) not in cleared)
+
+    return _distinct(filter(is_suspect, _results(record)))
+
+
+def _integers_of(call: Origin) -> list[Origin]:
+    return [parent for parent in call.parents if not parent.dtype.is_floating_point and parent.shape]

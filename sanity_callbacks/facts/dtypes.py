@@ -1,14 +1,9 @@
-"""Where a tensor took on its dtype, and how torch words a complaint about one."""
+"""Where a tensor took on its dtype."""
 
 import torch
 
 from sanity_callbacks.observe.ops import EMBEDDINGS, NORMS, WEIGHTED
 from sanity_callbacks.observe.origins import BATCH, Origin
-
-DTYPE_WORDS = (
-    *("dtype", "scalar type", "not implemented for", "input type", "result type", "same type", "have the type"),
-    "floating point",
-)
 
 
 def unusualness(dtype: torch.dtype) -> int:

@@ -1,6 +1,6 @@
 """What a run has shown before the step that fails: a batch that worked, and the rows that the loader has drawn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sanity_callbacks.facts.values import dtype_name
 from sanity_callbacks.observe.containers import leaves
+from sanity_callbacks.observe.origins import Origin
 
 _MOST_TENSORS = 64
 
@@ -58,4 +59,6 @@ class History:
     # Autograd numbers its nodes. These are the first number of this step, if known, and the first step's range.
     first_node: int | None = None
     nodes_of_first_step: range = range(0)
+    earlier_calls: Callable[[], Iterable[Origin]] = tuple  # the results of the first step of each loader
+    counted_from_zero: frozenset[int] = frozenset()  # the class counts of the losses that have had a label 0
     is_still_first_step: bool = False  # the framework is running its backward or its update

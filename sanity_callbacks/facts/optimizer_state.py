@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import dropwhile
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -21,7 +22,7 @@ class Misfit(NamedTuple):
     parameter: Tensor
     key: str
     tensor: Tensor
-    aspect: str  # "device", "dtype" or "shape"
+    aspect: str  # "device", "dtype", "shape" or "strides"
 
 
 def misfits(error: BaseException | None) -> Iterator[Misfit]:
@@ -32,10 +33,16 @@ def misfits(error: BaseException | None) -> Iterator[Misfit]:
             for key, tensor in {**optimizer.state.get(parameter, {}), "grad": parameter.grad}.items():
                 is_tensor = isinstance(tensor, Tensor) and key != "step"
                 if is_tensor and (key in _LIKE_THE_PARAMETER or tensor.shape == parameter.shape):
-                    aspects = (
-                        one for one in ("device", "shape", "dtype") if getattr(tensor, one) != getattr(parameter, one)
-                    )
-                    yield from (Misfit(optimizer, parameter, key, tensor, aspect) for aspect in aspects)
+                    yield from (Misfit(optimizer, parameter, key, tensor, one) for one in _aspects(tensor, parameter))
+
+
+def _aspects(tensor: Tensor, parameter: Tensor) -> list[str]:
+    """Those in which they differ. Only a fused kernel minds the strides, and not where the size is 1."""
+    found = [one for one in ("device", "shape", "dtype") if getattr(tensor, one) != getattr(parameter, one)]
+    if found or not tensor.layout is parameter.layout is torch.strided:
+        return found
+    steps = zip(parameter.shape, parameter.stride(), tensor.stride(), strict=True)
+    return ["strides"] if any(size > 1 and own != other for size, own, other in steps) else []
 
 
 def _failed_optimizer(error: BaseException) -> Optimizer | None:

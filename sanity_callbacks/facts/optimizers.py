@@ -1,19 +1,23 @@
 """Which parameters an optimizer holds, and whether a scaler stands before it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer, Rprop
 
+from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.observe.sites import SCALER_MODULE
 from sanity_callbacks.observe.weak import instances_of
 
 
 def parameters_of(optimizers: Iterable[Any]) -> list[Tensor]:
-    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
-    return [parameter for group in groups for parameter in group["params"]]
+    """A test's stand-in for an optimizer has none."""
+    lists = (getattr(optimizer, "param_groups", None) for optimizer in optimizers)
+    return [
+        weight for groups in lists if isinstance(groups, Sequence) for group in groups for weight in group["params"]
+    ]
 
 
 def optimized(optimizers: Iterable[Any]) -> set[int]:
@@ -33,6 +37,12 @@ def is_stock(optimizer: Optimizer) -> bool:
 def applies_as_given(optimizer: Optimizer) -> bool:
     """Rprop takes only the sign, and a scaler tells a fused optimizer through `found_inf` to skip the step."""
     return is_stock(optimizer) and not isinstance(optimizer, Rprop) and not hasattr(optimizer, "found_inf")
+
+
+def is_called_off(optimizer: Optimizer) -> bool:
+    """Whether a scaler has told this fused optimizer to skip the step that it is in. It takes one read."""
+    found_inf = getattr(optimizer, "found_inf", None)
+    return isinstance(found_inf, Tensor) and bool(torch_internals.local_part(found_inf).any())
 
 
 def holdings_anywhere() -> list[set[int]]:

@@ -60,6 +60,7 @@ class StepRecord(Listener):
         self.losses: list[SeenLoss] = []
         self.trained_losses: list[Origin] = []
         self.returned: Origin | None = None  # for the framework to backpropagate
+        self.cleared_at: Site | None = None  # a `zero_grad` since the latest backward, while updates are followed
         self.demands = Demands(observer, self.uses)
         self._finite_for: dict[tuple[tuple[Origin, ...], bool], list[Requirement]] = {}
 

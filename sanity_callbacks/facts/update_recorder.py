@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from sanity_callbacks.facts import graphs
 from sanity_callbacks.facts.gradients import Stamp, norms, not_finite, stamp
 from sanity_callbacks.facts.leftovers import Leftover
 from sanity_callbacks.facts.optimizers import applies_as_given, gradients_of, is_stock, optimized, parameters_of
 from sanity_callbacks.facts.updates import STEPS_JUDGED, Backward, Round, Stepper, Update, Updates
 from sanity_callbacks.observe import torch_internals
+from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.sites import Author, Site, author_of, locate, outward
 from sanity_callbacks.observe.update_hooks import StepCall
 
@@ -43,8 +45,8 @@ class UpdateRecorder:
         self._steppers: dict[int, Stepper] = {}  # by the id of the optimizer
         self._unfinished: list[Stepper] = []  # those that may have steps to be judged
         self._has_seen_all_listed: bool | None = None  # None until it is asked, after each new optimizer
+        self._outside_the_graph: set[int] = set()  # of the latest backward, among those with a leftover gradient
         self._round_noted: Round | None = None
-        self._cleared_at: Site | None = None  # since the latest backward
         self._had_length: set[int] = set()  # straight after the latest backward, once a step has found only zeros
 
     @property
@@ -79,13 +81,20 @@ class UpdateRecorder:
         self._parameters, gradients = set(updates.parameters()), updates.gradients()
         self._stamps = {key: stamp(gradient) for key, gradient in gradients.items()}
         updates.leftovers.before_backward(gradients)
+        # Backward adds only to the leaves of its graph. A hook may overwrite the gradient of a master copy.
+        outside = set(updates.leftovers.entries)
+        if outside and (outside := outside - updates.model().keys()):
+            nodes = graphs.nodes_behind(loss.grad_fn for loss in tensors_in(losses))
+            outside -= {id(getattr(node, "variable", None)) for node in nodes}
+        self._outside_the_graph = outside
 
     def after_backward(self) -> None:
         updates, gradients = self.updates, self.updates.gradients()
         reached = frozenset(key for key, gradient in gradients.items() if stamp(gradient) != self._stamps.get(key))
         updates.passes[-1].reached = reached
         updates.passes[-1].round.reached |= reached
-        self._cleared_at, self._had_length = None, set()
+        self.updates.record.cleared_at, self._had_length = None, set()
+        updates.leftovers.forget(reached & self._outside_the_graph)
         updates.leftovers.after_backward(gradients, reached)
         puzzled = (stepper for stepper in updates.steppers if len(stepper.steps) == 1 and stepper.steps[0].is_zero)
         if watched := reached & set().union(*(stepper.held for stepper in puzzled)):
@@ -93,7 +102,8 @@ class UpdateRecorder:
             self._had_length = {key for key, length in lengths.items() if 0 < length < math.inf}  # NaN may be scrubbed
 
     def gradients_cleared(self, owner: Optimizer | nn.Module, site: Site) -> None:
-        self._cleared_at = site
+        if self.updates.rounds[-1].passes:
+            self.updates.record.cleared_at = site
         if self.updates.leftovers.entries:
             weights = nn.Module.parameters(owner) if isinstance(owner, nn.Module) else parameters_of([owner])
             self.updates.leftovers.forget(id(weight) for weight in weights if weight.grad is None)
@@ -142,8 +152,8 @@ class UpdateRecorder:
 
     def _note_idle(self, update: Update) -> None:
         updates, held = self.updates, update.stepper.held
-        if update.round.reached & held and (not update.is_zero or self._cleared_at or self._had_length & held):
-            update.is_cleared, update.cleared_at = True, self._cleared_at
+        if update.round.reached & held and (not update.is_zero or updates.record.cleared_at or self._had_length & held):
+            update.is_cleared, update.cleared_at = True, updates.record.cleared_at
         if update.round.passes and not update.round.movers and not updates.first_lengths:
             updates.first_lengths = updates.weight_lengths(updates.parameters())
 

@@ -110,7 +110,7 @@ class Updates:
         self.first_lengths: dict[int, float] = {}  # of the weights, when an optimizer first stepped for nothing
         self.has_broken_loss = False  # one that the audited step backpropagated is NaN or infinite
         self.is_cut_short = False  # other optimizers may yet have stepped in the last round
-        self._record = record
+        self.record = record
 
     @property
     def passes(self) -> list[Backward]:
@@ -134,12 +134,12 @@ class Updates:
 
     def model(self) -> dict[int, Tensor]:
         """The parameters of the models that the adapter knows."""
-        return {id(parameter): parameter for parameter in parameters_in(self._record.observer.modules)}
+        return {id(parameter): parameter for parameter in parameters_in(self.record.observer.modules)}
 
     def parameters(self) -> dict[int, Tensor]:
         """Those of the models and the optimizers, and any other that the audited step is using."""
         optimizers = [*self.optimizers, *(stepper.optimizer() for stepper in self.steppers)]
-        in_use = (origin.tensor() for origin in self._record.origins.parameters)
+        in_use = (origin.tensor() for origin in self.record.origins.parameters)
         others = (*parameters_of(optimizers), *(tensor for tensor in in_use if tensor is not None))
         return self.model() | {id(parameter): parameter for parameter in others}
 

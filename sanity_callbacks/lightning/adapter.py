@@ -14,7 +14,7 @@ from sanity_callbacks.lightning import internals, loaders
 from sanity_callbacks.lightning.loaders import overrides
 from sanity_callbacks.lightning.namespaces import namespace_of
 from sanity_callbacks.lightning.shortening import Shortener
-from sanity_callbacks.observe import failures, torch_internals
+from sanity_callbacks.observe import device_errors, torch_internals
 from sanity_callbacks.observe.patches import Patches
 
 _STEPS = {"train": "training_step", "validation": "validation_step", "test": "test_step", "predict": "predict_step"}
@@ -84,7 +84,7 @@ class LightningRun(Adapter):
                 self.session.summarize()
             elif not self._has_failed:
                 self._has_failed = True
-                if (notes := self._explain(error)) and failures.is_device_error(error):
+                if (notes := self._explain(error)) and device_errors.is_device_error(error):
                     Patches().add_for_one_call(self._trainer, internals.TEAR_DOWN, partial(_repeating, notes))
         finally:
             self.session.close()

@@ -29,6 +29,7 @@ from sanity_callbacks.loop.prefetching import Prefetching
 from sanity_callbacks.loop.shortening import Shortener
 from sanity_callbacks.loop.taps import Feed, LoopEvents, Tap, Taps
 from sanity_callbacks.loop.training import TRAIN, VALIDATION, Training
+from sanity_callbacks.observe import failures
 from sanity_callbacks.observe.weak import WeakList, weak_batch
 from sanity_callbacks.report import SanityError, Skipped
 
@@ -107,7 +108,8 @@ class Watcher(LoopEvents):
 
     def _failed_step(self, session: Session, error: BaseException) -> StepInfo:
         training = self._training
-        stage = VALIDATION if training.is_in_eval_mode else TRAIN if training.was_seen else None
+        is_evaluating = training.is_in_eval_mode and not failures.is_of_a_backward(error)
+        stage = VALIDATION if is_evaluating else TRAIN if training.was_seen else None
         info = StepInfo(training.roots, stage, optimizers=self._optimizers)
         info.epoch = epoch_at(error)
         in_hand = session.crashes.batches_in_hand()
@@ -149,8 +151,10 @@ class Watcher(LoopEvents):
     def loader_starts(self, loader: Any) -> None:
         self._end_step()
         self._note_sign_of_training(Tap.LOADERS)
-        if self.started() and loader not in self._training.loaders:
+        if (session := self.started()) and loader not in self._training.loaders:
             self._expect_evaluation(Tap.LOADERS)
+            if not session.audited(TRAIN):
+                session.crashes.expect_training()
 
     def optimizer_built(self) -> None:
         self._note_sign_of_training(Tap.OPTIMIZERS)

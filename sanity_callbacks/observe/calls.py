@@ -14,6 +14,7 @@ from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.observe.sites import Site
 from sanity_callbacks.observe.torch_internals import MODULE_FILE
 
+AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # which it casts to each other
 _SEQUENCES = (list, tuple)
 
 

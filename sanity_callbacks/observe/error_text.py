@@ -6,6 +6,9 @@ import re
 from sanity_callbacks.observe.sites import entries_of, module_of
 
 _LONGEST = 200
+_OWN_EDIT = re.compile(
+    r"\b[Pp]lease\b|(?:[.:]\s+|\()(?:Use|Try|Consider|Make sure|Call|Pass|Set|Install|You (?:should|can|need|must))\b"
+)
 _QUOTED_WORDS = re.compile(r"""(['"]).*[^\W\d].*""")  # from a quote on, unless only numbers follow
 
 
@@ -28,3 +31,11 @@ def words_of_torch(error: BaseException) -> str | None:
 def quoted(error: BaseException) -> str:
     """As in "IndexError: list index out of range", or the type alone."""
     return ": ".join(filter(None, (type(error).__name__, words_of_torch(error))))
+
+
+def contradicts(text: str, advice: str) -> bool:
+    """Whether an error's text gives an edit of its own, and the advice names none of the code in it."""
+    if (edit := _OWN_EDIT.search(text)) is None:
+        return False
+    named = {word for code in re.findall(r"`([^`]*)`", advice) for word in re.findall(r"[a-z_]\w{3,}", code)}
+    return (named - {"torch", "tensor"}).isdisjoint(re.findall(r"\w+", text[edit.start() :]))

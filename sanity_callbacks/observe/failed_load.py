@@ -45,6 +45,7 @@ class FailedLoad:
     bad_row: int | None = None  # for which the dataset raised
     contents: list[Row] = field(default_factory=list)  # of the rows that would not collate
     has_own_collation: bool = False
+    collator: str | None = None  # the class of a library's that has failed
     dataset: Any = None
 
 
@@ -103,7 +104,9 @@ def _described(error: BaseException) -> FailedLoad | None:
     text = f"{type(error).__name__}: {error}"
     load = FailedLoad(text, quoted(error), sites.locate_in(inside, lines).in_layer(None), is_loaded)
     load.rows = row_numbers(fetch.get("possibly_batched_index")) if has_rows else None
-    load.has_own_collation = sites.is_users(collate)
+    load.has_own_collation = sites.is_users(collate) or (is_loaded and load.site.file is not None)
+    owners = (type(sites.variables(frame).get("self")).__name__ for frame in inside if is_loaded)
+    load.collator = next((name for name in owners if name.startswith("DataCollator")), None)
     if is_loaded and isinstance(loaded, list):
         load.contents = [parts_of(row) for row in loaded]
     elif not is_loaded and load.rows:

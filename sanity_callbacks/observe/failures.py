@@ -6,11 +6,12 @@ from itertools import takewhile
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from sanity_callbacks.observe.calls import Call, mentions
+from sanity_callbacks.observe import failed_load
+from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.device_errors import is_device_error, is_out_of_memory
 from sanity_callbacks.observe.expressions import expression_at
 from sanity_callbacks.observe.observer import BLIND_SPOT_CODE, OBSERVE_CODE
 from sanity_callbacks.observe.ops import Op
@@ -39,21 +40,15 @@ SHAPE_WORDS = (
     *("must be a 3d", "converted to scalar", "only one element", "more than one value", "with no values"),
     *("k out of range", "length of all samples"),
 )
-
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
-_DEAD_DEVICE = ("device-side assert", "cuda error", "hip error")
-
-
-def is_device_error(error: BaseException) -> bool:
-    """An earlier kernel has failed, and this call was only the first to wait for the device."""
-    is_accelerators = isinstance(error, getattr(torch, "AcceleratorError", ()))
-    return is_accelerators or (isinstance(error, RuntimeError) and mentions(error, *_DEAD_DEVICE))
+DTYPE_WORDS = (
+    *("dtype", "scalar type", "not implemented for", "input type", "result type", "same type", "have the type"),
+    "floating point",
+)
 
 
 def is_no_mistake(error: BaseException) -> bool:
     """An interrupt, or exhausted memory."""
-    is_out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or mentions(error, *_OUT_OF_MEMORY)
-    return is_out_of_memory or not isinstance(error, Exception)
+    return is_out_of_memory(error) or not isinstance(error, Exception)
 
 
 def passes_untouched(error: BaseException) -> bool:
@@ -80,8 +75,14 @@ def variables_on_the_way(error: BaseException) -> Iterator[tuple[str, Any]]:
             yield from variables(frame).items()
 
 
-def is_raised_by_user(error: BaseException) -> bool:
-    return any(author_of(frame) is Author.USER for frame in frames_of(error)[:1])
+def is_of_a_backward(error: BaseException) -> bool:
+    return any(module_of(frame) == "torch.autograd" for frame in frames_of(error))
+
+
+def reworded_cause(error: BaseException) -> BaseException | None:
+    """The error that a library has raised this one for. A loader's is judged by the rows, which only it leads to."""
+    is_users = any(author_of(frame) is Author.USER for frame in frames_of(error)[:1])
+    return None if is_users or failed_load.batch_number(error) is not None else error.__cause__
 
 
 def failed_call(error: BaseException) -> Call:
@@ -89,10 +90,8 @@ def failed_call(error: BaseException) -> Call:
     lines = traceback_lines(error.__traceback__)
     frames = list(lines)
     call: Call | None = next((f.f_locals.get("call") for f in frames if f.f_code is OBSERVE_CODE), None)
-    if (
-        call is None and error.__cause__ is not None and not is_raised_by_user(error)
-    ):  # a library has reworded torch's error
-        underlying = failed_call(error.__cause__)
+    if call is None and (cause := reworded_cause(error)):
+        underlying = failed_call(cause)
         if underlying.name not in (LAYER, PYTHON):
             return underlying
     if call is None:

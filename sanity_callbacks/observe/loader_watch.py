@@ -14,9 +14,10 @@ from sanity_callbacks.observe import failed_load, loader_internals
 from sanity_callbacks.observe.compiler_internals import never_compiled
 from sanity_callbacks.observe.patches import Patches
 
-BATCHES_REMEMBERED = 4  # an assert comes to light a batch later, and a framework may have fetched one ahead
-# A whole window of accumulation may be loaded before its first step.
-_ROWS_REMEMBERED, _LEAST_WINDOW, _USUAL_BATCH_SIZE = 2048, 34, 32
+BATCHES_FETCHED_AHEAD = 4  # by a framework or a wrapper, at most
+# A whole window of accumulation may be loaded before its first step, and the host may run far ahead of the device.
+MOST_BATCHES = 1024
+_ROWS_REMEMBERED, _LEAST_WINDOW, _USUAL_BATCH_SIZE = 32_768, 34, 32
 
 
 class Pass:
@@ -26,7 +27,7 @@ class Pass:
         self.loader, self.iterator = ref(loader), ref(iterator)
         self.has_rows = not isinstance(loader.dataset, IterableDataset) and getattr(loader, "in_order", True)
         self._drawn_ahead = loader.num_workers * (loader.prefetch_factor or 0)
-        window = max(_ROWS_REMEMBERED // (loader.batch_size or _USUAL_BATCH_SIZE), _LEAST_WINDOW)
+        window = min(max(_ROWS_REMEMBERED // (loader.batch_size or _USUAL_BATCH_SIZE), _LEAST_WINDOW), MOST_BATCHES)
         self._latest: deque[tuple[int, Any]] = deque(maxlen=self._drawn_ahead + window)
         self._is_drawn_out = False
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sanity_callbacks.observe import failures
 from sanity_callbacks.observe.best_effort import best_effort
-from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.calls import AUTOCAST_DTYPES, Call
 from sanity_callbacks.observe.evaluation import OPERATORS, Evaluation, is_torchs
 from sanity_callbacks.observe.expressions import Unknown
 from sanity_callbacks.observe.ops import op_of
@@ -38,14 +38,15 @@ def rebuilt_call(error: BaseException, origins: Origins, first_step: list[Origin
     if call is None and fallback.name == failures.LAYER and isinstance(error, TypeError):
         return fallback  # its arguments were refused, so an observer would have heard of no call either
     call = call or _from_the_source(error, origins)
-    if call is None and error.__cause__ is not None and not failures.is_raised_by_user(error):
-        underlying = rebuilt_call(error.__cause__, origins, first_step)  # a library has reworded torch's error
+    if call is None and (cause := failures.reworded_cause(error)):
+        underlying = rebuilt_call(cause, origins, first_step)
         if underlying.name not in (failures.LAYER, failures.PYTHON):
             return underlying
     if call is None:
         return fallback
     call.error = error
     twin = _twin(call, first_step)
+    call.autocast = _was_under_autocast(call, twin)
     if twin:
         _inherit_operands(call, twin, origins)
     elif call.args and isinstance(call.args[0], Unknown) and not isinstance(error, RuntimeError):
@@ -119,6 +120,14 @@ def _twin(call: Call, first_step: list[Origin]) -> Origin | None:
         return sum((tensor.ndim, tensor.shape[-1:], tensor.dtype) in kinds for tensor in given)
 
     return max(twins, key=likeness, default=None)
+
+
+def _was_under_autocast(call: Call, twin: Origin | None) -> bool:
+    """Autocast has ended by now. It shows in precisions that were mixed, and that torch has not complained of."""
+    dtypes = {origin.dtype for origin in (twin, *twin.parents)} if twin else set()
+    if not call.error_mentions(*failures.DTYPE_WORDS):
+        dtypes.update(value.dtype for value in _flat(call) if isinstance(value, Tensor))
+    return len(dtypes.intersection(AUTOCAST_DTYPES)) > 1
 
 
 def _is_same_place(first: Site, second: Site) -> bool:

@@ -65,6 +65,15 @@ class Site(NamedTuple):
     def by_framework(self) -> bool:
         return self.issuer is not None and self.issuer.author is Author.FRAMEWORK
 
+    @property
+    def is_in_a_library(self) -> bool:
+        return self.issuer is not None and self.issuer.author is Author.LIBRARY
+
+    @property
+    def is_editable(self) -> bool:
+        """Whether the user wrote the call, or built the layer that the framework calls."""
+        return self.issuer is None or (self.by_framework and self.layer is not None)
+
     def is_within(self, package: str) -> bool:
         return self.issuer is not None and f"{self.issuer.module}.".startswith(f"{package}.")
 

@@ -175,8 +175,8 @@ def _names_in(node: ast.AST) -> set[str]:
 def branches_on_training(module: nn.Module) -> bool:
     """Whether its `forward` tests `self.training`, as against handing it on to a dropout."""
     for code in _code_behind(module, "forward"):
-        instructions = list(dis.get_instructions(code)) if "training" in code.co_names else []
-        for load, following in itertools.pairwise(instructions):
+        instructions = dis.get_instructions(code) if "training" in code.co_names else ()
+        for load, following in itertools.pairwise(one for one in instructions if one.opname != "EXTENDED_ARG"):
             is_test = any(word in following.opname for word in ("JUMP", "TO_BOOL", "UNARY_NOT", "COPY"))
             if load.argval == "training" and load.opname == "LOAD_ATTR" and is_test:
                 return True

@@ -170,3 +170,8 @@ def stored_values(sparse: Tensor) -> Tensor:
 def norms_at_once(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
     """The length of each, in one call. They share a device and a dtype."""
     return list(torch._foreach_norm(tensors, 2, dtype=dtype) if dtype else torch._foreach_norm(tensors, 2))
+
+
+def optimizers_handed_to(scaler: Any) -> set[int]:
+    """The ids of those that a gradient scaler has unscaled or stepped since its last `update`."""
+    return set(scaler._per_optimizer_states)

@@ -15,7 +15,7 @@ class Finding:
     code: str
     severity: Severity
     message: str
-    help: str
+    help: str  # empty where the evidence fits several causes, or the edit would lie in a library
     notes: tuple[str, ...] = ()
     file: str | None = None
     line: int | None = None
@@ -59,7 +59,8 @@ class Finding:
         if self.source:
             lines.append(f"   | {self.source}")
         lines += [f"   = note: {note}" for note in self.notes]
-        lines.append(f"   = help: {self.help}")
+        if self.help:
+            lines.append(f"   = help: {self.help}")
         return "\n".join(map(render.printable, lines))
 
 

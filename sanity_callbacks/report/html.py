@@ -62,7 +62,8 @@ def _finding(finding: Finding) -> str:
     if finding.source:
         lines.append(_box(f"{_MONOSPACE};background:#8882;padding:4px 8px;margin:4px 0", _text(finding.source)))
     lines += [f"<div>note: {_prose(note)}</div>" for note in finding.notes]
-    lines.append(f"<div><b>help:</b> {_prose(finding.help)}</div>")
+    if finding.help:
+        lines.append(f"<div><b>help:</b> {_prose(finding.help)}</div>")
     return _card("error" if finding.severity == "error" else "warning", "".join(lines))
 
 

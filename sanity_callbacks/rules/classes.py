@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from sanity_callbacks.checking.label_advice import head_name
 from sanity_callbacks.checking.registry import Rule, When, on_call, on_step, register
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import disagreement, head_name, target_name
+from sanity_callbacks.checking.wording import disagreement, target_name
 from sanity_callbacks.facts import values
 from sanity_callbacks.facts.heads import SCORING_LAYERS, head_of, head_width
 from sanity_callbacks.facts.losses import BINARY_LOSSES, CLASS_LOSSES, CROSS_ENTROPIES, Loss

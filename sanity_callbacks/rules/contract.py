@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sanity_callbacks.checking.registry import on_breach
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import DROP_LAST, FILL_OR_DROP, consequence
+from sanity_callbacks.checking.wording import DROP_LAST, consequence, data_advice
 from sanity_callbacks.facts import values
 from sanity_callbacks.facts.contract import Breach, Need, Requirement
 from sanity_callbacks.facts.optimizers import is_scaled
@@ -37,7 +37,7 @@ def name_bad_ids(step: Step, breach: Breach) -> Iterator[Finding]:
         advice = f"if {bad[0]} marks padding or a missing value, replace it with a valid id before the lookup"
     else:
         advice = f"if these ids are right, make room for at least {bad[-1] + 1}; ids count from 0"
-        advice = step.advice("widen-table", advice, needed.site if _is_embedding(needed) else None)
+        advice = step.advice("widen-table", advice, needed.site if _is_embedding(needed) else None, size=needed.size)
     table = _table(step, needed)
     yield step.finding(
         "index-range",
@@ -106,7 +106,7 @@ def name_non_finite_values(step: Step, breach: Breach) -> Iterator[Finding]:
         "non-finite",
         needed.site,
         f"{breach.subject} contains {bad}, which {'would reach' if breach.store else 'has reached'} {taker}",
-        FILL_OR_DROP,
+        data_advice(any(map(math.isnan, breach.values)), needed.is_target),
         [f"it arrives in {_field(step, needed)}; {effect}", *breach.evidence],
         severity,
         cause=(breach.store, bad, severity),

@@ -35,6 +35,8 @@ def explain_missing_gradients(step: Step, call: Call) -> Iterator[Finding]:
     if step.info.batch_index is not None and step.info.batch_index > 1:
         notes.append("they had one in earlier batches, so a branch of the step has left them out of the loss")
         advice = f"keep them in the loss of every batch, if only as `0 * output.sum()`, or {allow}"
+    if wrapper.find_unused_parameters:  # torch's error then lists what is left to try
+        advice = ""
     message = f"{names} got no gradient in the batch before, and DistributedDataParallel waits for one"
     losses = step.record.trained_losses
     yield step.finding("unused-parameter", losses[-1].site if losses else call.site, message, advice, notes)

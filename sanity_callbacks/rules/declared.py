@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from sanity_callbacks.checking.label_advice import Limits, is_padding
 from sanity_callbacks.checking.registry import When, on_call, on_step
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import Limits, is_padding, out_of_range
+from sanity_callbacks.checking.wording import out_of_range
 from sanity_callbacks.facts import values
 from sanity_callbacks.facts.values import Outliers
 from sanity_callbacks.observe import containers

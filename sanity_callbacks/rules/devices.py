@@ -73,13 +73,15 @@ TENSOR_DEVICE = register(
         "Some other tensor was left behind.",
         "Class weights, a hidden state, a mask, a plain attribute or a metric's state is on another device than the "
         "data. Only parameters and registered buffers move with a model. The code also covers `.numpy()` on a device "
-        "tensor, and sequence lengths that were moved although packing reads them on the host.",
+        "tensor, sequence lengths that were moved although packing reads them on the host, and a device that the "
+        "process does not have.",
         (
             _TWO_DEVICES,
             "Input and hidden tensors are not at the same device",
             "Encountered different devices in metric calculation",
             "can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu()",
             "'lengths' argument should be a 1D CPU int64 tensor",
+            "CUDA error: invalid device ordinal",
         ),
         setup=_ON_DEVICE,
         failing="model(x + torch.randn(x.shape))",
@@ -316,6 +318,8 @@ def _blame_step(step: Step, call: Call, stray: Placed, first: Origin, variable: 
         return _Blame(TENSOR_DEVICE, subject, advice, (subject, first.site[:2]), None, variable)
     if made_at.is_within("torchmetrics"):
         advice = BUILD_ONCE.replace("layer", "metric")
+    elif made_at.is_in_a_library:  # the library's own tensor
+        advice = ""
     elif first.op is OUTSIDE:
         advice = "that constructor always gives a CPU tensor; use `torch.as_tensor(data, device=x.device)`"
     else:

@@ -3,14 +3,15 @@
 import inspect
 import numbers
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from sanity_callbacks.checking.adapter import Handover
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import ENCODE_NAMES, FILL_OR_DROP, not_a_tensor, not_floating
+from sanity_callbacks.checking.wording import ENCODE_NAMES, data_advice, not_a_tensor, not_floating
+from sanity_callbacks.observe import failed_load
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.failures import LAYER, PYTHON
 from sanity_callbacks.observe.torch_internals import without_compilation
@@ -31,6 +32,10 @@ FORWARD_ARGUMENTS = register(
 
 _DATA_CODES = ("target-dtype", "input-dtype", "non-finite", "target-shape", "one-hot-target")
 _NOT_CONVERTIBLE = ("default_collate", "can't convert", "cannot convert", "invalid data type", "must be real number")
+_NOT_SPLITTABLE = (
+    *("stratified", "supported target types", "contains nan", "1-dimensional", "label type"),
+    *("na is ambiguous", "not supported between"),  # a missing label cannot be sorted
+)
 
 
 def _handover(step: Step, call: Call) -> Handover:
@@ -75,12 +80,14 @@ def explain_module_output(step: Step, call: Call) -> Iterator[Finding]:
 
 
 @on_call(When.REFUSED, codes=_DATA_CODES)
-@on_call(When.FAILED, codes=_DATA_CODES)
+@on_call(When.FAILED, codes=_DATA_CODES, hides=("unreadable-row", "uneven-rows"))
 def explain_data(step: Step, call: Call) -> Iterator[Finding]:
     (features, labels), handover = step.info.data, _handover(step, call)
     not_convertible = call.error_mentions(*_NOT_CONVERTIBLE) or (
         call.name == "as_tensor" and handover.is_making_tensors
     )
+    is_tables_load = hasattr(features, "columns") and call.error and failed_load.batch_number(call.error) is not None
+    not_convertible = not_convertible or bool(is_tables_load)
     if features is None or not (handover.is_checking_data or not_convertible):
         return
     import numpy  # the framework has brought it
@@ -98,42 +105,82 @@ def explain_data(step: Step, call: Call) -> Iterator[Finding]:
         yield step.finding("target-dtype", call.site, message, advice)
     elif not_convertible:
         yield from _unconvertible(step, call, features, y)
-    elif call.error_mentions("stratified", "supported target types", "contains nan", "1-dimensional", "label type"):
+    elif call.error_mentions(*_NOT_SPLITTABLE):
         yield from _unsplittable(step, call, y)
 
 
-def _first_text(column: Any) -> int | None:
-    """The flat position of the first entry that is no number."""
-    is_objects = getattr(column.dtype, "kind", "O") in "OUST"
-    entries = column.ravel()[:1000].tolist() if is_objects else ()
-    return next((at for at, entry in enumerate(entries) if not isinstance(entry, numbers.Number)), None)
+class _Oddity(NamedTuple):
+    """The first entry of an array that is no number."""
+
+    row: int
+    column: Any  # its name or number; None if there is only one
+    is_missing: bool
+    is_text: bool
+
+    @property
+    def kind(self) -> str:
+        return "missing values" if self.is_missing else "strings" if self.is_text else "Python objects"
+
+    @property
+    def place(self) -> str:
+        column = f"`{self.column}`" if isinstance(self.column, str) else self.column
+        return f"the first is in row {self.row}" + ("" if column is None else f", column {column}")
+
+
+def _first_oddity(table: Any) -> _Oddity | None:
+    if hasattr(table, "columns"):
+        found = ((name, _first_oddity(column.to_numpy(object))) for name, column in table.items() if _is_mixed(column))
+        return next((oddity._replace(column=name) for name, oddity in found if oddity), None)
+    if getattr(getattr(table, "dtype", None), "kind", "") not in tuple("OUSTMm") or not table.size:
+        return None
+    entries = table.ravel() if table.dtype.kind == "O" else table.ravel()[:1]
+    odd_kinds = {kind for kind in set(map(type, entries)) if not issubclass(kind, numbers.Number)}
+    at, entry = next(((at, entry) for at, entry in enumerate(entries) if type(entry) in odd_kinds), (None, None))
+    if at is None:
+        return None
+    row, column = divmod(at, table.size // len(table))
+    is_missing = type(entry).__name__ in ("NoneType", "NAType", "NaTType")
+    return _Oddity(row, column if table.ndim == 2 else None, is_missing, isinstance(entry, str | bytes))
+
+
+def _is_mixed(column: Any) -> bool:
+    """Whether it is no plain array of numbers. pandas' own dtypes have a value for "missing"."""
+    return column.dtype.kind not in "biuf" or hasattr(column.dtype, "na_value")
 
 
 def _unconvertible(step: Step, call: Call, features: Any, y: Any) -> Iterator[Finding]:
-    if _first_text(y) is not None:
-        message = "`y` holds strings, but the loss needs int64 class indices"
-        yield step.finding("target-dtype", call.site, message, ENCODE_NAMES)
-    table = features.head(1000).to_numpy() if hasattr(features, "columns") else features
-    if getattr(getattr(table, "dtype", None), "kind", "") in ("O", "U", "S"):
-        at, notes = _first_text(table), []
-        if at is not None and table.dtype.kind == "O" and table.ndim == 2:
-            row, column = divmod(at, table.shape[1])
-            notes.append(f"the first is in row {row}, column {getattr(features, 'columns', range(column + 1))[column]}")
-        message = f"`X` holds {'Python objects' if at is None else 'strings'}, but tensors hold numbers"
-        advice = step.advice("encode-text", "encode any text columns, then pass `X.astype(np.float32)`")
-        yield step.finding("input-dtype", call.site, message, advice, notes)
+    if oddity := _first_oddity(y):
+        message = (
+            f"`y` holds {oddity.kind}, but the loss needs {'int64 class indices' if oddity.is_text else 'numbers'}"
+        )
+        advice = data_advice(True, is_target=True) if oddity.is_missing else ENCODE_NAMES if oddity.is_text else ""
+        yield step.finding("target-dtype", call.site, message, advice, [None if oddity.is_text else oddity.place])
+    cast = step.advice("to-numbers", "pass `X.astype(np.float32)`")
+    if oddity := _first_oddity(features):
+        first = "fill or drop the missing values" if oddity.is_missing else "encode each such column as numbers"
+        message = f"`X` holds {oddity.kind}, but tensors hold numbers"
+        yield step.finding("input-dtype", call.site, message, f"{first}, then {cast}", [oddity.place])
+    elif hasattr(features, "columns"):
+        if (name := next((name for name, column in features.items() if _is_mixed(column)), None)) is not None:
+            message = f"column `{name}` of `X` has the dtype {features[name].dtype}, which no tensor has"
+            yield step.finding("input-dtype", call.site, message, cast)
+    elif getattr(getattr(features, "dtype", None), "kind", "") == "O":
+        yield step.finding("input-dtype", call.site, "`X` holds Python objects, but tensors hold numbers", cast)
 
 
 def _unsplittable(step: Step, call: Call, y: Any) -> Iterator[Finding]:
     needs = "but the net needs one class index for each row"
-    if y.dtype.kind == "O" and _first_text(y) is None:
+    oddity = _first_oddity(y)
+    if oddity and oddity.is_missing:
+        yield from _unconvertible(step, call, None, y)
+    elif y.dtype.kind == "O" and oddity is None:
         message = f"`y` holds Python objects, {needs}"
         yield step.finding("target-dtype", call.site, message, "fit on `y.astype(np.int64)`")
     elif y.dtype.kind not in "biuf" or not y.size:
         return
     elif (y != y).any():
         message = f"`y` holds NaN in {int((y != y).sum())} of its {y.size} values"
-        yield step.finding("non-finite", call.site, message, FILL_OR_DROP)
+        yield step.finding("non-finite", call.site, message, data_advice(True, is_target=True))
     elif y.ndim == 2 and y.shape[1] == 1 and call.error_mentions("1-dimensional"):
         yield step.finding("target-shape", call.site, f"`y` has shape {y.shape}, {needs}", "fit on `y.squeeze(1)`")
     elif y.ndim == 2 and y.shape[1] > 1 and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all():

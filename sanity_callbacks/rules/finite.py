@@ -9,10 +9,12 @@ from sanity_callbacks.checking.registry import ErrorIfApplied, Rule, When, on_ca
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.checking.tracing import non_finite
 from sanity_callbacks.facts import asserting, values
+from sanity_callbacks.facts.heads import SIGMOIDS, SOFTMAXES
 from sanity_callbacks.facts.optimizers import is_scaled
+from sanity_callbacks.facts.record import SeenLoss
 from sanity_callbacks.observe import failures
 from sanity_callbacks.observe.calls import Call, tensors_in
-from sanity_callbacks.observe.origins import Origin, ancestry
+from sanity_callbacks.observe.origins import BATCH, Origin, ancestry
 from sanity_callbacks.observe.sites import SCALER_MODULE
 from sanity_callbacks.report import Finding
 
@@ -50,21 +52,28 @@ def flag_non_finite_loss(step: Step) -> Iterator[Finding | ErrorIfApplied]:
     if not value.has_nan and _is_scalers_overflow(objective.origin):
         return
     earlier = set(ancestry([objective.origin]))
-    for loss in step.record.losses:
-        is_mean = loss.reduction == "mean" and loss.result in earlier
-        if is_mean and loss.labels is not None and values.span(loss.labels, loss.ignore_index).is_empty:
-            yield step.finding(
-                "label-range",
-                loss.site,
-                f"every label is the ignored value {loss.ignore_index}, so the mean loss is NaN",
-                step.advice("guard-empty-mean", _GUARD_EMPTY_MEAN, loss.site),
-                severity="warning",
-            )
-            return
+    emptied = [loss for loss in step.record.losses if loss.result in earlier and _ignores_every_label(loss)]
+    if mean := next((loss for loss in emptied if loss.reduction == "mean"), None):
+        yield _nothing_to_average(step, mean)
+        return
     is_skipped = step.info.scales_gradients or is_scaled(objective.origin)
     fact = f"the loss is {'NaN' if value.has_nan else 'infinite'}"
     finding = non_finite(step, objective.origin, objective.site, fact, "warning")
+    if emptied and (division := tracing.likeliest_call(step, objective.origin)).op.name == "div":
+        summed = (loss for loss in emptied if loss.reduction == "sum" and loss.result in division.parents[:1])
+        finding = next((_nothing_to_average(step, loss) for loss in summed), finding)
     yield ErrorIfApplied(finding) if objective.trained and not is_skipped else finding
+
+
+def _ignores_every_label(loss: SeenLoss) -> bool:
+    return loss.labels is not None and values.span(loss.labels, loss.ignore_index).is_empty
+
+
+def _nothing_to_average(step: Step, loss: SeenLoss) -> Finding:
+    edit = _GUARD_EMPTY_MEAN if loss.reduction == "mean" else "divide by a count that is at least 1"
+    advice = step.advice("guard-empty-mean", "" if loss.site.is_in_a_library else edit, loss.site)
+    message = f"every label is the ignored value {loss.ignore_index}, so the mean loss is NaN"
+    return step.finding("label-range", loss.site, message, advice, severity="warning")
 
 
 def _is_scalers_overflow(scaled: Origin) -> bool:
@@ -90,19 +99,27 @@ def explain_refused_nan(step: Step, call: Call) -> Iterator[Finding]:
     if source := tracing.broken_source(step):  # the values have left torch, or are gone
         yield non_finite(step, source, call.site, "this line fails on NaN or inf", "error")
     elif call.name == "backward" and (risky := tracing.risky_calls(step, step.record.results)):
-        advice = "keep the input of such a call inside its domain, as in `sqrt(x + 1e-8)`"
+        is_editable = any(origin.site.is_editable for origin in tracing.steep_calls(step.record.results))
+        advice = "keep the input of such a call inside its domain, as in `sqrt(x + 1e-8)`" if is_editable else ""
         yield step.finding(NON_FINITE, call.site, "the loss is finite, but a gradient is NaN", advice, [risky])
 
 
 @on_call(When.ASSERTED, codes=NON_FINITE)
 def suspect_nan_probabilities(step: Step, call: Call) -> Iterator[Finding]:
-    for taker in asserting.fed_by_the_model(step.record)[:1]:
-        others = [origin for origin in asserting.unchecked_calls(step.record) if origin is not taker]
+    """`call.made` is the one call of the first step that no test of the batch can clear."""
+    (taker,) = call.made
+    if not asserting.asserts_on_nan(taker) or any(map(_is_computed_target, taker.parents[1:])):
+        return
+    if taker.parents[0].maker().op.name in SIGMOIDS | SOFTMAXES:  # other values may as well have left [0, 1]
         notes = [
-            "the batches on the host are clean, and this call asserts on NaN and on values outside [0, 1]",
+            "no other call is left that could have asserted, and only NaN takes its input out of [0, 1]",
             tracing.risky_calls(step, [taker]),
-            f"other calls that can assert: {'; '.join(map(step.made_by, others[:3]))}" if others else None,
         ]
-        advice = "lower the learning rate or clip the gradients; a run with `batches=-1` finds where the NaN begins"
+        advice = "rerun with `batches=-1`, which finds where the NaN begins"
         message = f"the input of `{taker.op.label}` has most likely turned NaN"
         yield step.finding(NON_FINITE, taker.site, message, advice, notes)
+
+
+def _is_computed_target(operand: Origin) -> bool:
+    """No test of the batch vouches for it."""
+    return operand.maker().op is not BATCH and not operand.maker().op.name.startswith(("ones", "zeros"))

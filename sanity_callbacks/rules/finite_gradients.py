@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from sanity_callbacks.checking import update_wording
 from sanity_callbacks.checking.registry import When, on_updates
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import FILL_OR_DROP
+from sanity_callbacks.checking.wording import FILL_OR_DROP, edit_at
 from sanity_callbacks.facts import gradients, values
 from sanity_callbacks.facts.updates import Update, Updates
 from sanity_callbacks.observe.origins import Origin, ancestry
@@ -62,11 +62,13 @@ def flag_non_finite_gradient(step: Step, updates: Updates) -> Iterator[Finding]:
         advice = f"replace those values before any call uses them, as with `{field}.nan_to_num()`, and keep the mask"
     elif culprit:
         reason, advice = _CAUSES.get(culprit.op.name, (None, "keep its input where the call has a finite slope"))
-        advice = f"{advice.format(name=culprit.op.name)}; if a mask follows the call, {_MASK_FIRST}"
+        advice = edit_at(
+            culprit.site, f"{advice.format(name=culprit.op.name)}; if a mask follows the call, {_MASK_FIRST}"
+        )
         if reason:
             notes.insert(0, f"the usual cause with `{culprit.op.name}`: {reason}")
     else:
-        advice = "run this step under `torch.autograd.detect_anomaly()` to find the call, and keep its input in range"
+        advice = "run this step under `torch.autograd.detect_anomaly()` to find the call"
     if culprit:
         message, site = f"{message}; it began in the backward of {step.made_by(culprit)}", culprit.site
     yield step.finding(_NON_FINITE, site or update.site, message, advice, notes, cause="gradient")

@@ -30,6 +30,7 @@ DETACHED_LOSS = register(
     )
 )
 
+_TURNED_OFF = "ran with gradients turned off"
 _STEP_FUNCTIONS = frozenset({"round", "floor", "ceil", "trunc", "sign"})
 _STEP_FUNCTION_NODES = tuple(f"{name.title()}Backward" for name in _STEP_FUNCTIONS)
 
@@ -105,7 +106,7 @@ def _cut(step: Step, loss: Origin) -> str | None:
     for origin in earlier:
         if not origin.grad and any(parent.grad and parent.from_model for parent in origin.parents):
             if all(not parent.parents for parent in origin.parents if parent.grad):
-                return f"{step.made_by(origin)} ran with gradients turned off"
+                return f"{step.made_by(origin)} {_TURNED_OFF}"
             return f"the gradient stops at {step.made_by(origin)}"
     if not loss.from_model and step.origins.parameters and any(o.op is OUTSIDE and o.grad for o in earlier):
         return "it comes from a tensor that was wrapped anew, as by `Variable(..., requires_grad=True)`"
@@ -117,9 +118,12 @@ def _cut(step: Step, loss: Origin) -> str | None:
 def _finding(step: Step, loss: Origin, site: Site) -> Finding:
     if cut := _cut(step, loss):
         advice = "compute the loss from the model's raw output, with torch calls that have a gradient"
+        if cut.endswith(_TURNED_OFF):
+            advice = "run the model outside `torch.no_grad()` and `inference_mode()` when it trains"
     elif loss.from_model:
         cut, advice = "no parameter behind it requires a gradient", "unfreeze a layer: `layer.requires_grad_(True)`"
     else:
         cut = "it does not depend on the model"
         advice = step.advice("use-model-output", "compute the loss from the model's output")
+        advice = "" if any(origin.site.is_in_a_library for origin in ancestry([loss])) else advice
     return step.finding(DETACHED_LOSS, site, "the loss has no path back to the parameters", advice, [cut], cause="loss")

@@ -8,7 +8,14 @@ from torch.nn.parameter import is_lazy
 
 from sanity_callbacks.checking.registry import Rule, When, on_updates, register
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.update_wording import layers, optimizer_name, part
+from sanity_callbacks.checking.update_wording import (
+    MOVE_ZERO_GRAD,
+    REBUILD_OPTIMIZER,
+    UNFREEZE,
+    layers,
+    optimizer_name,
+    part,
+)
 from sanity_callbacks.facts.optimizers import optimized_anywhere
 from sanity_callbacks.facts.updates import Stepper, Update, Updates
 from sanity_callbacks.observe.origins import Origin, ancestry
@@ -20,8 +27,8 @@ NO_UPDATE = register(
         "An optimizer steps, and none of its parameters has a gradient.",
         "The gradients are cleared between `backward` and `step`, every parameter is frozen, the loss is cut off from "
         "this optimizer's part of the model, or another optimizer was meant to step. The run finishes, and those "
-        "weights never move.",
-        ("The loss stays where it began.",),
+        "weights never move. Under a gradient scaler the run ends there, and the finding is an error.",
+        ("The loss stays where it began.", "No inf checks were recorded for this optimizer."),
         setup="optimizer = torch.optim.SGD(model.parameters(), lr=0.1)",
         failing="F.cross_entropy(model(x), y).backward()\noptimizer.zero_grad()\noptimizer.step()",
         fixed="optimizer.zero_grad()\nF.cross_entropy(model(x), y).backward()\noptimizer.step()",
@@ -67,14 +74,18 @@ def _cleared(step: Step, updates: Updates, update: Update, name: str) -> Finding
     if not is_decayed and updates.have_moved(stepper.held):
         return None
     given = layers(step, update.round.reached & stepper.held)
-    return step.finding(
-        NO_UPDATE,
-        update.cleared_at or update.site,
-        f"the gradients are cleared between `backward` and the step of {name}, so it has none to apply",
-        "call `zero_grad()` before `backward()` or after `step()`, not between them",
-        [f"the backward at {update.round.passes[-1].site} gave gradients to {given}", f"the step is at {update.site}"],
-        "warning",
-    )
+    how, advice = "are cleared", MOVE_ZERO_GRAD
+    notes = [
+        f"the backward at {update.round.passes[-1].site} gave gradients to {given}",
+        f"the step is at {update.site}",
+    ]
+    if update.cleared_at is None:
+        how = "all become 0" if update.is_zero else "are set to None"
+        notes.append("torch's `zero_grad()` was not called between the two")
+        culprit = "zeroes or scales them, such as clipping to a norm of 0" if update.is_zero else "assigns to `.grad`"
+        advice = f"look between the two for what {culprit}"
+    message = f"the gradients {how} between `backward` and the step of {name}, so it has none to apply"
+    return step.finding(NO_UPDATE, update.cleared_at or update.site, message, advice, notes, "warning")
 
 
 def _decays(stepper: Stepper) -> bool:
@@ -94,8 +105,7 @@ def _all_frozen(step: Step, updates: Updates, update: Update, name: str) -> Find
         NO_UPDATE,
         update.site,
         f"every parameter that the step uses has `requires_grad=False`, so {name} has nothing to update",
-        "call `.requires_grad_(True)` on the layers to train, before the optimizer is built; "
-        "an adapter that was loaded for inference comes back frozen",
+        UNFREEZE,
         [f"frozen: {layers(step, updates.ran)}", "torch does not raise, because another tensor needs a gradient"],
         "warning",
     )
@@ -124,7 +134,7 @@ def _gradients_elsewhere(step: Step, updates: Updates, update: Update, name: str
             UNOPTIMIZED_PARAMETER,
             stepper.built_at or update.site,
             f"{name} holds none of the model's parameters, so the model is never updated",
-            "build the optimizer from `model.parameters()` of the model that runs, after any load, copy or rebuild",
+            REBUILD_OPTIMIZER,
             [given, f"the optimizer's own {len(stepper.shapes)} tensors get none", kind],
             "warning",
         )

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import torch
 
+from sanity_callbacks.checking.label_advice import Limits
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import Limits, disagreement, out_of_range
+from sanity_callbacks.checking.wording import disagreement, edit_at, out_of_range
 from sanity_callbacks.facts import bounds, lookups, values
 from sanity_callbacks.facts.lookups import BRACKETS, INDEXING, Lookup
 from sanity_callbacks.facts.values import Outliers, dtype_name
@@ -35,6 +36,11 @@ INDEX_RANGE = register(
         quiet_for="Negative indices where torch counts them from the end.",
     )
 )
+
+
+_KEEP_COUNTING = SAME_VALUES | {"getitem", "add", "sub", "mul", "repeat"}
+_MOST_RESERVED = 4  # rows at the start of a table of positions, as for padding
+_MAKE_ROOM = "if these ids are right, make room for at least {}; ids count from 0"
 
 
 @on_call(When.GUARD, INDEXING, codes=(INDEX_RANGE, "label-range", "num-classes"))
@@ -88,13 +94,19 @@ def _bad_ids(step: Step, call: Call, lookup: Lookup, found: Outliers) -> Finding
     needed = found.values[-1] + 1
     if found.values[0] < 0:
         advice = f"if {found.values[0]} marks padding, replace it with a valid id before the lookup"
+        if (
+            call.site.is_in_a_library and "label" in name
+        ):  # an encoder-decoder looks its labels up, and leaves out only -100
+            advice = f"if {found.values[0]} marks padding, replace it with -100" if found.values[0] != -100 else ""
     elif indexed and step.origins.field_behind(indexed):
         advice = f"check the shape of {table}, {indexed.shape}: if each row has an extra dimension of 1, squeeze it"
-    elif index.maker(SAME_VALUES | {"getitem", "add", "repeat"}).op.name in ("arange", "cumsum"):
-        advice = _too_long_advice(step, call, size, needed)
+    elif index.maker(_KEEP_COUNTING).op.name in ("arange", "cumsum"):
+        fitting = found.first[-1] if found.first and 0 < size - found.first[-1] <= _MOST_RESERVED else size
+        advice = _too_long_advice(step, call, fitting, needed)
+    elif call.name in EMBEDDINGS:
+        advice = step.advice("widen-table", _MAKE_ROOM.format(needed), call.site, size=size)
     else:
-        advice = f"if these ids are right, make room for at least {needed}; ids count from 0"
-        advice = step.advice("widen-table", advice, call.site if call.name in EMBEDDINGS else None)
+        advice = edit_at(call.site, _MAKE_ROOM.format(needed))
     at = found.first[0] if len(found.first) == 1 else found.first
     notes = [
         f"{name} spans {found.span}; valid ids are 0 to {size - 1}",
@@ -123,6 +135,7 @@ def explain_unusable_labels(step: Step, call: Call) -> Iterator[Finding]:
         elif is_refused:
             message = f"{name} is {dtype_name(lookup.ids.dtype)}, but `{call.op.label}` needs int64 class indices"
             advice = step.advice("cast-target", "cast the target: `y.long()`", dtype="int64")
+            advice = advice if values.is_whole(lookup.ids) else ""  # a cast would cut the fractions off
             yield step.finding("target-dtype", call.site, message, advice)
 
 

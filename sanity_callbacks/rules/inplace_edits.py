@@ -163,8 +163,10 @@ def _editor(step: Step, name: str, label: str, site: Site) -> str:
 
 def _out_of_place(name: str, site: Site) -> str:
     line = source.line_of_call(site)
-    if getattr(site.layer, "inplace", False) is True or "inplace" in line:
-        return "pass `inplace=False`"
+    if getattr(site.layer, "inplace", False) is True or ("inplace" in line and site.is_editable):
+        return "pass `inplace=False`" if site.is_editable else "set that layer's `inplace` to False"
+    if not site.is_editable:
+        return ""
     if name == "setitem" or f"] {_SIGNS.get(name)}=" in line:
         return "write into a copy, `x = x.clone()`, or build the result with `torch.cat` or `torch.where`"
     if name in _SIGNS and f"{_SIGNS[name]}=" in line:
@@ -182,7 +184,7 @@ def explain_refused_edit(step: Step, call: Call) -> Iterator[Finding]:
     advice = _out_of_place(call.name, call.site)
     if is_leaf:
         reason = "which requires a gradient"
-        advice = f"if it is an update of its own, put it under `with torch.no_grad():`; otherwise {advice}"
+        advice = advice and f"if it is an update of its own, put it under `with torch.no_grad():`; otherwise {advice}"
     else:
         reason = "a view that autograd cannot follow through an edit"
     message = f"{_editor(step, call.name, call.op.label, call.site)} would overwrite {name}, {reason}"

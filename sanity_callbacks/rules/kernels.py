@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sanity_callbacks.checking.registry import When, on_call
 from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import edit_at
 from sanity_callbacks.facts import values
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.report import Finding
@@ -65,10 +66,12 @@ def check_repeats(step: Step, call: Call) -> Iterator[Finding]:
     name = _name(step, call, repeats, "the repeats")
     if least < 0:
         message = f"{name} holds {least}, but `{call.op.label}` needs counts from 0 up"
-        yield step.finding("index-range", call.site, message, "if that marks padding, use `repeats.clamp(min=0)`")
+        advice = edit_at(call.site, "if that marks padding, use `repeats.clamp(min=0)`")
+        yield step.finding("index-range", call.site, message, advice)
     elif total != size:
         message = f"{name} adds up to {total}, but `output_size` is {size}"
-        yield step.finding("index-range", call.site, message, "pass the sum of the repeats, or leave `output_size` out")
+        advice = edit_at(call.site, "pass the sum of the repeats, or leave `output_size` out")
+        yield step.finding("index-range", call.site, message, advice)
 
 
 @on_call(When.GUARD, ("segment_reduce", "_segment_reduce"), codes="index-range")

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from sanity_callbacks.checking.label_advice import Limits, range_advice
 from sanity_callbacks.checking.registry import Rule, When, on_breach, on_call, register
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import Limits, consequence, out_of_range, range_advice, target_name
+from sanity_callbacks.checking.wording import consequence, out_of_range, target_name
 from sanity_callbacks.facts import values
 from sanity_callbacks.facts.contract import Breach, Need
 from sanity_callbacks.facts.losses import CLASS_LOSSES, Loss
@@ -57,7 +58,9 @@ LABEL_MISMATCH = register(
 
 def _check(step: Step, loss: Loss, labels: Tensor, low: int = 0) -> Iterator[Finding]:
     if loss.classes and (found := values.outliers(labels, low, loss.classes, loss.ignore_index)):
+        has_ignored = loss.ignore_index is not None and not values.holds(labels.long() != loss.ignore_index)
         limits = Limits(loss.classes, loss.ignore_index, loss.scores, loss.ignore_index is not None)
+        limits = limits._replace(has_ignored_labels=has_ignored)
         yield out_of_range(step, loss.call.site, target_name(step, loss), found, limits)
 
 

@@ -71,7 +71,11 @@ def explain_short_batch(step: Step, call: Call) -> Iterator[Finding]:
     elif call.error_mentions("is invalid for input"):
         problem = f"{subject} asks for a shape that they do not fill"
         mend = "take the sizes from the batch, with `x.size(0)` or `-1`; if rows come in groups, complete the last one"
-    drop = step.advice("drop-last", DROP_LAST) if step.may_train else ""
+    if not (squeeze or call).site.is_editable and not call.error_mentions(_ONE_VALUE):
+        mend = ""
+    served = step.history.served()
+    may_be_last = served is None or (not served.loader.drop_last and not _has_later_batches(served))
+    drop = step.advice("drop-last", DROP_LAST) if step.may_train and may_be_last else ""
     notes = [_remainder(step, short), *(shape_note(step, operand) for operand in operands_of(step, call)[:1])]
     yield step.finding(
         LAST_BATCH,
@@ -80,6 +84,10 @@ def explain_short_batch(step: Step, call: Call) -> Iterator[Finding]:
         "; or ".join(filter(None, (mend, drop))),
         [*notes, None if call.error_mentions(_ONE_VALUE) else torch_says(call)],
     )
+
+
+def _has_later_batches(served: history.Served) -> bool:
+    return (samplers.batches_in_a_pass(served.loader) or 0) > served.number + 1
 
 
 def _shortfall(step: Step) -> _Shortfall | None:

@@ -1,23 +1,26 @@
 """A layer gets an input whose dtype or shape it cannot take."""
 
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from sanity_callbacks.checking.operands import torch_says
+from sanity_callbacks.checking.operands import finding_at, fit_advice, torch_says
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.facts.dtypes import DTYPE_WORDS, first_of_dtype, unusualness
+from sanity_callbacks.checking.wording import edit_at
+from sanity_callbacks.facts.dtypes import first_of_dtype, unusualness
 from sanity_callbacks.facts.lookups import INDEXING
 from sanity_callbacks.facts.losses import LOSSES
-from sanity_callbacks.facts.values import dtype_name, is_integer
-from sanity_callbacks.observe.calls import Call, tensors_in
-from sanity_callbacks.observe.failures import LAYER, PYTHON
+from sanity_callbacks.facts.values import dtype_name, is_integer, is_whole
+from sanity_callbacks.observe.calls import AUTOCAST_DTYPES, Call, tensors_in
+from sanity_callbacks.observe.failures import DTYPE_WORDS, LAYER, PYTHON
 from sanity_callbacks.observe.names import Keeping
 from sanity_callbacks.observe.ops import CONVOLUTIONS, EMBEDDINGS, NORMS, WEIGHTED
-from sanity_callbacks.observe.origins import BATCH
+from sanity_callbacks.observe.origins import BATCH, CASTS, COPIES, MOVES, Origin
 from sanity_callbacks.observe.sites import module_of, outward
 from sanity_callbacks.report import Finding
 
@@ -66,8 +69,8 @@ _PRODUCTS = frozenset({"matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "baddbmm
 LAYER_CALLS = WEIGHTED | NORMS | EMBEDDINGS | _ATTENTION | _PRODUCTS | {LAYER}
 
 _SHAPE_WORDS = ("shape", "size", "dimension", "channel", "d input", "elements", "features", "dims")
-_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _WEIGHT_ROLES = ("weight", "params", "w_ih", "in_proj_weight", "q_proj_weight", "running_mean")
+_HEADS = re.compile(r"\b(fc|heads?|classifier)\b")  # which people replace in a library's model
 _DATA_ROLES = ("input", "input2", "hx", "query", "key", "value", "src", "tgt", "memory")
 
 
@@ -94,7 +97,9 @@ def explain_layer_dtype(step: Step, call: Call) -> Iterator[Finding]:
     if is_embedding:
         ids = call.get("input")
         if isinstance(ids, Tensor) and ids.dtype not in (torch.int64, torch.int32):
-            yield _dtype_finding(step, call, ids, torch.int64, "but it takes ids, as int64 or int32")
+            finding = _dtype_finding(step, call, ids, torch.int64, "but it takes ids, as int64 or int32")
+            fractions = "it holds fractions, which a cast would cut off"
+            yield finding if is_whole(ids) else replace(finding, help="", notes=(*finding.notes, fractions))
         return
     data = [tensor for role, tensor in call.operands if role in _DATA_ROLES or call.name in _PRODUCTS]
     if call.name not in WEIGHTED and not call.error_mentions(*DTYPE_WORDS):
@@ -109,7 +114,7 @@ def explain_layer_dtype(step: Step, call: Call) -> Iterator[Finding]:
     if call.name == LAYER and any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in _parts(call)):
         data = [tensor for tensor in data if tensor.is_floating_point()]  # its integers may well be ids
     for tensor in data:
-        reconciled = call.autocast and tensor.dtype in _AUTOCAST_DTYPES and needed in _AUTOCAST_DTYPES
+        reconciled = call.autocast and tensor.dtype in AUTOCAST_DTYPES and needed in AUTOCAST_DTYPES
         if tensor.dtype != needed and not reconciled:
             what = "its weights are" if weight is not None else "it needs"
             yield _dtype_finding(step, call, tensor, needed, f"but {what} {dtype_name(needed)}")
@@ -164,7 +169,7 @@ def explain_class_weight_dtype(step: Step, call: Call) -> Iterator[Finding]:
     prediction, weight = call.get("input"), call.get("weight")
     if not isinstance(prediction, Tensor) or not isinstance(weight, Tensor) or not prediction.is_floating_point():
         return
-    needed = torch.float32 if call.autocast and prediction.dtype in _AUTOCAST_DTYPES else prediction.dtype
+    needed = torch.float32 if call.autocast and prediction.dtype in AUTOCAST_DTYPES else prediction.dtype
     strict = call.name in (
         "cross_entropy",
         "nll_loss",
@@ -191,14 +196,15 @@ def _dtype_finding(step: Step, call: Call, tensor: Tensor, needed: torch.dtype, 
     if first.parents or (note is None and first.site.file and first.op.label != "outside"):
         note = f"it became {given} in {step.made_by(first)}"
     if not from_batch:
-        advice = f"cast it where it is made: `.to(torch.{wanted})`"
+        advice = edit_at(first.site, f"cast it where it is made: `.to(torch.{wanted})`")
     elif tensor.dtype is torch.uint8 and needed.is_floating_point:
         advice = f"if these are pixels, scale them to floats before the layer: `x.to(torch.{wanted}) / 255`"
     elif any(module_of(frame) == "sklearn.pipeline" for frame in outward(call.frame)):
         step_before = f'`FunctionTransformer(np.asarray, kw_args={{"dtype": np.{wanted}}})`'
         advice = f"an earlier step of the Pipeline gives {given}; put {step_before} before the net"
     else:
-        advice = step.advice("cast-input", f"cast it in the dataset: `x.to(torch.{wanted})`", dtype=wanted)
+        advice = f"cast it in the dataset: `x.to(torch.{wanted})`"
+        advice = advice if needed is torch.bfloat16 else step.advice("cast-input", advice, dtype=wanted)  # not NumPy's
     message = f"{_subject(step, call)} got {given}, {need}"
     return step.finding(INPUT_DTYPE, call.site, message, advice, [note], cause=name)
 
@@ -248,29 +254,43 @@ def explain_layer_shape(step: Step, call: Call) -> Iterator[Finding]:
         return
     fit, shape = _fit(call, weight, given), tuple(given.shape)
     subject = _subject(step, call)
-    name = step.name_of(step.origins.of(given))
-    arrival = f"{f'its input, {name},' if name else 'its input'} has shape {shape}"
+    origin, earlier = step.origins.of(given), step.earlier_use(call)
+    name = step.name_of(origin)
+    notes = [f"{f'its input, {name},' if name else 'its input'} has shape {shape}"]
     if fit and fit.ranks and given.ndim not in fit.ranks:
         message = f"{subject} takes {fit.ranks[-1]} dimensions, but got {given.ndim}"
         advice = (
             f"reshape the input so that it has the batch first and its {fit.size} {fit.unit} in dimension {fit.dim}"
         )
+        advice = advice if _can_edit_the_input(call, origin) else ""
     elif fit and -given.ndim <= fit.dim < given.ndim and shape[fit.dim] != fit.size:
         message = f"{subject} takes {fit.size} {fit.unit}, but got {shape[fit.dim]}"
-        advice = _shape_advice(fit, shape)
+        advice = _input_advice(step, call, fit, origin) or _size_advice(step, call, fit, origin)
+        if earlier and (reshaping := _reshaping(origin)):
+            notes.append(f"it has worked on other inputs; this one was shaped by {step.made_by(reshaping)}")
     elif _is_layers_own_complaint(step, call, weight):
-        message = f"{subject} cannot take its input's shape"
-        advice = "reshape the input, or size the layer, to meet what torch asks for"
-        if call.error_mentions("more than 1 value per channel"):
-            advice = "batch norm needs 2 rows to train on: use a larger batch, with `drop_last=True`"
-        elif call.error_mentions("hidden", "mask"):
-            advice = "give the hidden state or the mask the shape that torch asks for, and check `batch_first`"
-        others = [f"`{role}` {tuple(t.shape)}" for role, t in call.operands if t is not given and role != "weight"]
-        arrival += f"; {torch_says(call)}"
-        arrival += f"; it also got {', '.join(others[:3])}" if others and call.name == LAYER else ""
+        yield _own_complaint(step, call, given, notes[0])
+        return
     else:
         return
-    yield step.finding(INPUT_SHAPE, call.site, message, advice, [arrival])
+    yield step.finding(INPUT_SHAPE, call.site, message, advice, notes)
+
+
+def _own_complaint(step: Step, call: Call, given: Tensor, arrival: str) -> Finding:
+    message = f"{_subject(step, call)} cannot take its input's shape"
+    others = [f"`{role}` {tuple(t.shape)}" for role, t in call.operands if t is not given and role != "weight"]
+    arrival += f"; {torch_says(call)}"
+    arrival += f"; it also got {', '.join(others[:3])}" if others and call.name == LAYER else ""
+    if call.error_mentions("more than 1 value per channel"):
+        advice = "batch norm needs 2 rows to train on: use a larger batch, with `drop_last=True`"
+        return step.finding(INPUT_SHAPE, call.site, message, advice, [arrival])
+    if call.error_mentions("kernel size can't be greater") and call.site.is_in_a_library:
+        return step.finding(INPUT_SHAPE, call.site, message, "give the model larger inputs", [arrival])
+    advice = fit_advice(step, call)
+    if call.error_mentions("hidden", "mask"):
+        advice = "give the hidden state or the mask the shape that torch asks for"
+        advice += "" if step.earlier_use(call) else ", and check `batch_first`"
+    return finding_at(step, call, INPUT_SHAPE, message, advice, [arrival])
 
 
 def _is_layers_own_complaint(step: Step, call: Call, weight: Tensor | None) -> bool:
@@ -282,10 +302,34 @@ def _is_layers_own_complaint(step: Step, call: Call, weight: Tensor | None) -> b
     return weight is not None or call.name not in _PRODUCTS
 
 
-def _shape_advice(fit: _Fit, shape: tuple[int, ...]) -> str:
-    resize = f"if the input is right, build the layer with {fit.argument} = {shape[fit.dim]}"
-    if fit.argument == "embed_dim":  # the layer may have reordered the other dimensions
-        return resize
+def _can_edit_the_input(call: Call, given: Origin) -> bool:
+    """Inside a library's model, only what still comes straight from the data."""
+    return call.site.is_editable or not given.from_model
+
+
+def _reshaping(given: Origin) -> Origin | None:
+    maker = given.maker(MOVES | CASTS | COPIES | {"dropout", "relu", "gelu"})
+    return maker if maker.op.name in ("view", "reshape", "flatten", "squeeze") else None
+
+
+def _size_advice(step: Step, call: Call, fit: _Fit, given: Origin) -> str:
+    """A layer that has worked, or that is only being tested, keeps its size."""
+    if step.earlier_use(call) or step.info.stage in ("test", "predict"):
+        reshaping, rows = _reshaping(given), {field.origin.shape[:1] for field in step.origins.fields}
+        if reshaping and reshaping.site.is_editable and rows and given.shape[:1] not in rows:
+            return f"take the number of rows for that `{reshaping.op.name}` from the tensor: `x.size(0)`"
+        return f"prepare this data as the rest was, so that the layer gets {fit.size} {fit.unit}"
+    is_replaceable = _can_edit_the_input(call, given) or _HEADS.search(step.names.layer(call.site.layer) or "")
+    resize = f"if the input is right, build the layer with {fit.argument} = {given.shape[fit.dim]}"
+    return resize if is_replaceable and not call.site.is_within("transformers") else ""
+
+
+def _input_advice(step: Step, call: Call, fit: _Fit, given: Origin) -> str | None:
+    """Where the input's shape shows what was meant."""
+    if fit.argument == "embed_dim" or not _can_edit_the_input(call, given):  # attention may have reordered it
+        return None
+    field = step.origins.field_behind(given)
+    shape = field.origin.shape if field and given.op.name == "pad" else given.shape
     trailing = torch.Size(shape[1:]).numel()
     if fit.dim == 1 and len(shape) > 2 and shape[-1] == fit.size:
         return "if the channels come last, move them to dimension 1: `x.movedim(-1, 1)`"
@@ -297,7 +341,10 @@ def _shape_advice(fit: _Fit, shape: tuple[int, ...]) -> str:
         return "if the features are in dimension 1, move them last: `x.movedim(1, -1)`"
     if fit.dim == -1 and fit.size == 1:
         return "if each value is one feature, give it a dimension: `x.unsqueeze(-1)`"
-    return resize
+    if field and len(shape) == 4 and (fit.dim, fit.size) == (1, 3) and shape[1] in (1, 4):
+        resize = _size_advice(step, call, fit, given)
+        return 'if these are pictures, load them with `convert("RGB")`' + (f"; {resize}" if "build" in resize else "")
+    return None
 
 
 @on_call(When.FAILED, ("add", "sub", "mul", "div", "radd", "rsub", "rmul"), codes=INPUT_SHAPE)
@@ -308,10 +355,6 @@ def explain_parameter_broadcast(step: Step, call: Call) -> Iterator[Finding]:
     for (_, own), (_, data) in (call.operands, call.operands[::-1]):
         holder = step.names.holder(step.origins.of(own).maker().tensor())
         if holder and holder.keeping is Keeping.REGISTERED and step.origins.of(data).fields:
-            yield step.finding(
-                INPUT_SHAPE,
-                call.site,
-                f"{holder} has shape {tuple(own.shape)}, but the data that it meets has {tuple(data.shape)}",
-                "reshape the input, or size the layer, to meet what torch asks for",
-            )
+            message = f"{holder} has shape {tuple(own.shape)}, but the data that it meets has {tuple(data.shape)}"
+            yield finding_at(step, call, INPUT_SHAPE, message, fit_advice(step, call), ())
             return

@@ -2,13 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from sanity_callbacks.checking import rows
+from torch.utils.data import Subset
+
+from sanity_callbacks.checking import libraries, rows
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.observe import failed_load
 from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.error_text import contradicts
 from sanity_callbacks.observe.failed_load import FailedLoad, Part
 from sanity_callbacks.report import Finding
 
@@ -56,7 +59,16 @@ UNREADABLE_ROW = register(
     )
 )
 _FOLLOW_FROM_THE_ROWS = ("index-range", "label-range", "input-dtype", "input-shape", "last-batch", "batch-structure")
-_UNEVEN = ("equal size", "resiz", "must match", "inhomogeneous", "same shape", "expected sequence of length", "padding")
+_UNEVEN = (
+    "equal size",
+    "resiz",
+    "must match",
+    "inhomogeneous",
+    "same shape",
+    "expected sequence of length",
+    "the same length",
+)
+_NOT_OF_ONE_ROW = ("ImportError", "ModuleNotFoundError", "NameError", "NotImplementedError")
 _SAME_FIELDS = "return the same fields and types for every row, or leave such rows out of the dataset"
 _COLLATED = ("Tensor", "ndarray", "number", "str", "bytes", "list", "tuple", "dict")
 
@@ -73,44 +85,90 @@ def explain_failed_load(step: Step, call: Call) -> Iterator[Finding]:
 def _unreadable(step: Step, load: FailedLoad) -> Finding | None:
     if not load.rows:
         return None
-    size, kind = rows.length_of(load.dataset), load.problem.partition(":")[0]
     where = (
         f"one of {rows.named_rows(load.rows)}" if load.bad_row is None else rows.named_row(load.dataset, load.bad_row)
     )
-    advice = "mend that row or its file, or leave it out of the dataset"
-    if kind == "KeyError" and re.search(r": (np\.int64\()?\d+\)?$", load.text):
-        advice = "if the rows are in a DataFrame or a Series, take them with `.iloc`, or `reset_index(drop=True)` first"
-    elif kind == "IndexError":
-        advice = f"if `__len__` counts more rows than there are (it gives {size}), correct it; otherwise {advice}"
-    elif step.info.batch_index == 0 and load.bad_row == load.rows[0]:
-        advice = (
-            f"this is the first row that was asked for, so check `__getitem__` and its paths; if others load, {advice}"
-        )
     message = f"`{type(load.dataset).__name__}` cannot load {where}"
+    advice = _unreadable_advice(step, load, load.rows[0])
+    advice = "" if contradicts(load.text, advice) else advice
     return step.finding(UNREADABLE_ROW, load.site, message, advice, [f"it raises {load.problem}"])
+
+
+def _unreadable_advice(step: Step, load: FailedLoad, first_row: int) -> str:
+    kind, dataset = load.problem.partition(":")[0], load.dataset
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    if type(dataset).__name__ == "DataFrame":
+        edit = step.advice("frame-to-dataset", "give the loader a dataset of its values, such as a `TensorDataset`")
+        return f"a DataFrame takes a number for a column's name: {edit}"
+    if kind == "KeyError" and load.site.is_within("pandas") and re.search(r": (np\.int64\()?\d+\)?$", load.text):
+        return "take a row of a DataFrame or a Series by its position, with `.iloc`"
+    is_own_code = load.site.file is not None
+    if kind in _NOT_OF_ONE_ROW or "open files" in load.text or isinstance(dataset, Mapping):
+        return ""
+    mend = "mend that row or its file, or leave it out of the dataset"
+    if kind == "IndexError" and is_own_code:
+        size = rows.length_of(load.dataset)
+        return f"if `__len__` counts more rows than there are (it gives {size}), correct it; otherwise {mend}"
+    if step.info.batch_index == 0 and load.bad_row == first_row:
+        edit = f"this is the first row that was asked for, so check `__getitem__` and its paths; if others load, {mend}"
+        return edit if is_own_code else ""
+    return mend
 
 
 def _uneven(step: Step, load: FailedLoad) -> Finding | None:
     is_about_sizes = any(word in load.text.lower() for word in _UNEVEN)
-    collate = step.advice("own-collation", "give the loader a `collate_fn`")
-    padding = f"resize, crop or pad to one size in the dataset, or pad each batch: {collate}"
-    if load.has_own_collation:
-        padding = "resize, crop or pad to one size, in the dataset or in your `collate_fn`"
     notes = [f"the loader raises {load.problem}"]
-    for way in dict.fromkeys(way for row in load.contents for way in row):
+    ways = list(dict.fromkeys(way for row in load.contents for way in row))
+    named = [way for way in ways if f"`{way[2:-2]}` in this case" in load.text]  # by a tokenizer, which pads the rest
+    for way in named or ways:
         field, parts = f"`row{way}`" if way else "the row", [row.get(way) for row in load.contents]
         usual, *rarer = (part for part, _ in Counter(parts).most_common())
         is_one_kind = len({part and part.kind for part in parts}) == 1
         if rarer and (is_about_sizes or not is_one_kind):
             odd_row, usual_row = (_row(load, parts.index(part)) for part in (rarer[0], usual))
             message = f"{field} is {_words(rarer[0])} in {odd_row}, but {_words(usual)} in {usual_row}"
-            return step.finding(UNEVEN_ROWS, load.site, message, padding if is_one_kind else _SAME_FIELDS, notes)
-        if usual and usual.kind not in _COLLATED and usual.kind in load.text and not load.has_own_collation:
+            advice = _padding_advice(step, load, way) if is_one_kind else _SAME_FIELDS
+            return step.finding(UNEVEN_ROWS, load.site, message, advice, notes)
+        is_refused = usual and (
+            usual.kind == "str" if named else usual.kind not in _COLLATED and usual.kind in load.text
+        )
+        if is_refused and not load.has_own_collation:
             message = f"{field} is {_words(usual)}, which the loader cannot stack"
-            advice = f"make it a tensor in the dataset, leave it out, or {collate}"
+            advice = f"make it a tensor in the dataset, leave it out, or {_own_collation(step)}"
             return step.finding(UNEVEN_ROWS, load.site, message, advice)
+    if not is_about_sizes or named:
+        return None
     subject = rows.named_rows(load.rows) if load.rows else "the rows of this batch"
-    return step.finding(UNEVEN_ROWS, load.site, f"{subject} differ in size", padding, notes) if is_about_sizes else None
+    return step.finding(UNEVEN_ROWS, load.site, f"{subject} differ in size", _padding_advice(step, load, ""), notes)
+
+
+def _own_collation(step: Step) -> str:
+    return step.advice("own-collation", "give the loader a `collate_fn`")
+
+
+def _padding_advice(step: Step, load: FailedLoad, way: str) -> str:
+    in_the_dataset = "resize, crop or pad to one size in the dataset"
+    wanted = _collator_for(step, load, way)
+    if load.collator and wanted not in (None, load.collator):
+        return f"`{load.collator}` does not pad that field: use `{wanted}`"
+    if load.collator:
+        return f"{in_the_dataset}, or leave that field out: `{load.collator}` does not pad it"
+    if load.has_own_collation:
+        return "resize, crop or pad to one size, in the dataset or in your `collate_fn`"
+    collate = wanted and step.advice("use-collator", "", collator=wanted)
+    return f"{in_the_dataset}, or pad each batch: {collate or _own_collation(step)}"
+
+
+def _collator_for(step: Step, load: FailedLoad, way: str) -> str | None:
+    """That of transformers which pads this field of a tokenizer's output, and the labels if they need it."""
+    ids, labels = ([row.get(f'["{key}"]') for row in load.contents] for key in ("input_ids", "labels"))
+    if not all(ids) or way[2:-2] not in ("input_ids", "attention_mask", "token_type_ids", "labels"):
+        return None
+    if len(set(labels)) == 1:
+        return "DataCollatorWithPadding"
+    are_tags = labels == ids and libraries.task_at(None, step.modules) != libraries.TOKENS
+    return "DataCollatorForTokenClassification" if are_tags else "DataCollatorForSeq2Seq"
 
 
 def _row(load: FailedLoad, position: int) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from sanity_callbacks.checking.label_advice import either
 from sanity_callbacks.checking.registry import IfTrained, Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import ENCODE_NAMES, not_a_tensor, not_floating, target_name
+from sanity_callbacks.checking.wording import ENCODE_NAMES, edit_at, not_a_tensor, not_floating, target_name
 from sanity_callbacks.facts import values
 from sanity_callbacks.facts.heads import LOG_SOFTMAXES, SCORING_LAYERS, SOFTMAXES
 from sanity_callbacks.facts.losses import (
@@ -124,12 +125,23 @@ def explain_hot_rows(step: Step, call: Call) -> Iterator[Finding]:
         edit = step.advice("use-multi-label-loss", "use `nn.BCEWithLogitsLoss` with float targets", call.site)
         held = f"{target_name(step, loss)} holds {dtype_name(loss.target.dtype)} multi-hot rows"
         message = f"{held}, but {loss.label} needs int64 indices"
-        yield step.finding(TARGET_DTYPE, call.site, message, f"if a row can have several classes, {edit}")
+        yield step.finding(TARGET_DTYPE, call.site, message, either(("a row can have several classes", edit)))
 
 
 def _is_multi_hot(loss: Loss) -> bool:
     is_table = loss.has_scores_shape and len(loss.shape) > 1 and loss.classes != 1
     return is_table and not loss.target.is_floating_point() and values.is_binary(loss.target)
+
+
+@on_call(When.FAILED, CLASS_LOSSES, codes=PREDICTION_DTYPE, hides=("target-shape", TARGET_DTYPE, "label-range"))
+def explain_chosen_classes(step: Step, call: Call) -> Iterator[Finding]:
+    """An argmax that was cast to float has the right dtype, and has lost the dimension of the classes."""
+    loss = step.loss(call)
+    chosen = loss and loss.prediction.is_floating_point() and loss.predicted.maker()
+    if loss and chosen and chosen.from_model and chosen.op.name in ("argmax", "max") and chosen.dtype is torch.int64:
+        message = f"the prediction given to {loss.label} holds chosen classes, but it needs a score for each class"
+        advice = edit_at(chosen.site, f"pass the model's output as it is, without the `{chosen.op.label}`")
+        yield step.finding(PREDICTION_DTYPE, call.site, message, advice, [f"they come from {step.made_by(chosen)}"])
 
 
 @on_call(When.FAILED, SOFTMAXES | LOG_SOFTMAXES, codes=PREDICTION_DTYPE)
@@ -209,7 +221,7 @@ def _wrong_dtype(step: Step, loss: Loss, needed: torch.dtype, note: str | None =
     method = ".long()" if needed is torch.int64 else ".float()" if needed is torch.float32 else f".to(torch.{wanted})"
     if needed is torch.int64 and not values.is_whole(loss.target):
         edit = step.advice("use-regression-loss", "use a regression loss such as `nn.MSELoss`", loss.call.site)
-        advice = f"if these are measurements and not classes, {edit}"
+        advice = either(("these are measurements and not classes", edit))
     elif cast and cast.site.issuer is None:
         advice = f"replace that cast with `{method}`"
     else:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sanity_callbacks.checking.contents import contents, keys_of
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.update_wording import listed
 from sanity_callbacks.facts.losses import LOSSES
 from sanity_callbacks.observe import failures
 from sanity_callbacks.observe.calls import Call, tensors_in
@@ -129,6 +130,8 @@ def _is_about_a_loss(step: Step, call: Call) -> bool:
         return True
     for frame, node in filter(None, (failures.failed_expression(call.error), failures.users_expression(call.error))):
         scope = Evaluation(frame, step.origins, call.site)
+        has_a_body = isinstance(node, ast.stmt) and hasattr(node, "body")  # of which none has run
+        node = (getattr(node, "iter", None) or getattr(node, "test", None)) if has_a_body else node
         for part in ast.walk(node) if node else ():
             is_named = isinstance(part, ast.Name | ast.Attribute | ast.Subscript)
             if is_named and re.search(r"loss\W*$", ast.unparse(part)) and isinstance(scope.value(part), Unknown | None):
@@ -175,9 +178,9 @@ def _advice(step: Step, model: nn.Module | None) -> str:
         return "use a model class with a head for the task, or compute the loss from the output and the labels"
     keys = list(step.info.batch) if isinstance(step.info.batch, Mapping) else []
     if takes[0] in keys:
-        return f"pass `{takes[0]}` to the model"
+        return f"pass {listed(takes)} to the model"
     other = next((key for key in keys if _LABEL_KEY.fullmatch(str(key))), None)
-    edit = f"rename `{other}` to `{takes[0]}`" if other else f"give the model its labels as `{takes[0]}`"
+    edit = f"rename `{other}` to `{takes[0]}`" if other else f"give the model its labels as {listed(takes)}"
     return step.advice("name-labels", edit, naming=edit)
 
 

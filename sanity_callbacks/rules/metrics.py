@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sanity_callbacks.checking.label_advice import Limits
 from sanity_callbacks.checking.registry import When, on_call
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import MATCH_SHAPES, Limits, disagreement, out_of_range
+from sanity_callbacks.checking.wording import MATCH_SHAPES, disagreement, out_of_range
 from sanity_callbacks.facts import values
 from sanity_callbacks.facts.values import dtype_name
 from sanity_callbacks.observe.calls import Call

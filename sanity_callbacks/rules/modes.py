@@ -23,11 +23,14 @@ from sanity_callbacks.report import Finding
 WRONG_MODE = register(
     Rule(
         "wrong-mode",
-        "Dropout or batch norm runs in the wrong mode.",
+        "Dropout, batch norm or a recurrent layer runs in the wrong mode.",
         "In evaluation, batch norm updates its statistics from the held-out rows, or dropout makes the scores random: "
         "`train()` was called, `eval()` was not, or `F.dropout` was not told the mode. Or a training step calls "
-        "`eval()` and trains on without switching back.",
-        ("Validation scores change from one run over the same rows to the next.",),
+        "`eval()` and trains on without switching back. On CUDA that is an error for a recurrent layer.",
+        (
+            "Validation scores change from one run over the same rows to the next.",
+            "cudnn RNN backward can only be called in training mode",
+        ),
         setup="model.thin = nn.Dropout(0.5)",
         failing="model.eval()\nF.cross_entropy(model(F.dropout(x, 0.5)), y)",
         fixed="model.eval()\nF.cross_entropy(model(model.thin(x)), y)",
@@ -39,6 +42,7 @@ WRONG_MODE = register(
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _ATTENTION = "scaled_dot_product_attention"
 _COPIES_OF_ROWS = frozenset({"repeat", "repeat_interleave", "tile", "expand", "cat", "stack"})
+_WITHOUT_CUDNN = "torch.backends.cudnn.flags(enabled=False)"
 _ON_PURPOSE = re.compile(r"\bTrue\b")
 _MOST_CALLS, _MOST_SITES_COMPARED = 2000, 20
 
@@ -244,3 +248,23 @@ def _layers_of(switch: Switch) -> list[nn.Module]:
     """The switched module and the layers inside it. Empty once it has been freed."""
     module = switch.module()
     return [] if module is None else list(nn.Module.modules(module))
+
+
+@on_call(When.FAILED, codes=WRONG_MODE)
+def explain_recurrent_backward(step: Step, call: Call) -> Iterator[Finding]:
+    """In eval mode, cuDNN keeps nothing of the forward pass for a backward."""
+    if not call.error_mentions("rnn backward can only be called in training mode"):
+        return
+    recurrent = [module for module in step.modules if isinstance(module, nn.RNNBase)]
+    in_eval_mode = [module for module in recurrent if not module.training]
+    names = listed([step.names.layer(module) or type(module).__name__ for module in in_eval_mode or recurrent])
+    switches = (switch for switch in reversed(step.state(ModeSwitches).calls) if not switch.to_training)
+    switch = next((switch for switch in switches if any(layer in recurrent for layer in _layers_of(switch))), None)
+    advice = "call `model.train()` before training, and again after each evaluation"
+    if not in_eval_mode:
+        advice = "call `train()` before the forward pass: the mode at that moment counts"
+    elif any(module.training for module in step.modules) or not (step.has_trained or step.info.optimizers):
+        advice = f"call `train()` on {names}; or keep eval mode, and run it under `{_WITHOUT_CUDNN}`"
+    message = f"{names or 'a recurrent layer'} ran in eval mode, where cuDNN cannot give it a backward"
+    notes = [f"`eval()` was called at {switch.site}"] if switch else []
+    yield step.finding(WRONG_MODE, call.site, message, advice, notes)

@@ -1,13 +1,15 @@
 """The target and the prediction do not line up."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from sanity_callbacks.checking.label_advice import either
 from sanity_callbacks.checking.registry import IfTrained, Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import MATCH_SHAPES, target_name
+from sanity_callbacks.checking.wording import MATCH_SHAPES, edit_at, target_name
 from sanity_callbacks.facts import values
 from sanity_callbacks.facts.heads import LOG_SOFTMAXES, SIGMOIDS, head_of
 from sanity_callbacks.facts.losses import CLASS_LOSSES, LOSSES, REGRESSION_LOSSES, Loss
@@ -54,7 +56,7 @@ def explain_target_shape(step: Step, call: Call) -> Iterator[Finding]:
     elif loss.name == "ctc_loss":
         if call.error_mentions("size", "dimension", "expected input_lengths"):
             advice = "give the scores as (time, batch, classes), and one length for each row that fits within them"
-            yield _finding(step, loss, f"the scores of {loss.label} have {loss.shape}", advice)
+            yield _finding(step, loss, f"the scores of {loss.label} have {loss.shape}", edit_at(call.site, advice))
     elif loss.name == "cosine_embedding_loss" and loss.target.ndim > 1:
         yield _finding(step, loss, f"{loss.label} needs {loss.shape[:-1]}", "give one sign a row: `y.flatten()`")
     elif not loss.has_scores_shape and _shapes_clash(loss):
@@ -113,6 +115,12 @@ def _index_advice(step: Step, loss: Loss) -> str:
         return _MOVE_CLASSES
     if len(loss.shape) == 2 and loss.target.numel() == loss.shape[0]:
         return "flatten the target as the scores were: `y.flatten()`"
+    field = step.origins.field_behind(loss.wanted)
+    has_hot_rows = field and field.origin.shape[1:][-1:] == (loss.classes,) and values.is_binary(loss.target)
+    if field and has_hot_rows and loss.target.numel() == math.prod(loss.index_shape) * field.origin.shape[-1]:
+        several = step.advice("use-multi-label-loss", "use `nn.BCEWithLogitsLoss` with float targets", loss.call.site)
+        one = step.advice("target-indices", "pass the indices: `y.argmax(-1)`", dim=-1)
+        return either(("the rows are one-hot", one), ("a row can have several classes", several))
     return MATCH_SHAPES
 
 
@@ -124,7 +132,7 @@ def _same_shape_advice(step: Step, loss: Loss) -> str:
         return step.advice("reshape-target", default, array=y, shape=shape)
     if tuple(loss.target.shape) == loss.shape[:1] and len(loss.shape) == 2 and values.is_whole(loss.target):
         edit = step.advice("use-class-loss", "use `nn.CrossEntropyLoss` with int64 labels", loss.call.site)
-        return f"if the target holds class indices, {edit}"
+        return either(("the target holds class indices", edit))
     return MATCH_SHAPES
 
 
@@ -134,7 +142,10 @@ def _finding(
     if note is None and loss.name in CLASS_LOSSES:
         note = f"the scores have shape {loss.shape}, and dimension {loss.class_dim} is read as the classes"
     message = f"{target_name(step, loss)} has shape {tuple(loss.target.shape)}, but {need}"
-    return step.finding(TARGET_SHAPE, loss.call.site, message, advice, [note], severity)
+    field = step.origins.field_behind(loss.wanted)
+    is_reshaped = field is not None and field.origin.shape != tuple(loss.target.shape)
+    notes = [note, f"in the batch it has shape {field.origin.shape}" if field and is_reshaped else None]
+    return step.finding(TARGET_SHAPE, loss.call.site, message, advice, notes, severity)
 
 
 def _crossed_shape(first: Tensor, second: Tensor) -> tuple[int, ...] | None:

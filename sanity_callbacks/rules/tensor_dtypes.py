@@ -5,14 +5,15 @@ from statistics import mode
 
 import torch
 
-from sanity_callbacks.checking.operands import Described, failed_in, operands_of, torch_says
+from sanity_callbacks.checking.operands import Described, failed_in, finding_at, operands_of, torch_says
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.facts import history
-from sanity_callbacks.facts.dtypes import DTYPE_WORDS, first_of_dtype, unusualness
+from sanity_callbacks.facts.dtypes import first_of_dtype, unusualness
 from sanity_callbacks.facts.values import dtype_name
 from sanity_callbacks.observe.calls import Call
-from sanity_callbacks.observe.failures import LAYER, PYTHON
+from sanity_callbacks.observe.failures import DTYPE_WORDS, LAYER, PYTHON
+from sanity_callbacks.observe.origins import BATCH
 from sanity_callbacks.report import Finding
 
 TENSOR_DTYPE = register(
@@ -33,6 +34,7 @@ TENSOR_DTYPE = register(
 )
 
 _WORDS = (*DTYPE_WORDS, "used as indices", "scalartype", "without overflow", "bool tensor", "boolean", "longtensor")
+_REFUSED = "cannot take that"
 _BITWISE = ("bitwise", "only implemented on integer", "boolean", "bool tensor")
 
 
@@ -42,10 +44,14 @@ def explain_dtypes(step: Step, call: Call) -> Iterator[Finding]:
         return
     if isinstance(call.error, TypeError) and not call.error_mentions("scalartype"):  # a wrong argument
         return
+    if call.error_mentions("longtensor{"):  # torch spells out a tensor whose shape it refuses
+        return
     operands = operands_of(step, call)
     if not operands:
         return
     odd, needed, need = _odd_one(step, call, operands)
+    if odd.origin.dtype is torch.float32 and need == _REFUSED and not call.error_mentions("float", "integ"):
+        return  # the error lists the dtype among other causes
     given = dtype_name(odd.origin.dtype)
     advice = f"cast it: `.to(torch.{dtype_name(needed)})`"
     if call.error_mentions("without overflow"):
@@ -62,7 +68,11 @@ def explain_dtypes(step: Step, call: Call) -> Iterator[Finding]:
         torch_says(call) if odd.is_freed else None,
     ]
     message = f"{odd.name} is {given}, but {failed_in(step, call)} {need}"
-    yield step.finding(TENSOR_DTYPE, call.site, message, advice, notes)
+    if not call.site.is_editable and first.op is BATCH and not call.error_mentions("without overflow"):
+        advice = f"cast {source} in the dataset: `.to(torch.{dtype_name(needed)})`"
+        yield step.finding(TENSOR_DTYPE, call.site, message, advice, notes)
+    else:
+        yield finding_at(step, call, TENSOR_DTYPE, message, advice, notes)
 
 
 def _odd_one(step: Step, call: Call, operands: list[Described]) -> tuple[Described, torch.dtype, str]:
@@ -99,7 +109,7 @@ def _odd_one(step: Step, call: Call, operands: list[Described]) -> tuple[Describ
     return (
         operands[0],
         torch.float32 if operands[0].origin.dtype is not torch.float32 else torch.int64,
-        "cannot take that",
+        _REFUSED,
     )
 
 

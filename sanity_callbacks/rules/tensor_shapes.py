@@ -8,15 +8,24 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sanity_callbacks.checking.operands import Described, described, failed_in, operands_of, shape_note, torch_says
+from sanity_callbacks.checking.operands import (
+    Described,
+    described,
+    failed_in,
+    finding_at,
+    fit_advice,
+    operands_of,
+    shape_note,
+    torch_says,
+)
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.facts.dtypes import DTYPE_WORDS
 from sanity_callbacks.observe import failures
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.evaluation import Evaluation
 from sanity_callbacks.observe.expressions import parent_of
-from sanity_callbacks.observe.failures import LAYER, PYTHON, SHAPE_WORDS
+from sanity_callbacks.observe.failures import DTYPE_WORDS, LAYER, PYTHON, SHAPE_WORDS
+from sanity_callbacks.observe.origins import BATCH, CASTS, MOVES
 from sanity_callbacks.render import counted
 from sanity_callbacks.report import Finding
 
@@ -48,6 +57,7 @@ class _Clash(NamedTuple):
     message: str
     help: str
     shown: list[Described]
+    help_if_it_worked: str | None = None  # in this run, where `help` would change the model
 
 
 @on_call(When.FAILED, codes=(TENSOR_SHAPE, "input-shape"), is_fallback=True)
@@ -58,19 +68,20 @@ def explain_shapes(step: Step, call: Call) -> Iterator[Finding]:
     operands, subject = operands_of(step, call), failed_in(step, call)
     layer = call.site.layer
     if operands and type(layer).__module__.startswith("torch.nn.modules."):
-        advice = "reshape the input, or size the layer, to meet what torch asks for"
-        if call.error_mentions("too small"):
-            advice = "give the model larger inputs, or let it pool or stride less"
-        notes = [shape_note(step, operands[0]), torch_says(call)]
-        yield step.finding(
-            "input-shape", call.site, f"{step.layer(layer)} cannot take its input's shape", advice, notes
-        )
+        message, notes = f"{step.layer(layer)} cannot take its input's shape", [shape_note(step, operands[0])]
+        if call.error_mentions("too small"):  # larger inputs are an edit for a library's model too
+            is_settled = step.earlier_use(call) or call.site.is_in_a_library
+            advice = "give the model larger inputs" + ("" if is_settled else ", or let it pool or stride less")
+            yield step.finding("input-shape", call.site, message, advice, [*notes, torch_says(call)])
+        else:
+            yield finding_at(step, call, "input-shape", message, fit_advice(step, call), [*notes, torch_says(call)])
         return
     kinds = (_emptiness, _reshaping, _joining, _product, _broadcast, _rank, _any_other)
     if clash := next(filter(None, (kind(call, subject, operands) for kind in kinds)), None):
         notes = [shape_note(step, operand) for operand in clash.shown[:_MOST_SHOWN]]
         is_guessed = any(operand.is_freed for operand in clash.shown) or clash == _any_other(call, subject, operands)
-        yield step.finding(TENSOR_SHAPE, call.site, clash.message, clash.help, notes + [torch_says(call)] * is_guessed)
+        advice = clash.help if step.earlier_use(call) is None else clash.help_if_it_worked or clash.help
+        yield finding_at(step, call, TENSOR_SHAPE, clash.message, advice, notes + [torch_says(call)] * is_guessed)
 
 
 def _known(operands: list[Described]) -> list[Described]:
@@ -107,7 +118,8 @@ def _reshaping(call: Call, subject: str, operands: list[Described]) -> _Clash | 
     if len(wanted) == 2 and len(given.shape) > 2 and not given.is_freed:
         width = math.prod(given.shape[1:])
         advice = f"if each row should be one vector, use `x.flatten(1)`, and size the next layer for {width} features"
-    return _Clash(message, advice, [given])
+    if_it_worked = "if only the number of rows has changed, take it from `x.size(0)`; otherwise pad or crop the input"
+    return _Clash(message, advice, [given], if_it_worked)
 
 
 def _joining(call: Call, subject: str, operands: list[Described]) -> _Clash | None:
@@ -235,4 +247,7 @@ def explain_shape_taken_apart(step: Step, call: Call) -> Iterator[Finding]:
                 given = described(step, call, tensor, f"`{ast.unparse(owner)}`")
                 message = f"the line {wish}, but {given.name} has {counted(tensor.ndim, 'dimension')}"
                 advice = "give it the dimensions that the line expects, with `unsqueeze`, `squeeze` or `flatten`"
-                yield step.finding(TENSOR_SHAPE, call.site, message, advice, [shape_note(step, given)])
+                if given.origin.maker(MOVES | CASTS).op is BATCH:  # an edit of the dataset, wherever the line is
+                    yield step.finding(TENSOR_SHAPE, call.site, message, advice, [shape_note(step, given)])
+                else:
+                    yield finding_at(step, call, TENSOR_SHAPE, message, advice, [shape_note(step, given)])

@@ -1,10 +1,10 @@
 """Searches a dataset's stored columns block by block: one pass over each, however many questions are asked of it."""
 
 import math
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from time import perf_counter  # bound now, so that a clock which a test has scripted is left to that test
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,11 +59,15 @@ class Matches(NamedTuple):
     @property
     def place(self) -> str:
         """Of the first, in the user's terms."""
+        return self.place_in(None)
+
+    def place_in(self, column_of_table: int | None) -> str:
         row, own_row, column = int(self.rows[0]), int(self.own_rows[0]), self.column
         if column.stride:
             return f"row {row}, which starts at entry {own_row * column.stride} of {column.name}"
         file = column.file_of(own_row)
-        place = f"row {own_row} of {column.name}" + (f" ({file})" if file else "")
+        across = "" if column_of_table is None else f", in column {column_of_table}"
+        place = f"row {own_row} of {column.name}{across}" + (f" ({file})" if file else "")
         return place if own_row == row else f"{place}, which is row {row} of the loader's dataset"
 
 
@@ -86,14 +90,14 @@ class Query:
 
 
 def search(dataset: Any, queries: Sequence[Query], budget: Budget) -> None:
-    deadline = time.perf_counter() + budget.seconds_left
+    deadline = perf_counter() + budget.seconds_left
     try:
         # Labels come first: they are small, and a wrapper may hold them apart from the rest.
         for is_target in (True, False):
             if group := [query for query in queries if query.wanted.is_target is is_target]:
                 _search_parts(dataset, group, deadline)
     finally:
-        budget.seconds_left = deadline - time.perf_counter()
+        budget.seconds_left = deadline - perf_counter()
 
 
 def _search_parts(dataset: Any, queries: list[Query], deadline: float) -> None:
@@ -112,7 +116,7 @@ def _search_parts(dataset: Any, queries: list[Query], deadline: float) -> None:
         candidates: dict[Query, int] = {}
         guesses = 0
         for query in queries:
-            if time.perf_counter() > deadline:
+            if perf_counter() > deadline:
                 for unanswered in queries:
                     unanswered.is_cut_short, unanswered.counts = True, None
                 return
@@ -155,7 +159,7 @@ def _search_column(part: Part, column: Column, queries: list[Query], deadline: f
     chosen = _chosen_rows(part, column)
     total, done = column.size if chosen is None else len(chosen), 0
     for rows in _blocks(chosen, total, column.rows_per_block):
-        if time.perf_counter() > deadline:
+        if perf_counter() > deadline:
             for query in queries:
                 query.is_cut_short, query.counts = True, None
             break

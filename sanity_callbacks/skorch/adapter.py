@@ -25,7 +25,7 @@ from sanity_callbacks.observe.patches import Patches
 from sanity_callbacks.observe.sites import is_frameworks
 from sanity_callbacks.observe.weak import instances_of
 from sanity_callbacks.skorch import internals
-from sanity_callbacks.skorch.advice import ADVICE
+from sanity_callbacks.skorch.advice import advice_for
 from sanity_callbacks.skorch.shortening import FirstBatches
 
 _BATCH_HOOKS = ("on_batch_begin", "on_grad_computed", "on_batch_end")
@@ -39,10 +39,10 @@ class SkorchRun(Adapter):
 
     name = "skorch"
     packages = frozenset({"skorch"})
-    advice = ADVICE
 
     def __init__(self, options: Options, net: Any) -> None:
         self._identity: object = _identity(net)
+        self.advice = advice_for(None, None)
         self._stop: Callable[[], None] | None = None
         self._fit: _Fit | None = None
         self._session = Session.start(options, self, "fit")
@@ -55,6 +55,7 @@ class SkorchRun(Adapter):
         if self._session is None:
             return fit_loop(*args, **kwargs)
         data = dict(zip("Xy", args, strict=False)) | kwargs
+        self.advice = advice_for(data.get("X"), data.get("y"))
         self._fit = fit = _Fit(self._session, net, (data.get("X"), data.get("y")), self._stop)
         try:
             fit.begin()

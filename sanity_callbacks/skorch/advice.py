@@ -1,12 +1,19 @@
 """The named edits, as a user of skorch makes them."""
 
-ADVICE = {
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import Dataset
+
+_ADVICE = {
     "move-model": 'let skorch move the module and the batch: pass `device="{device}"` to the net',
     "move-batch": "skorch moves only what it passes to `forward`; elsewhere, move it yourself: `.to(self.device)`",
     "cast-input": "fit on `X.astype(np.{dtype})`",
     "cast-target": "fit on `y.astype(np.{dtype})`",
     "frame-to-array": "fit on `X.to_numpy(np.float32)`",
-    "encode-text": "encode any text columns, then fit on `X.astype(np.float32)`",
+    "to-numbers": "fit on `X.astype(np.float32)`",
     "subtract-one": "fit on `y - 1`",
     "ignore-label": "pass `criterion__ignore_index={value}` to the net",
     "pick-scores": "return the scores alone from `forward`, or pick them out in `get_loss`",
@@ -27,4 +34,22 @@ ADVICE = {
     "own-collation": "pass `iterator_train__collate_fn=` and `iterator_valid__collate_fn=` to the net",
     "use-regressor": "use `NeuralNetRegressor`",
 }
-PREDICTION_ADVICE = {edit: wording.replace("fit on", "predict on") for edit, wording in ADVICE.items()}
+_ON_THE_LABELS = ("cast-target", "subtract-one", "target-indices", "squeeze-target", "reshape-target")
+
+
+def advice_for(features: Any, labels: Any, verb: str = "fit") -> dict[str, str]:
+    """Without the edits of an array that the net was not given. For a dataset, the rules' own words hold."""
+    advice = {edit: wording.replace("fit on", f"{verb} on") for edit, wording in _ADVICE.items()}
+    for name, given, edit in (("X", features, "cast-input"), ("y", labels, "cast-target")):
+        if isinstance(given, Tensor):
+            advice[edit] = f"{verb} on `{name}.to(torch.{{dtype}})`"
+        elif isinstance(given, Mapping):
+            advice[edit] = f"cast that entry of `{name}` to {{dtype}}"
+        elif isinstance(given, list | tuple):
+            advice[edit] = f"{verb} on `np.asarray({name}, np.{{dtype}})`" if name == "y" else "cast `X` to {dtype}"
+        elif not hasattr(type(given), "astype"):
+            del advice[edit]
+    if isinstance(labels, list | tuple):
+        advice |= {edit: re.sub(r"`(y|{array})", "`np.asarray(y)", advice[edit]) for edit in _ON_THE_LABELS}
+    is_in_the_dataset = labels is None or isinstance(features, Dataset)
+    return {edit: wording for edit, wording in advice.items() if not (is_in_the_dataset and edit in _ON_THE_LABELS)}

@@ -8,7 +8,7 @@ from sanity_callbacks.engine.session import Session
 from sanity_callbacks.observe.best_effort import best_effort
 from sanity_callbacks.skorch import internals
 from sanity_callbacks.skorch.adapter import device_of, roots_of
-from sanity_callbacks.skorch.advice import PREDICTION_ADVICE
+from sanity_callbacks.skorch.advice import advice_for
 
 
 class FailedPrediction(Adapter):
@@ -16,10 +16,9 @@ class FailedPrediction(Adapter):
 
     name = "skorch"
     packages = frozenset({"skorch"})
-    advice = PREDICTION_ADVICE
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+    def __init__(self, features: Any, loader: Any) -> None:
+        self.advice, self._loader = advice_for(features, None, "predict"), loader
 
     def all_loaders(self) -> list[LoaderInfo]:
         return [LoaderInfo("predict", (), self._loader)]
@@ -33,7 +32,7 @@ def explain(callback: AuditingCallback, net: Any, error: Exception, batch_index:
     if internals.is_fitting(net, error):  # a scorer has asked, and the fit explains whatever ends it
         return
     features, loader, batch = internals.failed_prediction(net, error)
-    if session := Session.start(callback, FailedPrediction(loader), "predict"):
+    if session := Session.start(callback, FailedPrediction(features, loader), "predict"):
         callback.report_ = session.report
         try:
             info = StepInfo(roots_of(net), "predict", batch, batch_index, device=device_of(net), data=(features, None))

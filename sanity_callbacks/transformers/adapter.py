@@ -12,7 +12,7 @@ from sanity_callbacks.config.options import Options
 from sanity_callbacks.engine.session import Session
 from sanity_callbacks.observe.patches import Patches
 from sanity_callbacks.transformers import internals, loaders
-from sanity_callbacks.transformers.advice import ADVICE
+from sanity_callbacks.transformers.advice import advice_for
 from sanity_callbacks.transformers.internals import Evaluation
 from sanity_callbacks.transformers.shortening import Shortener
 
@@ -24,11 +24,11 @@ class TrainerRun(Adapter):
     packages = frozenset({
         "accelerate", "transformers.trainer", "transformers.trainer_seq2seq", "transformers.trainer_callback",
     })  # fmt: skip
-    advice = ADVICE
     under_way: ClassVar[dict[int, "TrainerRun"]] = {}  # by the Trainer's id
 
     def __init__(self, options: Options, trainer: Any, task: str) -> None:
         self._trainer_ref, self._is_fit = weakref.ref(trainer), task == "fit"
+        self.advice = advice_for(trainer.args)
         self._patches, self._training_step = Patches(), Patches()
         self._evaluation: Evaluation | None = None
         self._evaluation_sets: dict[str, int] = {}

@@ -1,15 +1,30 @@
 """The named edits, as a user of the Trainer makes them. Those inside its models are in checking/libraries.py."""
 
-ADVICE = {
+from typing import Any
+
+_ADVICE = {
     "drop-last": "pass `dataloader_drop_last=True` in the `TrainingArguments`",
-    "own-collation": "pass a `data_collator` that pads, such as `DataCollatorWithPadding(tokenizer)`",
-    "name-labels": "{naming}; the Trainer drops each column that the model has no argument for, unless "
-    "`remove_unused_columns=False`, and looks for labels under `label_names`",
-    "drop-column": "remove that column, or leave `remove_unused_columns=True`",
-    "keep-column": "name the columns after the model's arguments, or pass `remove_unused_columns=False`",
+    "own-collation": "pass a `data_collator` of your own",
+    "use-collator": "pass a `data_collator` that pads, such as `{collator}(tokenizer)`",
+    "frame-to-dataset": "give the Trainer `datasets.Dataset.from_pandas(frame)`",
     "allow-unused": "pass `ddp_find_unused_parameters=True` in the `TrainingArguments`",
     "use-run-device": "use `self.device`, and leave the model and the batch to the Trainer",
     "return-loss": "return the loss from `compute_loss`",
     "move-model": "let the Trainer move the model and the batch",
     "move-batch": "return tensors, or dicts or lists of them, from the collator: the Trainer moves nothing else",
 }
+_IF_COLUMNS_ARE_DROPPED = {
+    "name-labels": "{naming}; the Trainer drops each column that the model has no argument for, unless "
+    "`remove_unused_columns=False`, and looks for labels under `label_names`",
+    "drop-column": "leave it out of what the collator returns",
+    "keep-column": "name the columns after the model's arguments, or pass `remove_unused_columns=False`",
+}
+_IF_COLUMNS_ARE_KEPT = {
+    "drop-column": "remove that column, or pass `remove_unused_columns=True`",
+    "keep-column": "name the columns after the model's arguments",
+}
+
+
+def advice_for(arguments: Any) -> dict[str, str]:
+    """It names no setting that these `TrainingArguments` have already."""
+    return _ADVICE | (_IF_COLUMNS_ARE_DROPPED if arguments.remove_unused_columns else _IF_COLUMNS_ARE_KEPT)

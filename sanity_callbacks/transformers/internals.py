@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
+from sanity_callbacks.observe.device_errors import is_device_error
 from sanity_callbacks.observe.sites import frames_of, method_owners, outward, variables
 
 TRAINING_LOOP = "_inner_training_loop"  # `train` calls it once the model is final
@@ -56,10 +57,10 @@ def running_batch_index() -> int | None:
 
 
 def failed_batch(error: BaseException) -> tuple[Any, int | None]:
-    """The batch of the step that raised, and its index. Between steps there is neither."""
+    """The batch of the step that raised, and its index. Between steps, only a device's error has an index."""
     frames = frames_of(error)
     if not any(frame.f_code.co_name in _STEPS for frame in frames):
-        return None, None
+        return None, _batch_index(frames) if is_device_error(error) else None
     return _variables_of(_LOOPS, frames).get("inputs"), _batch_index(frames)
 
 

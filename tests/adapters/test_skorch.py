@@ -1,6 +1,7 @@
 import copy
 import functools
 import pickle
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -238,3 +239,19 @@ def test_skorchs_internals_are_where_we_read_them(X, y):
     assert error_of(build(), X, y + 0.5).is_checking_data, "`get_split_datasets` has been renamed"
     binary = error_of(build(mlp(2), NeuralNetBinaryClassifier), X, (y % 2).astype("float32"))
     assert binary.needs_one_score and binary.output is not None, "`infer` has renamed `y_infer`"
+
+
+def test_a_spy_in_the_optimizers_place(X, y):
+    class Spied(NeuralNetClassifier):
+        def initialize_optimizer(self):
+            real = super().initialize_optimizer().optimizer_
+            self.optimizer_ = mock.Mock(step=mock.Mock(wraps=real.step), zero_grad=real.zero_grad)
+            return self
+
+    report = report_of(build(kind=Spied, criterion=nn.CrossEntropyLoss).fit(X, y))
+    assert (report.codes, report.skipped) == ([], [])
+
+
+def test_the_audit_takes_no_tick_from_a_scripted_clock(X, y):
+    with mock.patch("time.perf_counter", side_effect=AssertionError):
+        assert report_of(build().fit(X, y)).scanned_rows

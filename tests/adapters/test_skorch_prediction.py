@@ -18,7 +18,7 @@ WRONG_INPUTS = {
     "float64": (lambda X: X.astype(np.float64), "input-dtype", "predict on `X.astype(np.float32)`"),
     "a column short": (lambda X: X[:, 1:], "input-shape", f"takes {FEATURES} features"),
     "a DataFrame": (lambda X: pd.DataFrame(X.copy()).add_prefix("c"), "forward-arguments", "predict on `X.to_numpy("),
-    "objects": (lambda X: X.astype(object), "input-dtype", "then predict on"),
+    "objects": (lambda X: X.astype(object), "input-dtype", "predict on `X.astype("),
     "two arrays": (lambda X: [X, X], "input-dtype", "got a list, not a tensor"),
 }
 

@@ -130,7 +130,7 @@ def test_run_is_as_python_would(program):
 def test_run_explains_a_crash_in_a_skorch_prediction():
     done = command("run", script(f"{SKORCH}net.predict(x.double())"))
     assert (done.returncode, done.stdout.count("error[input-dtype]")) == (1, 1), done.stdout
-    assert "predict on `X.astype(np.float32)`" in done.stdout
+    assert "predict on `X.to(torch.float32)`" in done.stdout
 
 
 def test_run_names_the_cause_and_writes_the_report(framework):

@@ -2,28 +2,23 @@
 
 import itertools
 import json
-import weakref
-from collections import UserDict
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from crashing import LATE_ROW, assert_explained, changing, computed, crash, crashed, ending_of
 from crashing import TestCrashes as TestCrashes
-from jobs import VOCABULARY, reader
+from crashing import assert_explained, changing, crash, crashed, ending_of
 from late import Run, Stepping, batches
 from sklearn.metrics import roc_auc_score
 from support import (
     BATCH,
     CLASSES,
     FEATURES,
-    ROWS,
     Evaluated,
     Job,
     Net,
     Task,
-    audited,
     callback_for,
     classifying,
     loader,
@@ -32,27 +27,8 @@ from support import (
     trainer,
 )
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
 
 from sanity_callbacks.engine import late_steps
-
-
-@crash("label-range", "class 9", "train batch 3", "position 5 of the batch is row 29")
-def label_computed_in_a_late_row(mend):
-    return late_label(1 if mend else 9)
-
-
-@crash("index-range", "53", "`batch[0]`", "words", "train batch 3", "row 29")
-def id_computed_in_a_late_row(mend):
-    return Job(
-        reader(60 if mend else VOCABULARY), computed(lambda row: (torch.tensor([1, 53 if row == LATE_ROW else 2]), 0))
-    )
-
-
-@crash("target-range", "train batch 3", "row 29")
-def binary_target_of_two(mend):
-    rows = computed(lambda row: (torch.ones(FEATURES), torch.tensor([2.0 if row == LATE_ROW and not mend else 1.0])))
-    return Job(nn.Sequential(mlp(1), nn.Sigmoid()), rows, loss=F.binary_cross_entropy)
 
 
 def likelihood(out, y):
@@ -164,88 +140,6 @@ def test_the_diagnosis_runs_no_layer_and_draws_no_number(framework):
 
     crashed(Job(Net(forward, head=mlp()), late_label().x, loss=loss), framework)
     assert len(calls) == 8 and torch.equal(calls[-1], torch.get_rng_state())
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_late_assert_is_explained_from_the_host(adapter, sim, workers):
-    outcome = crashed(late_label(num_workers=workers), adapter, "sim:0")
-    assert_explained(outcome, "label-range", "train batch 3 contains class 9", "row 29", "the device was not read")
-    assert "device-side assert" in str(outcome.error)
-
-
-def test_a_late_assert_in_a_stream(adapter, sim):
-    class Stream(IterableDataset):
-        def __len__(self):
-            return ROWS
-
-        def __iter__(self):
-            return ((torch.tensor([1, 53 if row == LATE_ROW else 2]), 0) for row in range(ROWS))
-
-    assert_explained(
-        crashed(Job(reader(), Stream()), adapter, "sim:0"), "index-range", "batch 3 contains id 53", "words"
-    )
-
-
-@pytest.mark.parametrize(
-    ("pack", "labels_of"),
-    [
-        (lambda x, y: {"x": x, "y": y}, lambda batch: batch["y"]),
-        (lambda x, y: UserDict(x=x, y=y), lambda batch: batch["y"]),
-        (lambda x, y: {"x": x, "more": [y]}, lambda batch: batch["more"][0]),
-    ],
-    ids=["dict", "UserDict", "nested"],
-)
-def test_a_late_assert_in_any_kind_of_batch(sim, pack, labels_of):
-    def step(self, batch):
-        return F.cross_entropy(self.head(batch["x"]), labels_of(batch))
-
-    x, y = table()
-    y[LATE_ROW] = 9
-    rows = computed(lambda row: (x[row], y[row]))
-    loader = DataLoader(rows, BATCH, collate_fn=lambda rows: pack(*torch.utils.data.default_collate(rows)))
-    run = Run(Stepping(step, head=mlp()), loader, {"device": "sim:0"})
-    outcome = ending_of(lambda ours: run.fit(*ours), callback_for("lightning"))
-    assert_explained(outcome, "label-range", "train batch 3 contains class 9", "row 29")
-
-
-def test_a_late_assert_with_no_dataloader(sim):
-    x, y = table(BATCH)
-    served = ((x, y + 9 * (number == 3)) for number in range(6))
-    outcome = ending_of(lambda ours: trainer(*ours, device="sim:0").fit(Task(mlp()), served), callback_for("lightning"))
-    assert_explained(outcome, "label-range", "train batch 3 contains")
-
-
-def test_a_late_assert_on_probabilities(adapter, sim):
-    rows = computed(lambda row: (torch.full((FEATURES,), float(row != LATE_ROW)), torch.ones(1)))
-    model = Net(lambda m, x: (m.head(x) * x[:, :1] / x[:, :1]).sigmoid(), head=mlp(1))
-    outcome = crashed(Job(model, rows, loss=F.binary_cross_entropy), adapter, "sim:0")
-    assert_explained(outcome, "non-finite", "`F.binary_cross_entropy` has most likely turned NaN")
-
-
-def test_a_late_assert_with_nothing_to_go_on(adapter, sim):
-    job = Job(
-        mlp(),
-        changing(lambda x, y: (x, 3), [LATE_ROW + 1]),
-        loss=lambda out, y: F.cross_entropy(out, y + y.roll(1) * (y.roll(2) == y.roll(1)) * 9),
-    )
-    outcome = crashed(job, adapter, "sim:0")
-    (note,) = outcome.error.__notes__
-    assert outcome.codes == [] and "`batches=-1`" in note and "F.cross_entropy" in note
-
-
-def test_later_pictures_are_not_kept(framework, sim):
-    served, alive = [], []
-
-    def collate(rows):
-        batch = torch.utils.data.default_collate(rows)
-        alive.append(sum(reference() is not None for reference in served))
-        served.append(weakref.ref(batch[0]))
-        return batch
-
-    model = nn.Sequential(nn.Flatten(), nn.Linear(48, CLASSES))
-    job = Job(model, torch.rand(80, 3, 4, 4), table(80)[1], loading={"collate_fn": collate})
-    assert audited(job, framework, "sim:0").codes == []
-    assert len(alive) == 10 and max(alive[3:]) <= 1
 
 
 def test_a_layer_that_gets_a_list_in_a_later_step(adapter):

@@ -29,7 +29,8 @@ def test_the_message():
         '   | F.cross_entropy(model(x), batch["labels"])\n'
         '   = note: `batch["labels"]` spans 1 to 4; valid classes are 0 to 3\n'
         "   = note: 2 of 8 labels are affected, first at index 3\n"
-        "   = help: if labels count from 1, subtract 1 in the dataset\n"
+        "   = help: if labels count from 1, subtract 1 in the dataset; "
+        "if there are 5 classes, give the head `2` 5 outputs\n"
         f"sanity_callbacks: 1 finding (label-range) on cpu; {report.checks} checks of 1 audited batch"
     )
     assert isinstance(raised.value.__cause__, IndexError)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support import Evaluated, Job, audited, audited_block, callback_for, fitted, loader, mlp, table, trainer
 from torch import nn
 
-from sanity_callbacks import Report
+from sanity_callbacks import Report, audit
 from sanity_callbacks.facts import values
 from sanity_callbacks.report.facts import TensorFacts
 
@@ -138,3 +138,10 @@ def test_later_audited_steps_measure_no_ranges(framework, monkeypatch):
     monkeypatch.setattr(values, "ends", lambda tensor, *more: measured.append(tensor.shape) or ends(tensor, *more))
     audited(Job(mlp(), *table()), framework, batches=3)
     assert measured.count((8, 6)) == 1
+
+
+def test_a_jagged_tensor_is_listed():
+    rows = torch.nested.nested_tensor([torch.ones(2, 6), torch.ones(3, 6)], layout=torch.jagged)
+    with audit(model := mlp(), [rows]) as report:
+        model(rows.values()).sum().backward()
+    assert (report.first_step.tensors[0].shape, report.skipped) == ((2, -1, 6), [])

@@ -52,7 +52,7 @@ def late_nan_feature(mend):
     return feeding(mlp(), x.nan_to_num() if mend else x)
 
 
-@late_fault("non-finite", "fill the missing values", "-inf", "F.mse_loss")
+@late_fault("non-finite", "drop those rows", "-inf", "F.mse_loss")
 def late_infinite_target(mend):
     return Job(mlp(1), table()[0], with_late(torch.rand(ROWS, 1), 0 if mend else -torch.inf), F.mse_loss)
 

@@ -8,6 +8,7 @@ from late import Run, Stepping, batches
 from lightning.pytorch.strategies import DDPStrategy
 from support import (
     FEATURES,
+    audited_block,
     callback_for,
     mlp,
     table,
@@ -45,3 +46,15 @@ def test_the_parameters_are_named(one_rank, step, advice):
 
 def test_the_advice_mends_it(one_rank):
     assert under_ddp(first_three_batches_only, find_unused_parameters=True).audited().codes == []
+
+
+def test_a_setting_that_is_on_is_not_advised(one_rank):
+    net = nn.parallel.DistributedDataParallel(mlp(), find_unused_parameters=True)
+
+    def work():
+        for x, _ in batches(*table()):
+            net(x).sum().backward(inputs=list(net.module[2].parameters()))
+
+    outcome = audited_block(work, net)
+    assert_explained(outcome, "unused-parameter", "0.weight")
+    assert outcome.finding.help == ""

@@ -8,6 +8,8 @@ from skorch.dataset import ValidSplit
 from support import CLASSES, Net, mlp
 from torch import nn
 
+from sanity_callbacks import SanityError
+
 NAMES = np.array(["ash", "birch", "cedar", "fir"])
 
 
@@ -19,7 +21,7 @@ NAMES = np.array(["ash", "birch", "cedar", "fir"])
         (lambda y: NAMES[y].tolist(), "target-dtype", "LabelEncoder", LabelEncoder().fit_transform),
         (lambda y: pd.Series(NAMES[y]), "target-dtype", "LabelEncoder", LabelEncoder().fit_transform),
         (lambda y: y.astype(object), "target-dtype", "astype(np.int64)", lambda y: y.astype(np.int64)),
-        (lambda y: np.where(y == 3, np.nan, y), "non-finite", "nan_to_num", lambda y: np.nan_to_num(y).astype(int)),
+        (lambda y: np.where(y == 3, np.nan, y), "non-finite", "drop the rows", lambda y: np.nan_to_num(y).astype(int)),
     ],
 )
 def test_y_that_fails_before_any_batch(X, y, spoil, code, advice, mend):
@@ -80,3 +82,40 @@ def test_columns_and_keys_become_keywords(X, y):
 def test_objects_in_x(X, y):
     assert "X.astype(np.float32)" in finding_of(build(), X.astype(object), y).help
     build().fit(X.astype(object).astype(np.float32), y)
+
+
+def with_entry(table, row, column, value):
+    table.iloc[row, column] = value
+    return table
+
+
+@pytest.mark.parametrize(
+    ("spoil", "fact", "place"),
+    [
+        (lambda X: with_entry(X.convert_dtypes(), 3, 1, pd.NA).to_numpy(), "missing values", "row 3, column 1"),
+        (lambda X: with_entry(X.convert_dtypes(), 40, 1, pd.NA), "missing values", "row 40, column `b`"),
+        (lambda X: with_entry(X.astype(object), 5, 2, None).to_numpy(), "missing values", "row 5, column 2"),
+        (lambda X: X.assign(c=NAMES.repeat(12)), "strings", "column `c`"),
+        (lambda X: X.assign(d=pd.Categorical(NAMES.repeat(12))), "strings", "column `d`"),
+        (lambda X: X.assign(e=pd.Timestamp("2020-01-01")), "Python objects", "column `e`"),
+        (lambda X: X.astype({"f": "Float32"}), "dtype Float32", "column `f`"),
+    ],
+)
+def test_the_column_that_holds_no_number_is_named(X, y, spoil, fact, place):
+    net = build()
+    with pytest.raises((SanityError, TypeError, NotImplementedError, KeyError)):
+        net.fit(spoil(pd.DataFrame(X, columns=list("abcdef"))), y)
+    (finding,) = report_of(net).findings
+    assert (finding.code, fact in finding.message, place in str(finding)) == ("input-dtype", True, True), finding
+
+
+def test_a_missing_label_is_no_string(X, y):
+    labels = y.astype(object)
+    labels[7] = pd.NA
+    finding = finding_of(build(train_split=None), X, labels)
+    assert "missing values" in finding.message and "row 7" in str(finding)
+
+
+def test_a_stored_nan_is_given_with_its_column(X, y):
+    X[37, 4] = np.nan
+    assert "row 37 of `X`, in column 4" in str(finding_of(build(), X, y))

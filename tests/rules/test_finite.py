@@ -25,11 +25,11 @@ def nan_in_the_input(mend):
     return Job(mlp(), x.nan_to_num() if mend else x, y)
 
 
-@fault("non-finite", "nan_to_num", "the target, `batch[1]`")
+@fault("non-finite", "drop the rows", "the target, `batch[1]`")
 def nan_in_the_target(mend):
     y = torch.randn(ROWS, 1)
     y[3] = torch.nan
-    return Job(mlp(1), table()[0], y.nan_to_num() if mend else y, F.mse_loss)
+    return Job(mlp(1), table()[0][4 * mend :], y[4 * mend :], F.mse_loss)
 
 
 @fault("non-finite", "clamp(min=1e-8)", "Tensor.sqrt", "features")

@@ -140,3 +140,14 @@ def test_under_automatic_optimization():
         ["unoptimized-parameter"],
         'return torch.optim.SGD(model.parameters(), **{"lr": 0.05} | settings)',
     )
+
+
+@silent("no-update", "all become 0", "clipping to a norm of 0")
+def clipped_to_nothing(mend):
+    def step(model, optimizer, x, y):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), float(mend))
+        optimizer.step()
+
+    return by_hand(step)

@@ -8,7 +8,7 @@ from support import CLASSES, FEATURES, ROWS, Job, Net, audited_block, classifyin
 from torch import nn
 
 
-@fault("target-dtype", ("y.long()", "y.astype(np.int64)"), "gather")
+@fault("target-dtype", ("y.long()", "y.to(torch.int64)"), "gather")
 def float_labels_in_a_gather(mend):
     return classifying(
         lambda out, y: -out.log_softmax(1).gather(1, y[:, None]).mean(), relabel=lambda y: y if mend else y.float()

@@ -1,8 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from asserting import CALLS, moved, rand, synchronize
-from support import audited_block, tiny_transformer
+from asserting import CALLS, moved, rand
+from support import audited_block, synchronize, tiny_transformer
 
 from sanity_callbacks import SanityError
 

@@ -37,7 +37,7 @@ def hidden_state_with_the_batch_first(mend):
     return feeding(model, torch.randn(ROWS, 3, FEATURES))
 
 
-@fault("input-dtype", ("x.to(torch.float32)", "X.astype(np.float32)"), "float64", "float32", "batch[0]")
+@fault("input-dtype", ("x.to(torch.float32)", "X.to(torch.float32)"), "float64", "float32", "batch[0]")
 def float64_features(mend):
     return feeding(mlp(), table()[0].to(torch.float32 if mend else torch.float64))
 
@@ -48,12 +48,12 @@ def uint8_pixels(mend):
     return feeding(pooled(nn.Conv2d(3, 4, 3), 4), pixels.to(torch.float32) / 255 if mend else pixels)
 
 
-@fault("input-dtype", ("x.to(torch.int64)", "X.astype(np.int64)"), "words", "float32")
+@fault("input-dtype", ("x.to(torch.int64)", "X.to(torch.int64)"), "words", "float32")
 def float_ids(mend):
     return feeding(reader(), ids() if mend else ids().float())
 
 
-@fault("input-dtype", ("x.to(torch.float32)", "X.astype(np.float32)"), "gru", "float64")
+@fault("input-dtype", ("x.to(torch.float32)", "X.to(torch.float32)"), "gru", "float64")
 def float64_sequences(mend):
     return feeding(recurrent(), torch.randn(ROWS, 3, FEATURES, dtype=torch.float32 if mend else torch.float64))
 

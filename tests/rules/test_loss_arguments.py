@@ -23,12 +23,12 @@ def scores_in_an_output_object(mend):
     return Job(model, *table(), lambda out, y: F.cross_entropy(out.logits if mend else out, y))
 
 
-@fault("target-dtype", ("y.long()", "y.astype(np.int64)"), "float32", "int64", "batch[1]")
+@fault("target-dtype", ("y.long()", "y.to(torch.int64)"), "float32", "int64", "batch[1]")
 def float_labels(mend):
     return classifying(nn.CrossEntropyLoss(), relabel=lambda y: y if mend else y.float())
 
 
-@fault("target-dtype", ("y.long()", "y.astype(np.int64)"), "int32")
+@fault("target-dtype", ("y.long()", "y.to(torch.int64)"), "int32")
 def int32_labels_by_keyword(mend):
     return classifying(
         lambda out, y: F.nll_loss(target=y, input=out.log_softmax(1)), relabel=lambda y: y if mend else y.int()
@@ -40,7 +40,7 @@ def labels_cast_in_the_step(mend):
     return classifying(lambda out, y: F.cross_entropy(out, y.long() if mend else y.float()))
 
 
-@fault("target-dtype", ("y.float()", "y.astype(np.float32)"), "int64")
+@fault("target-dtype", ("y.float()", "y.to(torch.float32)"), "int64")
 def integer_binary_targets(mend):
     return classifying(
         nn.BCEWithLogitsLoss(), relabel=lambda y: F.one_hot(y).to(torch.float32 if mend else torch.int64)
@@ -59,7 +59,7 @@ def multi_hot_labels(mend):
     return classifying(loss, relabel=lambda y: F.one_hot(y) | F.one_hot((y + 1) % CLASSES))
 
 
-@fault("target-dtype", ("y.float()", "y.astype(np.float32)"), "float64", "backward")
+@fault("target-dtype", ("y.float()", "y.to(torch.float32)"), "float64", "backward")
 def float64_target_fails_only_in_backward(mend):
     with contextlib.suppress(RuntimeError):
         F.huber_loss(torch.ones(1, requires_grad=True), torch.zeros(1).double()).backward()

@@ -1,8 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from crashing import assert_explained, crashed, ending_of
 from support import (
     FEATURES,
+    Job,
     Net,
     Task,
     callback_for,
@@ -11,6 +13,7 @@ from support import (
     mlp,
     outcome_of,
     table,
+    train_by_hand,
 )
 from torch import nn
 from updating import TestUpdates as TestUpdates
@@ -87,3 +90,48 @@ def test_a_loop_that_never_calls_eval():
 
 def test_a_pass_that_only_refreshes_the_statistics():
     assert watched(lambda model, x, y: model(x)).codes == []
+
+
+def test_a_long_training_branch_shows_that_train_mode_is_needed():
+    """Its jump takes an extended argument."""
+    lines = ["def forward(self, x):", "    x = self.body(x)", "    if self.training:", *["        x = x * 1 + 0"] * 40]
+    exec("\n".join([*lines, "    return x"]), members := {"__name__": __name__})
+
+    class Detecting(Task):
+        def validation_step(self, batch, index):
+            self.net.train()
+            return self.training_step(batch, index)
+
+    detector = type("Detector", (nn.Module,), {"forward": members["forward"]})()
+    detector.body = nn.Sequential(mlp(), nn.BatchNorm1d(4))
+    assert fitted(Detecting(detector), loader(*table()), loader(*table())).codes == []
+
+
+class AsCudnn(nn.GRU):
+    def forward(self, x):
+        def refuse(gradient):
+            raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+        output = super().forward(x[:, None])[0][:, 0]
+        if not self.training and output.requires_grad:
+            output.register_hook(refuse)
+        return output
+
+
+def test_a_recurrent_layer_that_is_left_in_eval_mode_after_an_evaluation():
+    model = nn.Sequential(AsCudnn(FEATURES, FEATURES), mlp())
+
+    def run(ours):
+        with ours[0]:
+            for _ in range(2):
+                train_by_hand(model, F.cross_entropy, loader(*table()), "cpu")
+                model.eval()
+
+    outcome = ending_of(run, callback_for("loop"))
+    assert_explained(outcome, "wrong-mode", "`0` ran in eval mode", "again after each evaluation")
+
+
+def test_a_recurrent_layer_that_was_put_in_eval_mode_on_purpose():
+    model = nn.Sequential(AsCudnn(FEATURES, FEATURES).eval(), mlp())
+    outcome = crashed(Job(model, *table()), "lightning")
+    assert_explained(outcome, "wrong-mode", "`train()` on `net.0`", "cudnn.flags(enabled=False)")

@@ -1,5 +1,6 @@
 import itertools
 
+import torch
 import torch.nn.functional as F
 from support import (
     Task,
@@ -96,3 +97,22 @@ def test_a_hook_that_does_not_clear():
             pass
 
     assert fitted(Forgetful(mlp()), loader(*table())).codes == ["stale-gradient"]
+
+
+@sound
+def a_master_copy_whose_gradient_a_hook_overwrites():
+    model = nn.Linear(6, 4, bias=False)
+    twin = nn.Parameter(model.weight.detach().clone())
+    twin.grad, optimizer = torch.zeros_like(twin), torch.optim.AdamW([twin])
+
+    @model.weight.register_post_accumulate_grad_hook
+    def hand_over(weight):
+        twin.grad.copy_(weight.grad)
+
+    def step(x, y):
+        model.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        model.weight.data.copy_(twin.data)
+
+    return Training(model, [optimizer], step)
