@@ -24,6 +24,7 @@ from workloads import (
 )
 
 from sanity_callbacks.engine.crash import CrashExplainer
+from sanity_callbacks.observe import host_batches
 
 
 def later_step(framework, **settings):
@@ -55,11 +56,17 @@ def later_steps(framework):
         ):
             return ours()
 
+    def copying_host_batches():
+        """As where they are pinned, or come from workers."""
+        with mock.patch.object(host_batches, "_needs_a_copy", lambda tensor: True):
+            return keeping_host_batches()
+
     measures = {
         "no callback": plain,
         "no callback, again": plain,
         "sanity_callbacks": ours,
         "sanity_callbacks, keeping host batches": keeping_host_batches,
+        "sanity_callbacks, copying host batches": copying_host_batches,
     }
     results = interleaved(measures, rounds=120)
     baseline = results.pop("no callback")

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from sanity_callbacks.observe.failed_load import Row
 from sanity_callbacks.observe.sites import Site
 
 _WITH_NUM_CLASSES = {"widen-head": "give {head} {count} outputs, as building the model with `num_classes={count}` does"}
@@ -65,6 +66,17 @@ def task_at(site: Site | None, modules: Collection[nn.Module]) -> str | None:
     """That of the transformers model which made this call, or with no site of the first that has one."""
     names = [kind.__name__ for model in _transformers_at(site, modules) for kind in type(model).__mro__]
     return next((task for name in names for task, ending in _TASKS.items() if re.search(ending, name)), None)
+
+
+def collator_for(rows: list[Row], way: str, modules: Collection[nn.Module]) -> str | None:
+    """That of transformers which pads this field of a tokenizer's output, and the labels if they need it."""
+    ids, labels = ([row.get(f'["{key}"]') for row in rows] for key in ("input_ids", "labels"))
+    if not all(ids) or way[2:-2] not in ("input_ids", "attention_mask", "token_type_ids", "labels"):
+        return None
+    if len(set(labels)) == 1:
+        return "DataCollatorWithPadding"
+    are_tags = labels == ids and task_at(None, modules) != TOKENS
+    return "DataCollatorForTokenClassification" if are_tags else "DataCollatorForSeq2Seq"
 
 
 def _is_size_of(key: str, value: Any, size: int) -> bool:

@@ -149,7 +149,7 @@ def _own_collation(step: Step) -> str:
 
 def _padding_advice(step: Step, load: FailedLoad, way: str) -> str:
     in_the_dataset = "resize, crop or pad to one size in the dataset"
-    wanted = _collator_for(step, load, way)
+    wanted = libraries.collator_for(load.contents, way, step.modules)
     if load.collator and wanted not in (None, load.collator):
         return f"`{load.collator}` does not pad that field: use `{wanted}`"
     if load.collator:
@@ -158,17 +158,6 @@ def _padding_advice(step: Step, load: FailedLoad, way: str) -> str:
         return "resize, crop or pad to one size, in the dataset or in your `collate_fn`"
     collate = wanted and step.advice("use-collator", "", collator=wanted)
     return f"{in_the_dataset}, or pad each batch: {collate or _own_collation(step)}"
-
-
-def _collator_for(step: Step, load: FailedLoad, way: str) -> str | None:
-    """That of transformers which pads this field of a tokenizer's output, and the labels if they need it."""
-    ids, labels = ([row.get(f'["{key}"]') for row in load.contents] for key in ("input_ids", "labels"))
-    if not all(ids) or way[2:-2] not in ("input_ids", "attention_mask", "token_type_ids", "labels"):
-        return None
-    if len(set(labels)) == 1:
-        return "DataCollatorWithPadding"
-    are_tags = labels == ids and libraries.task_at(None, step.modules) != libraries.TOKENS
-    return "DataCollatorForTokenClassification" if are_tags else "DataCollatorForSeq2Seq"
 
 
 def _row(load: FailedLoad, position: int) -> str:
