@@ -23,7 +23,7 @@ from workloads import (
     transformer,
 )
 
-from sanity_callbacks.engine.crash import CrashExplainer
+from sanity_callbacks.engine import crash
 from sanity_callbacks.observe import host_batches
 
 
@@ -50,10 +50,7 @@ def later_steps(framework):
 
     def keeping_host_batches():
         """As on an accelerator."""
-        begin = CrashExplainer.begin
-        with mock.patch.object(
-            CrashExplainer, "begin", lambda self, info: (begin(self, info), self.keep_host_batches())
-        ):
+        with mock.patch.object(crash, "_is_on_an_accelerator", lambda step: True):
             return ours()
 
     def copying_host_batches():

@@ -7,7 +7,10 @@ from sanity_callbacks.checking.step import Step
 from sanity_callbacks.facts.heads import head_of, head_width
 from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.observe.sites import Site
+from sanity_callbacks.render import counted
 
+_FROM_NAN = (-(2**63), -(2**31))
+_MOST_SIGNED_CLASSES = 5  # as in a scale of sentiments
 _BY_CHANCE = 0.01  # a class that is missing less often than this is taken not to exist
 
 
@@ -20,6 +23,7 @@ class Limits(NamedTuple):
     takes_ignore_index: bool = False
     taker: str = "the loss"
     has_ignored_labels: bool = False
+    greatest: float | None = None  # of the labels
 
 
 def is_padding(value: int) -> bool:
@@ -43,7 +47,7 @@ def widen_head(step: Step, site: Site | None, prediction: Origin | None, count: 
     if head and prediction and head_width(head) not in prediction.shape:  # its scores were regrouped, as choices are
         return ""
     return step.advice(
-        "widen-head", f"give {name} {count} outputs", head.site if head else site, count=count, head=name
+        "widen-head", f"give {name} {counted(count, 'output')}", head.site if head else site, count=count, head=name
     )
 
 
@@ -54,7 +58,7 @@ def range_advice(step: Step, site: Site | None, bad: list[int], least: float, to
     if bad == [255] and classes == 2:
         return "if 255 marks the foreground, divide the mask by 255; if it marks void pixels, ignore it in the loss"
     if len(bad) == 1 and is_padding(bad[0]) and not (is_vocabulary and bad[0] == classes):
-        return _padding_advice(step, site, bad[0], limits)
+        return _unlabelled_advice(step, bad[0], limits) or _padding_advice(step, site, bad[0], limits)
     as_codes = ("the labels are codes", f"map them to 0 to {classes - 1}")
     if bad[0] < 0:
         return either(as_codes, ("they are mistakes", "correct those rows"))
@@ -63,11 +67,21 @@ def range_advice(step: Step, site: Site | None, bad: list[int], least: float, to
     # Among this many labels that count from 1, the least is not far above 1.
     may_count_from_one = bad == [classes] and 1 <= least <= 1 + 3 * classes / total and not is_vocabulary
     if may_count_from_one and classes not in step.history.counted_from_zero:
-        subtract = ("labels count from 1", step.advice("subtract-one", "subtract 1 in the dataset"))
-        return either(subtract, widen) if (classes / count) ** total > _BY_CHANCE else either(subtract)
+        subtract = ("labels count from 1", step.data_advice("subtract-one", "subtract 1 in {data}"))
+        may_lack_zero = (classes / count) ** total > _BY_CHANCE and (step.may_train or not step.has_trained)
+        return either(subtract, widen) if may_lack_zero else either(subtract)
     if bad[-1] >= 2 * classes and not is_vocabulary:
         return either(widen, as_codes)
     return f"{either(widen)}; otherwise correct those rows" if widen[1] else "correct those rows"
+
+
+def _unlabelled_advice(step: Step, value: int, limits: Limits) -> str | None:
+    """Where to ignore the value would leave nothing, or would hide a missing label."""
+    if value in _FROM_NAN:
+        return "that is what a cast makes of NaN: drop the rows whose label is missing"
+    if value == limits.greatest == -1 and not step.may_train:
+        return "if this split has no labels, as many test splits have not, evaluate on one that has"
+    return None
 
 
 def _padding_advice(step: Step, site: Site | None, value: int, limits: Limits) -> str:
@@ -84,7 +98,13 @@ def _padding_advice(step: Step, site: Site | None, value: int, limits: Limits) -
             edit = replace
         elif is_chosen:
             edit = f"{replace}, or {edit}"
-    return f"if {value} marks padding or unlabelled rows, {edit}"
+    shift = ""  # to ignore -1 would then drop a whole class
+    if value == -1 and limits.greatest is not None and limits.classes <= _MOST_SIGNED_CLASSES:
+        if limits.classes == 2 and limits.greatest == 1:
+            shift = "if the classes are -1 and 1, use `(y + 1) // 2`; "
+        elif limits.greatest <= limits.classes - 2:
+            shift = "if the classes count from -1, add 1; "
+    return f"{shift}if {value} marks padding or unlabelled rows, {edit}"
 
 
 def _scores_tokens(step: Step, site: Site | None, limits: Limits) -> bool:

@@ -19,7 +19,8 @@ LIBRARY_ADVICE: dict[str, dict[str, str]] = {
         "widen-head": "build the model with `num_labels={count}`",
         "widen-table": f"if tokens were added, {_RESIZE}",
         "shorten-sequences": "if these are positions, tokenize with `truncation=True, max_length={size}`",
-        "use-class-loss": "make the labels int64: for float labels the model picks a multi-label or regression loss",
+        "use-class-loss": "make the labels int64, and leave `problem_type` unset: for float labels the model picks a "
+        "multi-label or regression loss",
         "use-regression-loss": 'build the model with `num_labels=1, problem_type="regression"`',
         "use-multi-label-loss": 'make the labels floats, with `problem_type="multi_label_classification"`',
         "guard-empty-mean": "drop the rows that have no label left, for example after truncation",
@@ -75,8 +76,13 @@ def collator_for(rows: list[Row], way: str, modules: Collection[nn.Module]) -> s
         return None
     if len(set(labels)) == 1:
         return "DataCollatorWithPadding"
-    are_tags = labels == ids and task_at(None, modules) != TOKENS
-    return "DataCollatorForTokenClassification" if are_tags else "DataCollatorForSeq2Seq"
+    models, task = _transformers_at(None, modules), task_at(None, modules)
+    is_one_for_each_token = labels == ids or len(set(ids)) == 1  # or the ids are padded already
+    if any(vars(model.config).get("is_encoder_decoder") for model in models) or (task == TOKENS and labels == ids):
+        return "DataCollatorForSeq2Seq"
+    is_tagger = any("ForTokenClassification" in type(model).__name__ for model in models)
+    are_tags = is_one_for_each_token if is_tagger else task is None and labels == ids
+    return "DataCollatorForTokenClassification" if are_tags else None
 
 
 def _is_size_of(key: str, value: Any, size: int) -> bool:

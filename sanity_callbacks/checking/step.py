@@ -92,6 +92,12 @@ class Step:
         wording = self.adapter.advice.get(edit) if wording is None else wording
         return default if wording is None else wording.format(**values)
 
+    def data_advice(self, edit: str, default: str, **values: object) -> str:
+        """An edit of the data. In `default`, `{data}` stands for its name. What has been trained on is left alone."""
+        if self.info.stage == "validation" and self.has_trained:
+            return default.replace("{data}", "the validation data")
+        return self.advice(edit, default.replace("{data}", "the dataset"), None, **values)
+
     def earlier_use(self, call: Call) -> Origin | None:
         """The result of a call like this one that has worked in this run, by the same layer."""
         layer = call.site.layer

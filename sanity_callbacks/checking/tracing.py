@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import data_advice, edit_at
+from sanity_callbacks.checking.wording import edit_at, non_finite_advice
 from sanity_callbacks.facts import values
-from sanity_callbacks.facts.losses import LOSSES
+from sanity_callbacks.facts.losses import LOSSES, REGRESSION_LOSSES
 from sanity_callbacks.observe.origins import BATCH, OUTSIDE, PARAMETER, UNTRACED, Origin, ancestry
 from sanity_callbacks.observe.sites import Site
 from sanity_callbacks.report import Finding, Severity
@@ -50,7 +50,10 @@ def non_finite(step: Step, last: Origin, site: Site, fact: str, severity: Severi
         )
         if first.op is PARAMETER and step.has_trained:
             notes += filter(None, [risky_calls(step, step.record.results, first)])
-        role, advice = "the target, " if is_target else "the input, ", data_advice(damage_of(tensor) == NAN, is_target)
+        role, advice = (
+            "the target, " if is_target else "the input, ",
+            non_finite_advice(damage_of(tensor) == NAN, is_target),
+        )
         if first.op is PARAMETER:
             role, advice = "the weights, ", _weights_advice(step)
         elif not first.fields and (holder := step.names.holder(tensor)) and holder.module is not None:
@@ -88,7 +91,7 @@ def _call_advice(step: Step, culprit: Origin) -> str:
     if name == "ctc_loss":
         edit = step.advice("zero-infinity", "pass `zero_infinity=True`", culprit.site)
         return f"a transcript may be longer than its input: drop such rows, or {edit}"
-    if name in (*LOSSES, *_MASKS):
+    if name in (*LOSSES - REGRESSION_LOSSES, *_MASKS):
         return "check what reaches the loss: no label on a masked score, no row masked whole, no empty batch"
     return edit_at(culprit.site, next((edit for names, edit in _EDITS.items() if name in names.split()), ""))
 

@@ -8,8 +8,9 @@ from sanity_callbacks.facts import values
 from sanity_callbacks.facts.contract import Breach
 from sanity_callbacks.facts.losses import Loss
 from sanity_callbacks.facts.values import Outliers, dtype_name
+from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import Origin
-from sanity_callbacks.observe.sites import Site
+from sanity_callbacks.observe.sites import Site, module_of, outward
 from sanity_callbacks.render import counted
 from sanity_callbacks.report import Finding, Severity
 
@@ -21,13 +22,19 @@ MATCH_SHAPES = "make the model's output and the target describe the same rows, i
 REGISTER_LAYERS = (
     "hold the module in an `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`, which the model knows of"
 )
+TENSOR_IN_THE_DATASET = "return it from the dataset as a tensor: of a list, the loader makes one tensor for each place"
 
 
-def data_advice(has_nan: bool, is_target: bool) -> str:
+def non_finite_advice(has_nan: bool, is_target: bool) -> str:
     """`nan_to_num` would make up a target, and turns inf into a number that overflows at once."""
     if not has_nan:
         return "drop those rows, or mend what gave inf as the data was prepared, such as a log or a division by 0"
     return "drop the rows whose target is missing, or mask them out before the loss" if is_target else FILL_OR_DROP
+
+
+def before_training(edit: str) -> str:
+    """For a validation that comes first: only the training data can tell whether the model or this data is off."""
+    return f"if the training data has this shape too, {edit}; otherwise prepare the validation data as that is"
 
 
 def edit_at(site: Site, advice: str) -> str:
@@ -77,7 +84,7 @@ def out_of_range(
         "label-range",
         site,
         f"target contains {values.named(found.values, 'class', 'classes')}, but {bound}",
-        range_advice(step, site, found.values, found.span.low, found.total, limits),
+        range_advice(step, site, found.values, found.span.low, found.total, limits._replace(greatest=found.span.high)),
         [
             f"{name} spans {found.span}; valid classes are 0 to {classes - 1}{ignored}",
             f"{found.affected} of {found.total} labels {'is' if found.affected == 1 else 'are'} affected, "
@@ -113,3 +120,8 @@ def not_floating(step: Step, site: Site, label: str, prediction: Origin) -> Find
 def consequence(breach: Breach) -> str:
     call = f"`{breach.requirement.label}`"
     return f"{call} would fail on reaching such a row" if breach.store else f"{call} has failed on that"
+
+
+def is_in_a_pipeline(call: Call) -> bool:
+    """Whether the data comes from an earlier step of scikit-learn's, so that an edit of `X` would not reach it."""
+    return any(module_of(frame) == "sklearn.pipeline" for frame in outward(call.frame))

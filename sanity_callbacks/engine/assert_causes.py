@@ -1,69 +1,127 @@
 """Decides what may be said of an error that a kernel's assert has caused, or may have."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from sanity_callbacks import render
-from sanity_callbacks.checking import registry
+from sanity_callbacks.checking import registry, rows
 from sanity_callbacks.checking.adapter import StepInfo
 from sanity_callbacks.checking.registry import When
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.engine.late_asserts import Coverage, LateAsserts, StepFor
+from sanity_callbacks.engine import late_batches
+from sanity_callbacks.engine.first_steps import Term
+from sanity_callbacks.engine.late_asserts import LateAsserts, StepKey, Tested
 from sanity_callbacks.engine.reporter import Reporter
-from sanity_callbacks.facts import asserting
+from sanity_callbacks.facts import asserting, values
 from sanity_callbacks.observe import device_errors, failures
 from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.loader_watch import BATCHES_FETCHED_AHEAD
 from sanity_callbacks.observe.ops import Op
-from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.report import Finding
 
-# A step that may drop or mend a bad value does so at every batch, so an old one proves nothing.
-_LATEST_IF_IN_DOUBT = 3
+StepFor = Callable[[StepKey], Step]
+
 _MOST_CALLS_NAMED = 4
+_MANY = 4  # batches
 
 
 def explain(
     error: BaseException, info: StepInfo, asserts: LateAsserts, step_for: StepFor, reporter: Reporter
 ) -> list[Finding]:
-    """An assert with no finding gets a note. Any other error is left alone unless a batch is certain to assert."""
+    """An assert with no finding gets a note. A library's failure is left alone unless a batch is out of range."""
     is_assert = device_errors.is_assert(error)
     if not (is_assert or device_errors.is_library_failure(error)):
         return []
-    findings = asserts.findings(info, step_for, lambda needed: needed.is_enforced and not needed.doubt)
+    results = list(asserts.results(info))
+    broken, findings = [result for result in results if result.is_broken], []
+    if culprit := _culprit(broken, is_assert):
+        latest = next(result for result in reversed(broken) if result.term is culprit.term)
+        findings = _findings_of(culprit, latest, info, step_for(culprit.key), reporter)
     if is_assert and not findings:
-        findings = asserts.findings(info, step_for, lambda needed: needed.is_enforced, _LATEST_IF_IN_DOUBT)
-        findings = findings or asserts.findings(info, step_for, lambda needed: not needed.is_enforced)
-    if is_assert and not findings:
-        coverage = asserts.coverage(info)
-        step = step_for(coverage.key)
-        suspects = asserting.suspects(step.record, (term.requirement for term in coverage.tested))
-        if not coverage.untested and len(suspects) == 1:
-            call = Call(Op(failures.DEVICE, "a kernel"), (), {}, suspects[0].site, error=error, made=suspects)
-            checks = registry.checks_for(When.ASSERTED, call.name, step.settings.ignore)
-            findings = [found.finding for found in reporter.run_checks(checks, (step, call))]
-        if not findings:
-            error.add_note(_evidence(step, info, coverage, suspects))
-    surfaced = f"the assert came to light {_moment(info) or 'later'}"
+        key = asserts.key_for(info)
+        findings = _by_elimination(error, info, step_for(key), asserts.terms(key), results, reporter)
+    surfaced = f"the assert came to light {_moment(info)}"
     surfaced += "" if is_assert else ", as the failure of a library's next call"
     return [replace(finding, notes=(*finding.notes, f"{surfaced}; the device was not read")) for finding in findings]
 
 
-def _moment(info: StepInfo) -> str:
-    if info.batch_index is None:
-        return "" if info.epoch is None else f"outside the steps of epoch {info.epoch}"
-    return f"in {info.stage or ''} batch {info.batch_index}".replace("  ", " ")
+def _culprit(broken: list[Tested], is_assert: bool) -> Tested | None:
+    """The oldest that is certain to assert. Where the step may mend such values, only a lone breach stands out."""
+    for is_enforced in (True, False) if is_assert else (True,):
+        alike = [result for result in broken if result.term.requirement.is_enforced is is_enforced]
+        if sure := next((result for result in alike if not result.doubt), None):
+            return None if _is_routine([result for result in alike if result.term is sure.term]) else sure
+        if len({result.age for result in alike}) == 1:
+            lone = alike[0]
+            is_fresh = lone.age < BATCHES_FETCHED_AHEAD and not lone.term.requirement.doubt
+            return lone if is_assert or is_fresh else None
+    return None
 
 
-def _evidence(step: Step, info: StepInfo, coverage: Coverage, suspects: list[Origin]) -> str:
-    tested, untested = (
-        ", ".join(dict.fromkeys(f"`{term.route.field.name}`" for term in terms))
-        for terms in (coverage.tested, coverage.untested)
+def _is_routine(broken: list[Tested]) -> bool:
+    """Many breaches, with sound batches between them, are more like a second head's labels than like a mistake."""
+    return len(broken) >= _MANY and broken[0].age - broken[-1].age >= len(broken)
+
+
+def _findings_of(culprit: Tested, latest: Tested, info: StepInfo, step: Step, reporter: Reporter) -> list[Finding]:
+    (stage, dataloader), source = culprit.key, culprit.batch.source
+    breach, positions = next(late_batches.breaches([(culprit.term, culprit.tensor)], _subject(culprit)))
+    breach.stage = stage
+    if source and (drawn := source.rows(culprit.batch.number or 0)):
+        dataset = getattr(source.loader(), "dataset", None)
+        breach.evidence.append(rows.whereabouts(dataset, drawn, next(iter(positions), None)))
+    if latest is not culprit:
+        breach.evidence.append(f"{_subject(latest)} is out of range too, and is the latest that is")
+    if not culprit.is_of_latest_pass:
+        breach.evidence.append("that batch is of an earlier pass over the data")
+    is_same_epoch = culprit.is_of_latest_pass and (
+        stage == info.stage or (stage, info.stage) == ("train", "validation")
     )
+    moment: dict[str, Any] = {"stage": stage, "dataloader": dataloader, "batch": culprit.number}
+    found = late_batches.findings_of(step, breach, reporter)
+    return [replace(finding, **moment, epoch=info.epoch if is_same_epoch else None) for finding in found]
+
+
+def _by_elimination(
+    error: BaseException, info: StepInfo, step: Step, terms: list[Term], results: list[Tested], reporter: Reporter
+) -> list[Finding]:
+    """The rules' word on the one call that is left. With several, the error gets what was seen as a note."""
+    enforced = [term for term in terms if term.requirement.is_enforced]
+    tests = [[result for result in results if result.term is term] for term in enforced]
+    cleared = [own[0].term.requirement for own in tests if own and not any(result.is_broken for result in own)]
+    suspects = asserting.suspects(step.record, cleared)
+    if len(cleared) == len(enforced) and len(suspects) == 1:
+        call = Call(Op(failures.DEVICE, "a kernel"), (), {}, suspects[0].site, error=error, made=suspects)
+        checks = registry.checks_for(When.ASSERTED, call.name, step.settings.ignore)
+        if found := reporter.run_checks(checks, (step, call)):
+            return [entry.finding for entry in found]
     calls = "; ".join(map(step.made_by, (suspects or asserting.calls(step.record))[:_MOST_CALLS_NAMED]))
     lines = [
-        f"sanity_callbacks: the assert came to light {_moment(info) or 'here'}, and may stem from an earlier batch",
-        tested and f"  in range in the last {render.counted(coverage.batches, 'batch', 'batches')}: {tested}",
-        untested and f"  not tested, since no copy is on the host: {untested}",
+        f"sanity_callbacks: the assert came to light {_moment(info)}, and may stem from an earlier batch",
+        *[*dict.fromkeys(map(_what_was_seen, enforced, tests))][:_MOST_CALLS_NAMED],
         calls and f"  calls that could have asserted: {calls}",
         "  to name it, rerun with `batches=-1`, which checks every batch before its kernels",
     ]
-    return "\n".join(map(render.printable, filter(None, lines)))
+    error.add_note("\n".join(map(render.printable, filter(None, lines))))
+    return []
+
+
+def _what_was_seen(term: Term, results: list[Tested]) -> str:
+    name, broken = f"`{term.route.field.name}`", [result for result in results if result.is_broken]
+    if not results:
+        return f"  {name} was not tested: no copy of it is on the host, or its layer has changed since the first step"
+    batches = f"the last {render.counted(len(results), 'batch', 'batches')}"
+    if not broken:
+        return f"  {name} is in range in {batches}"
+    bad = values.named(late_batches.offenders(term, broken[-1].tensor))
+    fact = f"  {name} is outside the first step's range in {len(broken)} of {batches}, last in {_subject(broken[-1])}"
+    return f"{fact} ({bad})" + (f", but {broken[-1].doubt}" if broken[-1].doubt else "")
+
+
+def _subject(result: Tested) -> str:
+    return "a recent batch" if result.number is None else f"{result.key[0] or ''} batch {result.number}".lstrip()
+
+
+def _moment(info: StepInfo) -> str:
+    return "later" if info.batch_index is None else f"in {info.stage or ''} batch {info.batch_index}".replace("  ", " ")

@@ -34,6 +34,7 @@ class CrashExplainer(StepFollower):
         self._first_steps: dict[StepKey, FirstStep] = {}
         self._asserts: LateAsserts | None = None
         self._explained: BaseException | None = None
+        self._has_gradients_off = False
 
     def begin(self, info: StepInfo) -> None:
         """The model is known, and no batch has been loaded."""
@@ -46,7 +47,7 @@ class CrashExplainer(StepFollower):
             self.keep_host_batches()
 
     def keep_host_batches(self) -> None:
-        self._asserts = self._asserts or LateAsserts(self._reporter, self._loaders)
+        self._asserts = self._asserts or LateAsserts(self._loaders)
         self._asserts.batches.start()
 
     def batches_in_hand(self) -> list[tuple[Any, int]]:
@@ -84,7 +85,7 @@ class CrashExplainer(StepFollower):
         is_told = any(isinstance(cause, SanityError) or cause is self._explained for cause in _causes(error))
         if is_told or _has_a_finding(error) or failures.is_no_mistake(error) or error.__traceback__ is None:
             return
-        self._explained, findings = error, []
+        self._explained, self._has_gradients_off, findings = error, not torch.is_grad_enabled(), []
         try:
             with torch_internals.OffTheRecord():
                 refusal = self._refusal(error, info)
@@ -153,6 +154,7 @@ class CrashExplainer(StepFollower):
     def _history(self, info: StepInfo) -> History:
         first = self._first_step(info)
         known = History(served=partial(self._served, info), earlier_calls=self._earlier_calls)
+        known.has_gradients_off = self._has_gradients_off
         if first:
             known.first_batch, known.nodes_of_first_step = first.batch, first.nodes
             known.is_still_first_step = first.is_about(info)

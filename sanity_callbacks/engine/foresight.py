@@ -45,13 +45,14 @@ class Foreseen(NamedTuple):
 
 def verdict_on_the_step(step: Step, info: LoaderInfo, term: Term, will_arrive: bool) -> Verdict:
     """For a value that the loader hands on. `will_arrive` says that the run's first pass is sure to bring it."""
-    if why := _objection(step, info, term):
+    if why := objection(step, info, term):
         return Verdict("remark", why)
     is_certain = will_arrive and info.is_frameworks_own and _has_only_library_code(step, term.requirement)
     return Verdict("error" if is_certain else "warning")
 
 
-def _objection(step: Step, info: LoaderInfo, term: Term) -> str | None:
+def objection(step: Step, info: LoaderInfo, term: Term) -> str | None:
+    """A guess at why a later batch that breaks this term may do no harm."""
     (requirement, route), record = term, step.record
     if why := info.objection or requirement.doubt:
         return why

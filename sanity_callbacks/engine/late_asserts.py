@@ -1,28 +1,24 @@
 """Tests the latest batches on the host against the contract, since after an assert the device cannot be read."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader
 
-from sanity_callbacks.checking import rows
-from sanity_callbacks.checking.adapter import StepInfo
+from sanity_callbacks.checking.adapter import LoaderInfo, StepInfo
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.engine import late_batches
+from sanity_callbacks.engine import foresight, late_batches
 from sanity_callbacks.engine.first_steps import FirstStep, Term
-from sanity_callbacks.engine.reporter import Reporter
 from sanity_callbacks.facts import asserting
 from sanity_callbacks.facts.contract import Need, Requirement
+from sanity_callbacks.facts.heads import head_of
 from sanity_callbacks.observe.containers import Path
 from sanity_callbacks.observe.host_batches import HostBatch, HostBatches, Place
-from sanity_callbacks.observe.loader_watch import BATCHES_FETCHED_AHEAD, LoaderWatch
+from sanity_callbacks.observe.loader_watch import LoaderWatch, Pass
 from sanity_callbacks.observe.origins import Field
-from sanity_callbacks.report import Finding
 
 StepKey = tuple[str | None, int]  # the stage and the index of its loader
-StepFor = Callable[[StepKey], Step]
 
 
 class _KeptTerm(NamedTuple):
@@ -31,24 +27,21 @@ class _KeptTerm(NamedTuple):
     term: Term
     prefix: Path  # of that loader's part, in a combined batch
     path: Path
+    doubt: str | None
 
 
-class _Ran(NamedTuple):
-    """A kept batch that a step has had, with the tensors that each term is about."""
+class Tested(NamedTuple):
+    """One term, tested on one kept batch that a step has had."""
 
+    term: Term
     batch: HostBatch
     key: StepKey
-    tensors: list[tuple[Term, Any]]
-    is_of_newest_pass: bool
-
-
-class Coverage(NamedTuple):
-    """How much of the latest steps the host can vouch for."""
-
-    key: StepKey
-    batches: int
-    tested: list[Term]
-    untested: list[Term]  # no copy of their tensor is on the host
+    number: int | None  # of the batch, as the framework counts
+    age: int  # how many batches have run since
+    is_of_latest_pass: bool  # of its stage
+    tensor: Any
+    is_broken: bool
+    doubt: str | None  # why a breach may have done no harm
 
 
 def _is_kept(term: Term, may_assert_on_nan: bool) -> bool:
@@ -65,124 +58,129 @@ def _path_as_loaded(field: Field, prefix: Path, places: list[Place]) -> Path:
     return alike[0] if len(alike) == 1 and not prefix and all(place.path != path for place in places) else path
 
 
-class LateAsserts:
-    """The latest batches of a run on an accelerator, and the terms that they have to meet."""
-
-    def __init__(self, reporter: Reporter, loaders: LoaderWatch) -> None:
-        self._reporter = reporter
-        self.batches = HostBatches(loaders)
-        self._terms: dict[StepKey, list[_KeptTerm]] = {}
-        self._key_of: WeakKeyDictionary[Any, StepKey] = WeakKeyDictionary()  # by loader
-        self._prefix_of: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()
-
-    def learn(self, step: Step, first: FirstStep) -> None:
-        """The first step of a loader has worked."""
-        key = stage, dataloader = step.info.stage, step.info.dataloader
-        feeding = [info for info in step.adapter.loaders(stage, dataloader) if info.stage == stage] if stage else []
-        if mover := step.adapter.batch_mover():
-            self.batches.keep_moved_batches(*mover)
-        may_assert_on_nan = any(map(asserting.asserts_on_nan, asserting.calls(step.record)))
-        self._terms[key] = [
-            _KeptTerm(term, prefix, _path_as_loaded(term.route.field, prefix, self.batches.places))
-            for term in first.terms
-            for prefix in {info.prefix for info in feeding} or {()}
-            if _is_kept(term, may_assert_on_nan) and term.route.field.path[: len(prefix)] == prefix
-        ]
-        self.batches.want({whole for _, prefix, path in self._terms[key] for whole in (path, (*prefix, *path))})
-        kept = self.batches.kept
-        for loader in (*(info.loader for info in feeding), *map(_loader_of, kept[-1:])):
-            if isinstance(loader, DataLoader):
-                self._key_of[loader] = key
-        self._prefix_of.update({info.loader: info.prefix for info in feeding if isinstance(info.loader, DataLoader)})
-        for batch in kept:
-            if batch.source and batch.number == step.info.batch_index and self._key(batch, step.info) == key:
-                # What the host's batch breaks although the step has worked, a hook must have rewritten on the way.
-                broken = [term for term, tensor in self._tensors(batch, key) if late_batches.offenders(term, tensor)]
-                self._terms[key] = [kept for kept in self._terms[key] if kept.term not in broken]
-
-    def findings(
-        self,
-        info: StepInfo,
-        step_for: Callable[[StepKey], Step],
-        is_at_stake: Callable[[Requirement], bool],
-        most: int = 0,
-    ) -> list[Finding]:
-        """About the oldest batch that has run and breaks such a term, among all or the latest `most`."""
-        for batch, key, tensors, is_of_newest_pass in [*self._ran(info)][-most:]:
-            subject = "a recent batch" if batch.number is None else f"{key[0] or ''} batch {batch.number}".lstrip()
-            at_stake = [(term, tensor) for term, tensor in tensors if is_at_stake(term.requirement)]
-            for breach, positions in late_batches.breaches(at_stake, subject):
-                breach.stage = key[0]
-                breach.evidence += _whereabouts(batch, positions)
-                if found := late_batches.findings_of(step_for(key), breach, self._reporter):
-                    is_same_epoch = is_of_newest_pass or (key[0], info.stage) == ("train", "validation")
-                    moment: dict[str, Any] = {"stage": key[0], "dataloader": key[1], "batch": batch.number}
-                    return [
-                        replace(finding, **moment, epoch=info.epoch if is_same_epoch else None) for finding in found
-                    ]
-        return []
-
-    def coverage(self, info: StepInfo) -> Coverage:
-        """Of the loader whose step was running, or else of the latest that ran."""
-        ran = [*self._ran(info)]
-        key = (info.stage, info.dataloader)
-        key = key if key in self._terms else ran[-1].key if ran else self._main_key()
-        own = [entry for entry in ran if entry.key == key and entry.tensors]
-        seen = {id(term) for entry in own[-BATCHES_FETCHED_AHEAD:] for term, _ in entry.tensors}
-        terms = [kept.term for kept in self._terms.get(key, ()) if kept.term.requirement.is_enforced]
-        return Coverage(key, len(own), [t for t in terms if id(t) in seen], [t for t in terms if id(t) not in seen])
-
-    def _ran(self, info: StepInfo) -> Iterator[_Ran]:
-        """The oldest first. A loader that no step is known to use counts only for the newest batches."""
-        kept = self._numbered(info)
-        for at, batch in enumerate(kept):
-            key, is_newest_pass = self._key(batch, info), batch.source is kept[-1].source
-            is_recent = is_newest_pass or at >= len(kept) - BATCHES_FETCHED_AHEAD
-            is_yet_to_run = is_newest_pass and key == (info.stage, info.dataloader) and _lies_ahead(batch, info)
-            is_known = (loader := _loader_of(batch)) is not None and loader in self._key_of
-            if (is_known or is_recent) and not is_yet_to_run:
-                yield _Ran(batch, key, self._tensors(batch, key), is_newest_pass)
-
-    def _numbered(self, info: StepInfo) -> list[HostBatch]:
-        """Batches that no DataLoader served are counted back from the latest that was moved."""
-        kept = self.batches.kept
-        if info.batch_index is None:
-            return kept
-        first = info.batch_index - (info.batch is None) - len(kept) + 1
-        numbered = enumerate(kept, first)
-        return [
-            batch if batch.source else batch._replace(number=at) for at, batch in numbered if batch.source or at >= 0
-        ]
-
-    def _key(self, batch: HostBatch, info: StepInfo) -> StepKey:
-        loader = _loader_of(batch)
-        fallback = (info.stage, info.dataloader) if info.stage else self._main_key()
-        return fallback if loader is None else self._key_of.get(loader, fallback)
-
-    def _main_key(self) -> StepKey:
-        return ("train", 0) if ("train", 0) in self._terms else next(iter(self._terms), (None, 0))
-
-    def _tensors(self, batch: HostBatch, key: StepKey) -> list[tuple[Term, Any]]:
-        loader = _loader_of(batch)
-        own_prefix = None if loader is None else self._prefix_of.get(loader)
-        places = (
-            (term, path if batch.source else (*prefix, *path))  # a batch is moved once it is combined
-            for term, prefix, path in self._terms.get(key, ())
-            if own_prefix in (None, prefix)
-        )
-        return [(term, batch.parts[path]) for term, path in places if path in batch.parts]
+def _is_outdated(requirement: Requirement) -> bool:
+    """Whether the head or table that set the limit has been replaced or resized since the first step."""
+    head = head_of(requirement.table) if requirement.need is Need.CLASSES else None
+    site = head.site if head else requirement.site if requirement.need is Need.IDS else None
+    if site is None or site.layer_ref is None:
+        return False
+    return site.layer is None or getattr(site.layer, "num_embeddings", requirement.size) != requirement.size
 
 
 def _loader_of(batch: HostBatch) -> Any:
     return batch.source.loader() if batch.source else None
 
 
-def _whereabouts(batch: HostBatch, positions: list[int]) -> list[str]:
-    drawn, loader = batch.source.rows(batch.number or 0) if batch.source else None, _loader_of(batch)
-    if not drawn or loader is None:
-        return []
-    return [rows.whereabouts(loader.dataset, drawn, positions[0] if positions else None)]
+class LateAsserts:
+    """The latest batches of a run on an accelerator, and the terms that they have to meet."""
 
+    def __init__(self, loaders: LoaderWatch) -> None:
+        self.batches = HostBatches(loaders)
+        self._terms: dict[StepKey, list[_KeptTerm]] = {}
+        self._key_of: WeakKeyDictionary[Any, StepKey] = WeakKeyDictionary()  # by loader
+        self._key_of_dataset: dict[int, StepKey] = {}
+        self._prefix_of: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()
+        self._head_starts: WeakKeyDictionary[Pass, int] = WeakKeyDictionary()  # of the framework's count of batches
 
-def _lies_ahead(batch: HostBatch, info: StepInfo) -> bool:
-    return info.batch_index is not None and (batch.number or 0) > info.batch_index
+    def learn(self, step: Step, first: FirstStep) -> None:
+        """The first step of a loader has worked."""
+        key = stage, dataloader = step.info.stage, step.info.dataloader
+        feeding = [info for info in step.adapter.loaders(stage, dataloader) if info.stage == stage] if stage else []
+        feeding = feeding or [LoaderInfo(stage or "", (), None)]
+        if mover := step.adapter.batch_mover():
+            self.batches.keep_moved_batches(*mover)
+        self._terms[key] = list(self._terms_of(step, first, feeding))
+        own_number = min(info.batch_number for info in feeding)
+
+        def is_needed(batch: HostBatch) -> bool:
+            """Whatever came before the first training step has not asserted."""
+            is_earlier = batch.source and (not batch.source.is_under_way or (batch.number or 0) < own_number)
+            return not (stage == "train" and is_earlier)
+
+        paths = {whole for _, prefix, path, _ in self._terms[key] for whole in (path, (*prefix, *path))}
+        self.batches.want(paths, is_needed)
+        kept = self.batches.kept
+        for loader in (*(info.loader for info in feeding), *map(_loader_of, kept[-1:])):
+            if isinstance(loader, DataLoader):
+                self._key_of[loader] = self._key_of_dataset[id(loader.dataset)] = key
+        self._prefix_of.update({info.loader: info.prefix for info in feeding if isinstance(info.loader, DataLoader)})
+        self._align(kept, step.info)
+        for batch in kept:
+            if batch.source and batch.number == own_number and self._known_key(batch) == key:
+                # What the host's batch breaks although the step has worked, a hook must have rewritten on the way.
+                broken = [kept for kept, part in self._parts(batch, key) if late_batches.offenders(kept.term, part)]
+                self._terms[key] = [kept for kept in self._terms[key] if kept not in broken]
+
+    def _terms_of(self, step: Step, first: FirstStep, feeding: list[LoaderInfo]) -> Iterator[_KeptTerm]:
+        may_assert_on_nan = any(map(asserting.asserts_on_nan, asserting.calls(step.record)))
+        for term in first.terms:
+            for info in feeding:
+                field, prefix = term.route.field, info.prefix
+                if _is_kept(term, may_assert_on_nan) and field.path[: len(prefix)] == prefix:
+                    path = _path_as_loaded(field, prefix, self.batches.places)
+                    yield _KeptTerm(term, prefix, path, foresight.objection(step, info, term))
+
+    def terms(self, key: StepKey) -> list[Term]:
+        return [kept.term for kept in self._terms.get(key, ())]
+
+    def key_for(self, info: StepInfo) -> StepKey:
+        """That of the step at hand, or else of training, or else any."""
+        keys = ((info.stage, info.dataloader), ("train", 0), *self._terms)
+        return next((key for key in keys if key in self._terms), keys[0])
+
+    def results(self, info: StepInfo) -> Iterator[Tested]:
+        """The oldest first."""
+        ran = list(self._ran(info))
+        latest_pass = {key: batch.source for batch, key, _ in ran}
+        for at, (batch, key, number) in enumerate(ran, 1):
+            is_foreign = batch.source is not None and self._known_key(batch) is None
+            is_of_latest_pass = batch.source is latest_pass[key] or bool(batch.source and batch.source.is_under_way)
+            for (term, _, _, doubt), part in self._parts(batch, key):
+                if not _is_outdated(term.requirement):
+                    doubt = doubt or ("it is another loader's" if is_foreign else None)
+                    is_broken = bool(late_batches.offenders(term, part))
+                    yield Tested(term, batch, key, number, len(ran) - at, is_of_latest_pass, part, is_broken, doubt)
+
+    def _ran(self, info: StepInfo) -> Iterator[tuple[HostBatch, StepKey, int | None]]:
+        """The kept batches that are not still waiting for their step, each with its number."""
+        kept, running = self.batches.kept, (info.stage, info.dataloader)
+        self._align(kept, info)
+        for at, batch in enumerate(kept, 1):
+            key = self._known_key(batch) or (running if info.stage else self.key_for(info))
+            if batch.source:
+                number = (batch.number or 0) + self._head_starts.get(batch.source, 0)
+            elif info.batch_index is None:
+                yield batch, key, None
+                continue
+            else:  # counted back from the latest that was moved
+                number = info.batch_index - (info.batch is None) - (len(kept) - at)
+            is_of_this_pass = batch.source is kept[-1].source and key == running and info.batch_index is not None
+            if number >= 0 and not (is_of_this_pass and number > (info.batch_index or 0)):
+                yield batch, key, number
+
+    def _align(self, kept: list[HostBatch], info: StepInfo) -> None:
+        """A pass counts from 0, though the framework has resumed an epoch, or begun a short loader again."""
+        newest = {batch.source: batch for batch in kept}
+        for source, batch in newest.items():
+            is_running = source and source.is_under_way and self._known_key(batch) == (info.stage, info.dataloader)
+            if source and is_running:
+                behind = 0 if info.batch is None else (info.batch_index or 0) - (batch.number or 0)
+                self._head_starts[source] = max(self._head_starts.get(source, 0), source.batches_skipped, behind)
+
+    def _known_key(self, batch: HostBatch) -> StepKey | None:
+        if batch.source is None:
+            return None
+        loader = batch.source.loader()
+        return (None if loader is None else self._key_of.get(loader)) or self._key_of_dataset.get(
+            batch.source.dataset_id
+        )
+
+    def _parts(self, batch: HostBatch, key: StepKey) -> list[tuple[_KeptTerm, Any]]:
+        loader = _loader_of(batch)
+        own_prefix = None if loader is None else self._prefix_of.get(loader)
+        places = (
+            (kept, kept.path if batch.source else (*kept.prefix, *kept.path))  # a batch is moved once it is combined
+            for kept in self._terms.get(key, ())
+            if own_prefix in (None, kept.prefix)
+        )
+        return [(kept, batch.parts[path]) for kept, path in places if path in batch.parts]

@@ -55,6 +55,7 @@ def breaches(tensors: Iterable[tuple[Term, Any]], subject: str) -> Iterator[tupl
         if term.requirement.need is Need.CLASSES:
             labels = torch.atleast_1d(tensor.detach().cpu()).double()
             breach.least, breach.total = float(labels.clamp(min=0).min()), labels.numel()
+            breach.greatest = float(labels.max())
         yield breach, positions
 
 

@@ -134,7 +134,7 @@ class StoredBreaches:
         evidence = [f"in {self._subject}, {affected}, first {place}"]
         least = min((value for value in query.counts or () if value >= 0), default=0)
         breach = Breach(requirement, self._subject, group.values, evidence, least, size, self._info.stage)
-        breach.store = first.column.name
+        breach.store, breach.greatest = first.column.name, max(query.counts or (), default=None)
         return BadRows(breach, rows, place, overlap=bool(first.column.stride))
 
 

@@ -99,4 +99,5 @@ class Breach:
     least: float = 0  # of the values that were read, of which there are `total`
     total: int = 1
     stage: str | None = None
+    greatest: float | None = None
     store: str | None = None  # the name of what holds them, if they are stored

@@ -61,4 +61,5 @@ class History:
     nodes_of_first_step: range = range(0)
     earlier_calls: Callable[[], Iterable[Origin]] = tuple  # the results of the first step of each loader
     counted_from_zero: frozenset[int] = frozenset()  # the class counts of the losses that have had a label 0
+    has_gradients_off: bool = False  # for good, as a crash shows once every block has been left
     is_still_first_step: bool = False  # the framework is running its backward or its update

@@ -21,6 +21,10 @@ class Prefetching:
         """How many more may be fetched before a model gets these."""
         return max((self._ahead.get(id(batch.feed.loader()), 0) for batch in batches), default=0)
 
+    def is_one_ahead(self, loader: Any) -> bool:
+        """As a prefetcher stays. How far a window is ahead changes with each step."""
+        return self._ahead.get(id(loader)) == 1
+
     def note_passed_over(self, step: Candidate) -> None:
         """The loop fetches again before this has become a step."""
         if _has_one_unused_batch(step):

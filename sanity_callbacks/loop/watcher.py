@@ -113,9 +113,10 @@ class Watcher(LoopEvents):
         info = StepInfo(training.roots, stage, optimizers=self._optimizers)
         info.epoch = epoch_at(error)
         in_hand = session.crashes.batches_in_hand()
-        numbers = [number for loader, number in in_hand if stage != TRAIN or training.has_dataset_of(loader)]
-        if numbers and numbers[0] >= self._taps.batches_ahead:
-            info.batch_index = numbers[0] - self._taps.batches_ahead
+        feeding = [pair for pair in in_hand if stage != TRAIN or training.has_dataset_of(pair[0])]
+        for loader, number in feeding[:1]:
+            ahead = self._taps.batches_ahead + self._prefetching.is_one_ahead(loader)
+            info.batch_index = number - ahead if number >= ahead else None
         if stage in self._variables:
             info.batch = self._variables[stage].batch_at(error)
         return info

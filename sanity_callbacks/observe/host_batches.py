@@ -122,7 +122,7 @@ class HostBatches:
         """On the iterator itself: a patch of its class would cost every step four calls."""
         if (iterator := source.iterator()) is None:
             return
-        for ended in [known for known in self._plans if known and known.iterator() is None]:
+        for ended in [known for known in self._plans if known and not known.is_under_way]:
             del self._plans[ended]
         self._routed[iterator] = partial(self._keep, source, None)
         loader_internals.route_batches(iterator, self._routed[iterator])
@@ -141,12 +141,13 @@ class HostBatches:
         self._kept, self._bytes, self.places = deque(), 0, []
         self._plans.clear()
 
-    def want(self, paths: set[Path]) -> None:
+    def want(self, paths: set[Path], is_needed: Callable[[HostBatch], bool] = lambda batch: True) -> None:
+        """From now on keep these parts too, and of the batches so far only those that are needed."""
         self._wanted = wanted = (self._wanted or set()) | paths
         self._plans.clear()
         self._follow_passes_under_way()
         kept, self._kept, self._bytes = self.kept, deque(), 0
-        for source, number, earlier in kept:
+        for source, number, earlier in filter(is_needed, kept):
             needed = {path: part for path, part in earlier.items() if path in wanted}
             size = sum(part.nbytes for part in needed.values())
             self._kept.append((source, number, needed, size))
@@ -173,7 +174,8 @@ class HostBatches:
                     for getter in getters:
                         part = getter(part)
                     if part.is_cpu and size + (more := part.nbytes) <= MOST_BYTES:
-                        parts[path] = Tensor.detach(part).clone() if copies else part
+                        is_copied = copies or torch_internals.base_of(part) is not None
+                        parts[path] = Tensor.detach(part).clone() if is_copied else part
                         size += more
                 except _NOT_KEPT:
                     continue

@@ -25,6 +25,8 @@ class Pass:
 
     def __init__(self, loader: DataLoader[Any], iterator: Any) -> None:
         self.loader, self.iterator = ref(loader), ref(iterator)
+        self.dataset_id = id(loader.dataset)  # a script may make a loader for each epoch, or hold it in no variable
+        self.batches_skipped: int = getattr(loader.batch_sampler, "skip_batches", 0)  # by accelerate, on resuming
         self.has_rows = not isinstance(loader.dataset, IterableDataset) and getattr(loader, "in_order", True)
         self._drawn_ahead = loader.num_workers * (loader.prefetch_factor or 0)
         window = min(max(_ROWS_REMEMBERED // (loader.batch_size or _USUAL_BATCH_SIZE), _LEAST_WINDOW), MOST_BATCHES)
@@ -39,6 +41,10 @@ class Pass:
     @never_compiled
     def _end(self) -> None:
         self._is_drawn_out = True
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.iterator() is not None
 
     @property
     def latest_served(self) -> int | None:

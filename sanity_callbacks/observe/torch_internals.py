@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
+from operator import attrgetter
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -134,9 +135,7 @@ def local_part(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def base_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that this one is a view of."""
-    return tensor._base
+base_of = attrgetter("_base")  # the tensor that this one is a view of, or None
 
 
 def version_of(tensor: Tensor) -> int:

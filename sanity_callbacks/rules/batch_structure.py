@@ -11,6 +11,7 @@ from torch import Tensor
 from sanity_callbacks.checking.contents import contents, keys_of
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import TENSOR_IN_THE_DATASET
 from sanity_callbacks.observe import failures
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.containers import children, leaves
@@ -212,6 +213,8 @@ def _attribute(part: _Part, attribute: str) -> _Misreading | None:
     advice = _by_key(name, value) if isinstance(value, Mapping) else _by_position(name, value)
     if not isinstance(value, Mapping) and all(isinstance(entry, str) for entry in value):
         advice = "turn the text into numbers in the dataset: the loader makes no tensor of str"
+    elif name != "batch" and isinstance(value, list) and len({getattr(one, "shape", None) for one in value}) == 1:
+        advice = TENSOR_IN_THE_DATASET if getattr(value[0], "ndim", 0) == 1 else advice
     return _Misreading(part, f"the line asks for its `.{attribute}`", advice)
 
 

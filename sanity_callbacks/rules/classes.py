@@ -1,6 +1,7 @@
 """The head's width disagrees with something else that counts the classes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -85,7 +86,10 @@ def guard_one_logit(step: Step, call: Call) -> Iterator[Finding]:
 def explain_rows_of_another_width(step: Step, call: Call) -> Iterator[Finding]:
     if (loss := _class_loss(step, call)) and loss.classes and _has_other_width(loss) and not _has_one_logit(loss):
         other = f"the rows of {target_name(step, loss)} have"
-        yield disagreement(step, call.site, loss.scores, loss.classes, other, loss.target.shape[1])
+        finding = disagreement(step, call.site, loss.scores, loss.classes, other, loss.target.shape[1])
+        if loss.wanted.maker().op.name == "one_hot" and loss.target.shape[1] < loss.classes:
+            finding = replace(finding, help=f"pass `num_classes={loss.classes}` to `one_hot`")
+        yield finding
 
 
 @on_call(When.FAILED, CLASS_LOSSES, codes=NUM_CLASSES)

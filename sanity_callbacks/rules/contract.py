@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sanity_callbacks.checking.registry import on_breach
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import DROP_LAST, consequence, data_advice
+from sanity_callbacks.checking.wording import DROP_LAST, consequence, non_finite_advice
 from sanity_callbacks.facts import values
 from sanity_callbacks.facts.contract import Breach, Need, Requirement
 from sanity_callbacks.facts.optimizers import is_scaled
@@ -106,7 +106,7 @@ def name_non_finite_values(step: Step, breach: Breach) -> Iterator[Finding]:
         "non-finite",
         needed.site,
         f"{breach.subject} contains {bad}, which {'would reach' if breach.store else 'has reached'} {taker}",
-        data_advice(any(map(math.isnan, breach.values)), needed.is_target),
+        non_finite_advice(any(map(math.isnan, breach.values)), needed.is_target),
         [f"it arrives in {_field(step, needed)}; {effect}", *breach.evidence],
         severity,
         cause=(breach.store, bad, severity),

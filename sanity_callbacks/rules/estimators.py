@@ -1,8 +1,10 @@
 """Mistakes that a framework which is given arrays trips over in its own code, before torch sees a tensor."""
 
 import inspect
+import math
 import numbers
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,7 +12,13 @@ from torch import Tensor
 from sanity_callbacks.checking.adapter import Handover
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import ENCODE_NAMES, data_advice, not_a_tensor, not_floating
+from sanity_callbacks.checking.wording import (
+    ENCODE_NAMES,
+    is_in_a_pipeline,
+    non_finite_advice,
+    not_a_tensor,
+    not_floating,
+)
 from sanity_callbacks.observe import failed_load
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.failures import LAYER, PYTHON
@@ -42,20 +50,32 @@ def _handover(step: Step, call: Call) -> Handover:
     return step.adapter.handover(call.error) if call.error else Handover()
 
 
+def _signature_of(module: Any) -> inspect.Signature:
+    return inspect.signature(without_compilation(module).forward)
+
+
+def _takes(signature: inspect.Signature, keywords: Iterable[Any]) -> bool:
+    try:
+        signature.bind(**dict.fromkeys(map(str, keywords)))
+    except TypeError:
+        return False
+    return True
+
+
 @on_call(When.FAILED, (PYTHON, LAYER), codes=FORWARD_ARGUMENTS)
 def explain_keywords(step: Step, call: Call) -> Iterator[Finding]:
     keywords, module = _handover(step, call).keywords, step.info.roots.get("")
     if keywords is None or module is None or not isinstance(call.error, TypeError):
         return
-    signature = inspect.signature(without_compilation(module).forward)
-    try:
-        signature.bind(**{str(key): value for key, value in keywords.items()})
-    except TypeError:
+    signature = _signature_of(module)
+    if not _takes(signature, keywords):
         is_frame = hasattr(step.info.data[0], "columns")
         names = ", ".join(f"`{key}`" for key in list(keywords)[:8]) + (", ..." if len(keywords) > 8 else "")
         takes = ", ".join(f"`{name}`" for name in signature.parameters) or "nothing"
         given = "the DataFrame's columns" if is_frame else "the keys of `X`"
         to_array = step.advice("frame-to-array", "pass `X.to_numpy(np.float32)`")
+        if is_in_a_pipeline(call):
+            to_array = 'put `FunctionTransformer(np.asarray, kw_args={"dtype": np.float32})` before the net'
         yield step.finding(
             FORWARD_ARGUMENTS,
             call.site,
@@ -135,12 +155,20 @@ def _first_oddity(table: Any) -> _Oddity | None:
         return None
     entries = table.ravel() if table.dtype.kind == "O" else table.ravel()[:1]
     odd_kinds = {kind for kind in set(map(type, entries)) if not issubclass(kind, numbers.Number)}
-    at, entry = next(((at, entry) for at, entry in enumerate(entries) if type(entry) in odd_kinds), (None, None))
+    odd = (
+        [(at, entry) for at, entry in enumerate(entries) if type(entry) in odd_kinds or entry != entry]
+        if odd_kinds
+        else []
+    )
+    at, entry = next((found for found in odd if _is_missing(found[1])), next(iter(odd), (None, None)))
     if at is None:
         return None
     row, column = divmod(at, table.size // len(table))
-    is_missing = type(entry).__name__ in ("NoneType", "NAType", "NaTType")
-    return _Oddity(row, column if table.ndim == 2 else None, is_missing, isinstance(entry, str | bytes))
+    return _Oddity(row, column if table.ndim == 2 else None, _is_missing(entry), isinstance(entry, str | bytes))
+
+
+def _is_missing(entry: Any) -> bool:
+    return type(entry).__name__ in ("NoneType", "NAType", "NaTType") or (isinstance(entry, float) and math.isnan(entry))
 
 
 def _is_mixed(column: Any) -> bool:
@@ -153,9 +181,16 @@ def _unconvertible(step: Step, call: Call, features: Any, y: Any) -> Iterator[Fi
         message = (
             f"`y` holds {oddity.kind}, but the loss needs {'int64 class indices' if oddity.is_text else 'numbers'}"
         )
-        advice = data_advice(True, is_target=True) if oddity.is_missing else ENCODE_NAMES if oddity.is_text else ""
+        advice = (
+            non_finite_advice(True, is_target=True) if oddity.is_missing else ENCODE_NAMES if oddity.is_text else ""
+        )
+        if oddity.is_text and re.fullmatch(r"-?\d*\.\d+", str(y.ravel()[0])):
+            message, advice = "`y` holds numbers as strings", "fit on `np.asarray(y, np.float32)`"
         yield step.finding("target-dtype", call.site, message, advice, [None if oddity.is_text else oddity.place])
     cast = step.advice("to-numbers", "pass `X.astype(np.float32)`")
+    module = step.info.roots.get("")
+    if hasattr(features, "columns") and module is not None and not _takes(_signature_of(module), features.columns):
+        cast = step.advice("frame-to-array", "pass `X.to_numpy(np.float32)`")
     if oddity := _first_oddity(features):
         first = "fill or drop the missing values" if oddity.is_missing else "encode each such column as numbers"
         message = f"`X` holds {oddity.kind}, but tensors hold numbers"
@@ -180,12 +215,15 @@ def _unsplittable(step: Step, call: Call, y: Any) -> Iterator[Finding]:
         return
     elif (y != y).any():
         message = f"`y` holds NaN in {int((y != y).sum())} of its {y.size} values"
-        yield step.finding("non-finite", call.site, message, data_advice(True, is_target=True))
+        message += f", first in row {(y != y).nonzero()[0][0]}"
+        yield step.finding("non-finite", call.site, message, non_finite_advice(True, is_target=True))
     elif y.ndim == 2 and y.shape[1] == 1 and call.error_mentions("1-dimensional"):
         yield step.finding("target-shape", call.site, f"`y` has shape {y.shape}, {needs}", "fit on `y.squeeze(1)`")
     elif y.ndim == 2 and y.shape[1] > 1 and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all():
         message = f"`y` holds one-hot rows of shape {y.shape}, {needs}"
-        yield step.finding("one-hot-target", call.site, message, "fit on the indices: `y.argmax(1)`")
+        yield step.finding(
+            "one-hot-target", call.site, message, step.advice("target-indices", "fit on the indices", dim=1)
+        )
     elif y.size != len(y):
         message = f"`y` has shape {y.shape}, but the stratified split needs one class for each row"
         advice = f"if the target is right, {step.advice('split-plainly', 'split without stratifying')}"

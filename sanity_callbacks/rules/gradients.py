@@ -119,7 +119,11 @@ def _finding(step: Step, loss: Origin, site: Site) -> Finding:
     if cut := _cut(step, loss):
         advice = "compute the loss from the model's raw output, with torch calls that have a gradient"
         if cut.endswith(_TURNED_OFF):
-            advice = "run the model outside `torch.no_grad()` and `inference_mode()` when it trains"
+            advice = "if that is under `torch.no_grad()`, take it out; if in a `checkpoint`, pass `use_reentrant=False`"
+    elif step.history.has_gradients_off:
+        cut, advice = "gradients are turned off", "call `torch.set_grad_enabled(True)` before training"
+    elif not (loss.parents or step.origins.parameters):  # nothing of this step was seen
+        advice = ""
     elif loss.from_model:
         cut, advice = "no parameter behind it requires a gradient", "unfreeze a layer: `layer.requires_grad_(True)`"
     else:

@@ -114,7 +114,9 @@ def explain_checks_made_in_python(step: Step, call: Call) -> Iterator[Finding]:
 @on_breach(Need.CLASSES, codes=LABEL_RANGE)
 def name_bad_labels(step: Step, breach: Breach) -> Iterator[Finding]:
     needed, bad = breach.requirement, [int(value) for value in breach.values]
-    limits = Limits(needed.size, needed.allowed.ignore, needed.table, needed.takes_ignore_index)
+    limits = Limits(
+        needed.size, needed.allowed.ignore, needed.table, needed.takes_ignore_index, greatest=breach.greatest
+    )
     scored = counted(needed.size, "class", "classes")
     yield step.finding(
         LABEL_RANGE,

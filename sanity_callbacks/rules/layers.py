@@ -1,17 +1,19 @@
 """A layer gets an input whose dtype or shape it cannot take."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from sanity_callbacks.checking.contents import keys_of
 from sanity_callbacks.checking.operands import finding_at, fit_advice, torch_says
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import edit_at
+from sanity_callbacks.checking.wording import before_training, edit_at, is_in_a_pipeline
 from sanity_callbacks.facts.dtypes import first_of_dtype, unusualness
 from sanity_callbacks.facts.lookups import INDEXING
 from sanity_callbacks.facts.losses import LOSSES
@@ -21,7 +23,6 @@ from sanity_callbacks.observe.failures import DTYPE_WORDS, LAYER, PYTHON
 from sanity_callbacks.observe.names import Keeping
 from sanity_callbacks.observe.ops import CONVOLUTIONS, EMBEDDINGS, NORMS, WEIGHTED
 from sanity_callbacks.observe.origins import BATCH, CASTS, COPIES, MOVES, Origin
-from sanity_callbacks.observe.sites import module_of, outward
 from sanity_callbacks.report import Finding
 
 INPUT_DTYPE = register(
@@ -70,6 +71,7 @@ LAYER_CALLS = WEIGHTED | NORMS | EMBEDDINGS | _ATTENTION | _PRODUCTS | {LAYER}
 
 _SHAPE_WORDS = ("shape", "size", "dimension", "channel", "d input", "elements", "features", "dims")
 _WEIGHT_ROLES = ("weight", "params", "w_ih", "in_proj_weight", "q_proj_weight", "running_mean")
+_CASTING_STEP = '`FunctionTransformer(operator.methodcaller("astype", np.{}))`'  # for sparse matrices too
 _HEADS = re.compile(r"\b(fc|heads?|classifier)\b")  # which people replace in a library's model
 _DATA_ROLES = ("input", "input2", "hx", "query", "key", "value", "src", "tgt", "memory")
 
@@ -133,6 +135,8 @@ def explain_non_tensor_input(step: Step, call: Call) -> Iterator[Finding]:
     ):
         if isinstance(given, tuple):
             advice = "if the layer before it returns (output, state), as recurrent ones do, pass on `output` alone"
+        elif isinstance(given, Mapping):
+            advice = f"pass on one of its tensors; it has {keys_of(given)}"
         else:
             advice = "make it a tensor in the dataset: `torch.as_tensor(x)`"
         yield step.finding(
@@ -199,12 +203,13 @@ def _dtype_finding(step: Step, call: Call, tensor: Tensor, needed: torch.dtype, 
         advice = edit_at(first.site, f"cast it where it is made: `.to(torch.{wanted})`")
     elif tensor.dtype is torch.uint8 and needed.is_floating_point:
         advice = f"if these are pixels, scale them to floats before the layer: `x.to(torch.{wanted}) / 255`"
-    elif any(module_of(frame) == "sklearn.pipeline" for frame in outward(call.frame)):
-        step_before = f'`FunctionTransformer(np.asarray, kw_args={{"dtype": np.{wanted}}})`'
-        advice = f"an earlier step of the Pipeline gives {given}; put {step_before} before the net"
+    elif not needed.is_floating_point and tensor.numel() < math.prod(first.shape):  # the rest may be measurements
+        advice = edit_at(call.site, "cast only this part, where it is taken from the batch: `.long()`")
+    elif is_in_a_pipeline(call):
+        advice = f"an earlier step of the Pipeline gives {given}; put {_CASTING_STEP.format(wanted)} before the net"
     else:
-        advice = f"cast it in the dataset: `x.to(torch.{wanted})`"
-        advice = advice if needed is torch.bfloat16 else step.advice("cast-input", advice, dtype=wanted)  # not NumPy's
+        advice = f"cast it in {{data}}: `x.to(torch.{wanted})`"
+        advice = step.data_advice("" if needed is torch.bfloat16 else "cast-input", advice, dtype=wanted)  # not NumPy's
     message = f"{_subject(step, call)} got {given}, {need}"
     return step.finding(INPUT_DTYPE, call.site, message, advice, [note], cause=name)
 
@@ -320,7 +325,8 @@ def _size_advice(step: Step, call: Call, fit: _Fit, given: Origin) -> str:
             return f"take the number of rows for that `{reshaping.op.name}` from the tensor: `x.size(0)`"
         return f"prepare this data as the rest was, so that the layer gets {fit.size} {fit.unit}"
     is_replaceable = _can_edit_the_input(call, given) or _HEADS.search(step.names.layer(call.site.layer) or "")
-    resize = f"if the input is right, build the layer with {fit.argument} = {given.shape[fit.dim]}"
+    resize = f"build the layer with {fit.argument} = {given.shape[fit.dim]}"
+    resize = before_training(resize) if step.is_validation_of_a_fit else f"if the input is right, {resize}"
     return resize if is_replaceable and not call.site.is_within("transformers") else ""
 
 
@@ -335,11 +341,15 @@ def _input_advice(step: Step, call: Call, fit: _Fit, given: Origin) -> str | Non
         return "if the channels come last, move them to dimension 1: `x.movedim(-1, 1)`"
     if fit.dim == 0 and fit.size == 1:
         return "if the channel dimension is missing, add it: `x.unsqueeze(1)`"
+    if fit.dim == 0 and field and field.origin.shape[:1] == shape[:1]:  # torch takes the batch for one row's channels
+        if shape[1] == fit.size:
+            return "if each row is one place with these channels, give it a length: `x.unsqueeze(-1)`"
+        return f"the channel dimension is missing: add it with `x.unsqueeze(1)`, and give it {fit.size} channels"
     if fit.dim == -1 and len(shape) > 2 and trailing == fit.size:
         return "if each row should be one vector, flatten it: `x.flatten(1)`"
     if fit.dim == -1 and len(shape) > 2 and shape[1] == fit.size:
         return "if the features are in dimension 1, move them last: `x.movedim(1, -1)`"
-    if fit.dim == -1 and fit.size == 1:
+    if fit.dim == -1 and fit.size == 1 and len(shape) not in fit.ranks[-1:]:
         return "if each value is one feature, give it a dimension: `x.unsqueeze(-1)`"
     if field and len(shape) == 4 and (fit.dim, fit.size) == (1, 3) and shape[1] in (1, 4):
         resize = _size_advice(step, call, fit, given)

@@ -9,6 +9,7 @@ from torch.utils.data import Subset
 from sanity_callbacks.checking import libraries, rows
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import ENCODE_NAMES
 from sanity_callbacks.observe import failed_load
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.error_text import contradicts
@@ -103,6 +104,8 @@ def _unreadable_advice(step: Step, load: FailedLoad, first_row: int) -> str:
         return f"a DataFrame takes a number for a column's name: {edit}"
     if kind == "KeyError" and load.site.is_within("pandas") and re.search(r": (np\.int64\()?\d+\)?$", load.text):
         return "take a row of a DataFrame or a Series by its position, with `.iloc`"
+    if kind == "KeyError" and step.info.batch_index == 0 and (edit := step.advice("keep-transformed-column", "")):
+        return edit if type(dataset).__module__.startswith("datasets.") else ""
     is_own_code = load.site.file is not None
     if kind in _NOT_OF_ONE_ROW or "open files" in load.text or isinstance(dataset, Mapping):
         return ""
@@ -110,7 +113,7 @@ def _unreadable_advice(step: Step, load: FailedLoad, first_row: int) -> str:
     if kind == "IndexError" and is_own_code:
         size = rows.length_of(load.dataset)
         return f"if `__len__` counts more rows than there are (it gives {size}), correct it; otherwise {mend}"
-    if step.info.batch_index == 0 and load.bad_row == first_row:
+    if step.info.batch_index == 0 and load.bad_row in (None, first_row):
         edit = f"this is the first row that was asked for, so check `__getitem__` and its paths; if others load, {mend}"
         return edit if is_own_code else ""
     return mend
@@ -129,6 +132,10 @@ def _uneven(step: Step, load: FailedLoad) -> Finding | None:
             odd_row, usual_row = (_row(load, parts.index(part)) for part in (rarer[0], usual))
             message = f"{field} is {_words(rarer[0])} in {odd_row}, but {_words(usual)} in {usual_row}"
             advice = _padding_advice(step, load, way) if is_one_kind else _SAME_FIELDS
+            if _differ_in_channels(usual, rarer[0]):
+                advice = 'if these are pictures, load them with `convert("RGB")`'
+            elif "NAType" in {part.kind for part in parts if part}:
+                advice = "fill the missing values, or leave those rows out of the dataset"
             return step.finding(UNEVEN_ROWS, load.site, message, advice, notes)
         is_refused = usual and (
             usual.kind == "str" if named else usual.kind not in _COLLATED and usual.kind in load.text
@@ -136,11 +143,19 @@ def _uneven(step: Step, load: FailedLoad) -> Finding | None:
         if is_refused and not load.has_own_collation:
             message = f"{field} is {_words(usual)}, which the loader cannot stack"
             advice = f"make it a tensor in the dataset, leave it out, or {_own_collation(step)}"
+            advice = ENCODE_NAMES if usual and usual.kind == "str" and "label" in way else advice
             return step.finding(UNEVEN_ROWS, load.site, message, advice)
     if not is_about_sizes or named:
         return None
     subject = rows.named_rows(load.rows) if load.rows else "the rows of this batch"
     return step.finding(UNEVEN_ROWS, load.site, f"{subject} differ in size", _padding_advice(step, load, ""), notes)
+
+
+def _differ_in_channels(first: Part | None, second: Part | None) -> bool:
+    """As a grey or transparent picture does from one in colour, and in nothing else."""
+    shapes = [part.shape for part in (first, second) if part and part.shape and len(part.shape) in (2, 3)]
+    planes = {tuple(size for size in shape if size not in (1, 3, 4)) for shape in shapes}
+    return len(shapes) == 2 and len(planes) == 1 and len(planes.pop()) == 2 and any(3 in shape for shape in shapes)
 
 
 def _own_collation(step: Step) -> str:
@@ -152,6 +167,8 @@ def _padding_advice(step: Step, load: FailedLoad, way: str) -> str:
     wanted = libraries.collator_for(load.contents, way, step.modules)
     if load.collator and wanted not in (None, load.collator):
         return f"`{load.collator}` does not pad that field: use `{wanted}`"
+    if way == '["labels"]' and not wanted and all('["input_ids"]' in row for row in load.contents):
+        return "if each token has a label, align them with `input_ids`; if a row has several, make them multi-hot"
     if load.collator:
         return f"{in_the_dataset}, or leave that field out: `{load.collator}` does not pad it"
     if load.has_own_collation:
@@ -167,6 +184,8 @@ def _row(load: FailedLoad, position: int) -> str:
 def _words(part: Part | None) -> str:
     if part is None or part.kind == "NoneType":
         return "None" if part else "missing"
+    if part.kind == "NAType":
+        return "missing (`pd.NA`)"
     if part.kind in ("list", "tuple") and part.shape:
         return f"a {part.kind} of {part.shape[0]}"
     return f"of shape {part.shape}" if part.shape else f"a {part.kind}"

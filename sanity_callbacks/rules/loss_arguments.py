@@ -8,7 +8,15 @@ from torch import Tensor
 from sanity_callbacks.checking.label_advice import either
 from sanity_callbacks.checking.registry import IfTrained, Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import ENCODE_NAMES, edit_at, not_a_tensor, not_floating, target_name
+from sanity_callbacks.checking.wording import (
+    ENCODE_NAMES,
+    TENSOR_IN_THE_DATASET,
+    edit_at,
+    non_finite_advice,
+    not_a_tensor,
+    not_floating,
+    target_name,
+)
 from sanity_callbacks.facts import values
 from sanity_callbacks.facts.heads import LOG_SOFTMAXES, SCORING_LAYERS, SOFTMAXES
 from sanity_callbacks.facts.losses import (
@@ -23,7 +31,7 @@ from sanity_callbacks.facts.losses import (
 )
 from sanity_callbacks.facts.probes import fails_in_backward
 from sanity_callbacks.facts.values import dtype_name
-from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.origins import BATCH, SAME_VALUES
 from sanity_callbacks.report import Finding
 
@@ -108,6 +116,7 @@ def explain_loss_arguments(step: Step, call: Call) -> Iterator[Finding]:
         is_text = isinstance(target, list | tuple) and any(isinstance(entry, str) for entry in target[:1])
         kind = type(target).__name__ + (" of strings" if is_text else "")
         advice = ENCODE_NAMES if is_text else "make it a tensor: `torch.as_tensor(y, device=prediction.device)`"
+        advice = TENSOR_IN_THE_DATASET if isinstance(target, list) and tensors_in(target) else advice
         yield step.finding(TARGET_DTYPE, call.site, f"the target given to {label} is a {kind}, not a tensor", advice)
     if not (loss := step.loss(call)):
         return
@@ -177,6 +186,8 @@ def explain_target_dtype(step: Step, call: Call) -> Iterator[Finding]:
     elif target.dtype != loss.prediction.dtype:
         needed = loss.prediction.dtype if loss.prediction.is_floating_point() and not call.autocast else torch.float32
         never_integers = loss.name.startswith("binary_cross_entropy") and not target.is_floating_point()
+        if target.numel() != loss.prediction.numel() and never_integers:  # class indices, which no cast mends
+            return
         if target.dtype != needed and (never_integers or call.error_mentions(*_TYPE_WORDS)):
             yield _wrong_dtype(step, loss, needed)
 
@@ -219,13 +230,18 @@ def _wrong_dtype(step: Step, loss: Loss, needed: torch.dtype, note: str | None =
     *steps, _ = loss.wanted.lineage(SAME_VALUES)
     cast = next((origin for origin in steps if origin.parents[0].dtype != origin.dtype), None)
     method = ".long()" if needed is torch.int64 else ".float()" if needed is torch.float32 else f".to(torch.{wanted})"
-    if needed is torch.int64 and not values.is_whole(loss.target):
+    is_fraction = needed is torch.int64 and not values.is_whole(loss.target)
+    if is_fraction and (span := values.span(loss.target)).has_nan:
+        note, advice = "it holds NaN, as a missing label does", f"{non_finite_advice(True, True)}, then cast it"
+    elif is_fraction and loss.target.ndim > 2 and 0 <= span.low <= span.high <= 1:
+        advice = "if a transform such as `ToTensor` has divided the mask by 255, load it as integers, unscaled"
+    elif is_fraction:
         edit = step.advice("use-regression-loss", "use a regression loss such as `nn.MSELoss`", loss.call.site)
         advice = either(("these are measurements and not classes", edit))
     elif cast and cast.site.issuer is None:
         advice = f"replace that cast with `{method}`"
     else:
-        advice = step.advice("cast-target", f"cast the target: `y{method}`", dtype=wanted)
+        advice = step.data_advice("cast-target", f"cast the target: `y{method}`", dtype=wanted)
     kind = "class indices" if needed is torch.int64 else "targets"
     name = "the target" if cast else target_name(step, loss)
     return step.finding(

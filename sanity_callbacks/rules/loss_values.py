@@ -18,7 +18,7 @@ from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.evaluation import Evaluation
 from sanity_callbacks.observe.expressions import Unknown
 from sanity_callbacks.observe.origins import Origin, ancestry
-from sanity_callbacks.observe.sites import Site
+from sanity_callbacks.observe.sites import Site, is_users
 from sanity_callbacks.report import Finding
 
 LOSS_NOT_SCALAR = register(
@@ -72,9 +72,15 @@ def explain_several_losses(step: Step, call: Call) -> Iterator[Finding]:
     advice = "take the mean: `loss.mean()`"
     if unreduced:
         advice = step.advice("reduce-loss", f'{advice}, or leave out `reduction="none"`')
+    elif loss.from_model and any(not field.origin.fields & loss.fields for field in step.origins.fields):
+        # A tensor of the batch has had no part in it, as the labels have not in the scores.
+        own = step.advice("loss-from-forward", "compute a loss from them and the labels")
+        advice = f"if these are the model's scores, {own}; if each is a row's loss, {advice}"
     notes = [
         f"{step.made_by(unreduced)} gives one loss for each row" if unreduced else None,
-        f"it comes from {step.made_by(loss)}" if loss.parents and loss is not unreduced else None,
+        f"it comes from {step.made_by(loss)}"
+        if loss.parents and loss is not unreduced and not loss.site.by_framework
+        else None,
     ]
     message = (
         f"the loss has shape {tuple(tensor.shape)}, but {'`backward`' if is_backward else 'this line'} needs one number"
@@ -177,6 +183,9 @@ def _advice(step: Step, model: nn.Module | None) -> str:
     if not takes:
         return "use a model class with a head for the task, or compute the loss from the output and the labels"
     keys = list(step.info.batch) if isinstance(step.info.batch, Mapping) else []
+    if takes[0] in keys and is_users(type(model)):
+        returning = step.advice("loss-from-forward", "return the loss from `forward`")
+        return f"{returning}; if it does so only with labels, pass it {listed(takes)}"
     if takes[0] in keys:
         return f"pass {listed(takes)} to the model"
     other = next((key for key in keys if _LABEL_KEY.fullmatch(str(key))), None)

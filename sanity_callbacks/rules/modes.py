@@ -256,6 +256,8 @@ def explain_recurrent_backward(step: Step, call: Call) -> Iterator[Finding]:
     if not call.error_mentions("rnn backward can only be called in training mode"):
         return
     recurrent = [module for module in step.modules if isinstance(module, nn.RNNBase)]
+    with_a_graph = {id(origin.site.layer) for origin in step.record.all_origins() if origin.parents and origin.grad}
+    recurrent = [module for module in recurrent if id(module) in with_a_graph] or recurrent
     in_eval_mode = [module for module in recurrent if not module.training]
     names = listed([step.names.layer(module) or type(module).__name__ for module in in_eval_mode or recurrent])
     switches = (switch for switch in reversed(step.state(ModeSwitches).calls) if not switch.to_training)

@@ -7,15 +7,19 @@ from torch.optim import Optimizer
 from sanity_callbacks.checking.registry import When, on_call
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.checking.update_wording import MOVE_ZERO_GRAD, REBUILD_OPTIMIZER, UNFREEZE, layers
-from sanity_callbacks.facts.optimizers import optimized, parameters_of
+from sanity_callbacks.facts.optimizers import optimized, optimized_anywhere, parameters_of
 from sanity_callbacks.facts.updates import parameters_in
 from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.origins import PARAMETER
 from sanity_callbacks.observe.sites import SCALER_MODULE, frames_of, module_of, variables
 from sanity_callbacks.observe.weak import instances_of
 from sanity_callbacks.report import Finding
 
 _NO_UPDATE = "no-update"
+_FIND_THE_CUT = (
+    "look between its layers and the loss for a `detach()`, `no_grad`, `argmax` or a tensor that is built anew"
+)
 
 
 @on_call(When.FAILED, codes=_NO_UPDATE)
@@ -40,21 +44,24 @@ def explain_no_inf_checks(step: Step, call: Call) -> Iterator[Finding]:
 
 def _cause(step: Step, optimizer: Optimizer) -> tuple[str, str]:
     """What the parameters show now, and the first step showed of them, with the edit."""
-    held, model = optimized([optimizer]), parameters_in(step.modules)
+    held, model, record = optimized([optimizer]), parameters_in(step.modules), step.record
+    trainable = {id(weight) for weight in parameters_of([optimizer]) if weight.requires_grad}
     others = {id(weight) for weight in model if weight.is_leaf and weight.grad is not None} - held
-    is_first = step.history.is_still_first_step or not step.has_trained
-    if not any(weight.requires_grad for weight in parameters_of([optimizer])):
-        return "all of them have `requires_grad=False`", UNFREEZE
+    elsewhere = f"the gradients are in {layers(step, others)}"
     if others and held.isdisjoint(map(id, model)):
-        return (
-            f"it holds none of the model's parameters; the gradients are in {layers(step, others)}",
-            REBUILD_OPTIMIZER,
-        )
+        return f"it holds none of the model's parameters; {elsewhere}", REBUILD_OPTIMIZER
+    if others and trainable.isdisjoint(map(id, model)) and others.isdisjoint(optimized_anywhere()):
+        advice = "build the optimizer after layers are added, replaced or frozen, from those that should train"
+        return f"what it holds of the model has `requires_grad=False`; {elsewhere}, which no optimizer holds", advice
+    if not trainable:
+        return "all of them have `requires_grad=False`", UNFREEZE
     if others:
-        advice = "step it only after a backward that reaches its parameters; look for a `detach()` or `no_grad` between"
-        return f"the gradients are in {layers(step, others)}, and it holds {layers(step, held)}", advice
-    if is_first and step.record.cleared_at:
-        return f"`zero_grad()` at {step.record.cleared_at} has cleared them since the backward", MOVE_ZERO_GRAD
-    if is_first and not step.record.trained_losses and step.record.losses:
-        return "no backward has run in this step", "call `scaler.scale(loss).backward()` before `scaler.step`"
-    return "no parameter of the model has one: the backward was left out, or its gradients were cleared", ""
+        return f"{elsewhere}, and it holds {layers(step, held)}", _FIND_THE_CUT
+    if step.history.is_still_first_step or not step.has_trained:
+        if record.trained_losses and not any(origin.op is PARAMETER for origin in record.backpropagated()):
+            return "the backward has run, and has reached no parameter", _FIND_THE_CUT
+        if record.cleared_at:
+            return f"`zero_grad()` at {record.cleared_at} has cleared them since the backward", MOVE_ZERO_GRAD
+        if record.losses and not record.trained_losses:
+            return "no backward has run in this step", "call `scaler.scale(loss).backward()` before `scaler.step`"
+    return "no parameter of the model has one: the backward was left out, or reached none, or they were cleared", ""

@@ -120,6 +120,8 @@ def _second_pass(step: Step, call: Call, losses: list[Tensor]) -> Finding:
         f"if one loss should not train what made {name}, give it `{holder.name if holder else 'x'}.detach()`; "
         "if both should, add them up and go backward once"
     )
+    if not earlier:
+        advice = f"if the forward pass ran only once, run it anew for each backward; {advice}"
     return step.finding(
         STALE_GRAPH, call.site, "an earlier backward has used up a part of this loss's graph", advice, notes
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sanity_callbacks.checking.label_advice import either
+from sanity_callbacks.checking.label_advice import either, widen_head
 from sanity_callbacks.checking.registry import IfTrained, Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.checking.wording import MATCH_SHAPES, edit_at, target_name
@@ -15,7 +15,7 @@ from sanity_callbacks.facts.heads import LOG_SOFTMAXES, SIGMOIDS, head_of
 from sanity_callbacks.facts.losses import CLASS_LOSSES, LOSSES, REGRESSION_LOSSES, Loss
 from sanity_callbacks.facts.probes import fails_in_backward
 from sanity_callbacks.observe.calls import Call
-from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES
+from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES, ancestry
 from sanity_callbacks.report import Finding, Severity
 
 TARGET_SHAPE = register(
@@ -115,6 +115,17 @@ def _index_advice(step: Step, loss: Loss) -> str:
         return _MOVE_CLASSES
     if len(loss.shape) == 2 and loss.target.numel() == loss.shape[0]:
         return "flatten the target as the scores were: `y.flatten()`"
+    for view in ancestry([scores]) if given else ():
+        is_of_pictures = (
+            view.op.name in ("view", "reshape") and len(view.parents[0].shape) == 4 and len(view.shape) == 2
+        )
+        if is_of_pictures and view.parents[0].shape[0] == given[0] != view.shape[0] == loss.shape[0]:
+            next_layer = (
+                "" if step.has_trained else f", and size the next layer for {math.prod(view.shape) // given[0]}"
+            )
+            return edit_at(
+                view.site, f"the `{view.op.name}` at {view.site} mixes the rows: use `x.flatten(1)`{next_layer}"
+            )
     field = step.origins.field_behind(loss.wanted)
     has_hot_rows = field and field.origin.shape[1:][-1:] == (loss.classes,) and values.is_binary(loss.target)
     if field and has_hot_rows and loss.target.numel() == math.prod(loss.index_shape) * field.origin.shape[-1]:
@@ -133,6 +144,15 @@ def _same_shape_advice(step: Step, loss: Loss) -> str:
     if tuple(loss.target.shape) == loss.shape[:1] and len(loss.shape) == 2 and values.is_whole(loss.target):
         edit = step.advice("use-class-loss", "use `nn.CrossEntropyLoss` with int64 labels", loss.call.site)
         return either(("the target holds class indices", edit))
+    if (
+        len(loss.shape) == 2
+        and loss.target.ndim in (1, 2)
+        and len(loss.target) == loss.shape[0]
+        and not step.has_trained
+    ):
+        width = loss.target.numel() // len(loss.target)
+        widen = widen_head(step, loss.call.site, loss.predicted, width) if head_of(loss.predicted) else ""
+        return either(("the target is right", widen)) or MATCH_SHAPES
     return MATCH_SHAPES
 
 

@@ -50,6 +50,7 @@ def _finding(step: Step, loss: Loss, fact: str, need: str, advice: str, severity
 def _outside_unit_interval(step: Step, loss: Loss, span: Span, severity: Severity = "error") -> Finding:
     if span.low >= 0 and 2 < span.high <= 255 and (span.high == 255 or loss.target.ndim > 2):
         advice = "if these are pixel values, divide them by 255"
+        advice += "; if they are class indices, use `nn.CrossEntropyLoss`" * (span.high < 255)
     elif span == (-1, 1):
         advice = "if the classes are -1 and 1, use `(y + 1) / 2`; if -1 marks a missing label, mask those entries out"
     elif span == (1, 2):

@@ -20,6 +20,7 @@ from sanity_callbacks.checking.operands import (
 )
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import before_training
 from sanity_callbacks.observe import failures
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.evaluation import Evaluation
@@ -49,6 +50,7 @@ TENSOR_SHAPE = register(
 _JOINS = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack"})
 _PRODUCTS = frozenset({"matmul", "mm", "bmm", "mv", "dot"})
 _MOST_SHOWN = 4
+_IF_ONE_VECTOR = "if each row should be one vector, "
 
 
 class _Clash(NamedTuple):
@@ -80,7 +82,11 @@ def explain_shapes(step: Step, call: Call) -> Iterator[Finding]:
     if clash := next(filter(None, (kind(call, subject, operands) for kind in kinds)), None):
         notes = [shape_note(step, operand) for operand in clash.shown[:_MOST_SHOWN]]
         is_guessed = any(operand.is_freed for operand in clash.shown) or clash == _any_other(call, subject, operands)
-        advice = clash.help if step.earlier_use(call) is None else clash.help_if_it_worked or clash.help
+        advice = clash.help
+        if clash.help_if_it_worked and step.earlier_use(call):
+            advice = clash.help_if_it_worked
+        elif clash.help_if_it_worked and step.is_validation_of_a_fit:
+            advice = before_training(advice.removeprefix(_IF_ONE_VECTOR))
         yield finding_at(step, call, TENSOR_SHAPE, clash.message, advice, notes + [torch_says(call)] * is_guessed)
 
 
@@ -117,7 +123,7 @@ def _reshaping(call: Call, subject: str, operands: list[Described]) -> _Clash | 
     advice = "take the sizes from the tensor, with `x.size(0)` and one `-1`, or pad or crop it to fit"
     if len(wanted) == 2 and len(given.shape) > 2 and not given.is_freed:
         width = math.prod(given.shape[1:])
-        advice = f"if each row should be one vector, use `x.flatten(1)`, and size the next layer for {width} features"
+        advice = f"{_IF_ONE_VECTOR}use `x.flatten(1)`, and size the next layer for {width} features"
     if_it_worked = "if only the number of rows has changed, take it from `x.size(0)`; otherwise pad or crop the input"
     return _Clash(message, advice, [given], if_it_worked)
 

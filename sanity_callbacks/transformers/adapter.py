@@ -1,5 +1,6 @@
 """Translates one run of a Hugging Face Trainer for the engine."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -141,7 +142,7 @@ class TrainerRun(Adapter):
             batch,
             index,
             number,
-            epoch=int(trainer.state.epoch or 0) if self._is_fit else None,
+            epoch=_epoch(trainer.state.epoch or 0, stage) if self._is_fit else None,
             device=settings.device,
             optimizers=[optimizer] if self._is_fit and optimizer is not None else (),
             scales_gradients=trainer.accelerator.scaler is not None or (settings.fp16 and trainer.is_deepspeed_enabled),
@@ -169,3 +170,8 @@ class TrainerRun(Adapter):
 
     def say(self, line: str) -> None:
         render.remark(line)
+
+
+def _epoch(progress: float, stage: str | None) -> int:
+    """The Trainer counts the epochs that are done, so the evaluation that ends the first comes at 1.0."""
+    return int(progress) if stage in (None, "train") else max(math.ceil(progress) - 1, 0)

@@ -10,12 +10,15 @@ _ADVICE = {
     "allow-unused": "pass `ddp_find_unused_parameters=True` in the `TrainingArguments`",
     "use-run-device": "use `self.device`, and leave the model and the batch to the Trainer",
     "return-loss": "return the loss from `compute_loss`",
+    "loss-from-forward": 'return the loss from `forward`, first in a tuple or under "loss" in a dict',
     "move-model": "let the Trainer move the model and the batch",
     "move-batch": "return tensors, or dicts or lists of them, from the collator: the Trainer moves nothing else",
 }
 _IF_COLUMNS_ARE_DROPPED = {
     "name-labels": "{naming}; the Trainer drops each column that the model has no argument for, unless "
     "`remove_unused_columns=False`, and looks for labels under `label_names`",
+    "keep-transformed-column": "if a transform reads a column that the model has no argument for, pass "
+    "`remove_unused_columns=False`",
     "drop-column": "leave it out of what the collator returns",
     "keep-column": "name the columns after the model's arguments, or pass `remove_unused_columns=False`",
 }

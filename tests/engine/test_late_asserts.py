@@ -4,6 +4,7 @@ import itertools
 import weakref
 from collections import UserDict
 from dataclasses import dataclass
+from unittest import mock
 
 import psutil
 import pytest
@@ -320,7 +321,7 @@ def test_data_on_the_device_is_not_kept_and_not_called_clean(adapter, sim):
     job = Job(nn.Sequential(mlp(1), nn.Sigmoid()), rows, loss=F.binary_cross_entropy, loading={"collate_fn": collate})
     outcome = crashed(job, adapter, SIM)
     assert outcome.codes == [] and max(alive) <= 1
-    assert "not tested, since no copy is on the host: `batch[1]`" in outcome.error.__notes__[0]
+    assert "`batch[1]` was not tested" in outcome.error.__notes__[0]
 
 
 def test_nan_is_not_blamed_where_another_call_may_have_asserted(sim):
@@ -331,7 +332,7 @@ def test_nan_is_not_blamed_where_another_call_may_have_asserted(sim):
     model = Net(forward, head=mlp(1), table=nn.Parameter(torch.ones(3, FEATURES)))
     outcome = crashed(Job(model, rows, loss=F.binary_cross_entropy), "lightning", SIM)
     (note,) = outcome.error.__notes__
-    assert outcome.codes == [] and "tensor[index]" in note and "in range in the last 6 batches: `batch[1]`" in note
+    assert outcome.codes == [] and "tensor[index]" in note and "`batch[1]` is in range in the last 6 batches" in note
 
 
 @pytest.mark.parametrize(("most_bytes", "most_alive"), [(10 * BATCH * 8, 10), (BATCH * 8 - 1, 0)])
@@ -407,3 +408,92 @@ class TestTheSimulatedDevice:
         assert sim.aborts == before
         del self.block
         assert sim.aborts == before + 1
+
+
+def with_labels(labels, rows=20 * BATCH):
+    """Healthy rows, but for those that this dict gives another label."""
+    return computed(lambda row: (torch.ones(FEATURES), labels.get(row, row % CLASSES)), rows)
+
+
+def test_a_label_that_a_hook_has_mended_is_not_blamed(sim):
+    class Mending(Task):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0], batch[1].clamp(min=0)
+
+    outcome = run_under("lightning", DataLoader(with_labels({21: -1, 69: 9}), BATCH), Mending(mlp()))
+    assert outcome.codes == []
+    assert "in 2 of the last 20 batches, last in train batch 8 (9), but `on_after" in outcome.error.__notes__[0]
+
+
+def test_the_labels_of_a_second_head_are_not_blamed(sim):
+    heads, second = [mlp().to(SIM), mlp(8).to(SIM)], {row: 7 for row in range(160) if row // BATCH % 2}
+
+    def run(ours):
+        with ours[0]:
+            for number, (x, y) in enumerate(DataLoader(with_labels(second | {133: 9}), BATCH)):
+                F.cross_entropy(
+                    heads[number % 2](x.to(SIM, non_blocking=True)), y.to(SIM, non_blocking=True)
+                ).backward()
+            synchronize()
+
+    outcome = ending_of(run, callback_for("loop"))
+    assert outcome.codes == [] and "outside the first step's range in 11 of" in outcome.error.__notes__[0]
+
+
+def test_a_head_that_has_been_replaced_sets_no_limit(sim):
+    model = mlp().to(SIM)
+
+    def run(ours):
+        with ours[0]:
+            train_by_hand(model, F.cross_entropy, DataLoader(with_labels({}), BATCH), SIM)
+            model[2] = nn.Linear(10, 10).to(SIM)
+            loss = failing_at(2, RuntimeError(LIBRARY_FAILURES[1]))
+            train_by_hand(model, loss, DataLoader(with_labels({9: 9}), BATCH), SIM)
+
+    assert ending_of(run, callback_for("loop")).codes == []
+
+
+def test_batches_that_a_loop_passed_over_before_it_trained_are_not_blamed(sim):
+    batches = DataLoader(with_labels({21: -1, 69: 9}), BATCH)
+    assert_explained(run_under("loop", itertools.islice(Lazily(batches), 5, None)), "label-range", "row 69")
+
+
+class Lazily:
+    """Starts its pass only when the first batch is asked for."""
+
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        yield from self.batches
+
+
+def test_a_resumed_trainer_counts_as_the_trainer_does(sim):
+    hugging, callback = pytest.importorskip("hugging"), callback_for("transformers")
+
+    class InOrder(hugging.Trainer):
+        def _get_train_sampler(self, *_):
+            return torch.utils.data.SequentialSampler(self.train_dataset)
+
+    rows = hugging.texts([9 * (row == 61) for row in range(80)])
+    earlier = hugging.bert_trainer(training=hugging.texts([0] * 80), save_strategy="steps", save_steps=3, optim="sgd")
+    earlier.train()
+    with mock.patch.object(hugging.TrainingArguments, "device", torch.device(SIM)):
+        resumed = InOrder(
+            earlier.model, earlier.args, train_dataset=computed(rows.__getitem__, 80), callbacks=[callback]
+        )
+        resumed._load_optimizer_and_scheduler = resumed._load_from_checkpoint = lambda *_: None
+        resumed.args.save_strategy = "no"
+        with mock.patch.object(type(resumed.accelerator), "device", torch.device(SIM)):
+            outcome = ending_of(lambda _: resumed.train("out/checkpoint-3"), callback)
+    assert_explained(outcome, "label-range", "train batch 7 contains", "row 61")
+
+
+def test_a_batch_of_the_epoch_before_gets_no_wrong_epoch(sim):
+    loads = itertools.count()
+    rows = computed(lambda row: (torch.ones(FEATURES), 9 if next(loads) == ROWS + 45 else 0))
+    run = Run(Task(mlp()), DataLoader(rows, BATCH), {"device": SIM, "max_epochs": 3})
+    reset_device("library")
+    outcome = ending_of(lambda ours: run.fit(*ours), callback_for("lightning"))
+    assert_explained(outcome, "label-range", "train batch 5 contains", "row 45", "of an earlier pass")
+    assert outcome.finding.epoch is None

@@ -1,6 +1,7 @@
 """Advice is true for the run at hand, whichever rule gives it."""
 
 import math
+import operator
 
 import numpy as np
 import pandas as pd
@@ -9,16 +10,21 @@ import torch
 import torch.nn.functional as F
 from crashing import changing, computed, crashed, ending_of
 from nets import build, finding_of
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
+from skorch.helper import predefined_split
 from support import (
     BATCH,
     CLASSES,
     FEATURES,
+    Evaluated,
     Job,
     Net,
     audited,
     audited_block,
     callback_for,
     classifying,
+    fitted,
     loader,
     mlp,
     outcome_of,
@@ -27,6 +33,8 @@ from support import (
 )
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+from sanity_callbacks import SanityError
 
 IDS = torch.tensor([[3, 4, 5, 6]] * 4)
 
@@ -253,3 +261,98 @@ def test_autocast_is_no_fault_of_a_late_crash(adapter, spoil, code):
 
     job = Job(Net(forward, head=nn.Linear(FEATURES, CLASSES)), changing(lambda x, y: (spoil(x), y), range(24, 32)))
     assert crashed(job, adapter).codes == [code]
+
+
+def lookup_of_one_column():
+    x = torch.cat([torch.ones(48, 1), torch.rand(48, 5)], 1)
+    return Job(Net(lambda m, x: m.words(x[:, 0]), words=nn.Embedding(2, CLASSES)), x, table()[1])
+
+
+def rows_of(x, y=lambda row: 0):
+    return computed(lambda row: (x(row), y(row)))
+
+
+def lenet():
+    model = Net(lambda m, x: m.head(x.view(-1, 8)), head=nn.Linear(8, CLASSES))
+    return Job(model, torch.rand(48, 1, 4, 4), table()[1])
+
+
+MISTAKES = {
+    "classes of -1 and 1": (lambda: classifying(F.cross_entropy, 2, lambda y: y % 2 * 2 - 1), "`(y + 1) // 2`"),
+    "classes from -1": (lambda: classifying(F.cross_entropy, relabel=lambda y: y - 1), "count from -1, add 1"),
+    "a missing label": (lambda: classifying(F.cross_entropy, relabel=lambda y: y / y), "target is missing"),
+    "one column of ids": (lookup_of_one_column, "cast only this part"),
+    "no channel dimension": (
+        lambda: Job(nn.Conv2d(3, CLASSES, 5), torch.rand(48, 5, 5), table()[1]),
+        "the channel dimension is missing",
+    ),
+    "a grey picture": (
+        lambda: Job(
+            nn.Sequential(nn.Flatten(), mlp(inputs=75)), rows_of(lambda row: torch.ones(3 - 2 * (row == 29), 5, 5))
+        ),
+        'convert("RGB")',
+    ),
+    "a view that mixes rows": (lenet, "`x.flatten(1)`, and size the next layer for 16"),
+    "one_hot with no count": (
+        lambda: classifying(lambda out, y: F.cross_entropy(out, F.one_hot(y).float()), 6),
+        "`num_classes=6`",
+    ),
+    "scores for a loss": (lambda: classifying(lambda out, y: out[0]), "if these are the model's scores"),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_the_edit_is_that_of_the_likeliest_cause(adapter, mistake):
+    make, advice = MISTAKES[mistake]
+    assert advice in crashed(make(), adapter).finding.help
+
+
+def test_a_sanity_check_does_not_resize_a_layer_that_may_fit_the_training_data():
+    x, y = table()
+    advice = fitted(Evaluated(mlp()), loader(x, y), loader(x[:, :5], y)).finding.help
+    assert advice.startswith("if the training data has this shape too")
+
+
+def test_a_split_with_no_labels():
+    x, y = table()
+    assert "this split has no labels" in fitted(Evaluated(mlp()), loader(x, y), loader(x, y * 0 - 1)).finding.help
+
+
+def test_validation_data_is_mended_and_not_what_has_trained(X, y):
+    held_out = TensorDataset(torch.tensor(X).double(), torch.tensor(y))
+    assert "in the validation data" in finding_of(build(train_split=predefined_split(held_out)), X, y).help
+
+
+def test_the_advised_step_of_a_pipeline_takes_a_sparse_matrix(X, y):
+    def pipeline(*steps):
+        return make_pipeline(OneHotEncoder(), *steps, build(mlp(inputs=2), iterator_train__shuffle=False))
+
+    with pytest.raises(SanityError) as raised:
+        pipeline().fit(X[:, :1] > 0, y)
+    step = raised.value.report.findings[0].help.split("`")[1]
+    assert pipeline(eval(step, {"FunctionTransformer": FunctionTransformer, "operator": operator, "np": np})).fit(
+        X[:, :1] > 0, y
+    )
+
+
+def test_gradients_that_were_turned_off_for_good():
+    def run(ours):
+        torch.set_grad_enabled(False)
+        try:
+            Job(mlp(), *table()).fit("loop", ours)
+        finally:
+            torch.set_grad_enabled(True)
+
+    assert "set_grad_enabled(True)" in ending_of(run, callback_for("loop")).finding.help
+
+
+def test_a_column_that_the_trainer_has_dropped_before_its_transform():
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"text": [[1, 2]] * 16, "labels": [0] * 16})
+    rows.set_transform(lambda batch: {"input_ids": batch["text"], "labels": batch["labels"]})
+    assert "remove_unused_columns=False" in ending_of_trainer("BertForSequenceClassification", rows).finding.help
+
+
+def test_no_collator_is_advised_for_tags_that_are_not_aligned():
+    rows = tagged(length=lambda row: 1 + row % 2)
+    finding = ending_of_trainer("BertForTokenClassification", rows, "DataCollatorWithPadding").finding
+    assert "align them" in finding.help and "DataCollator" not in finding.help

@@ -45,9 +45,21 @@ def test_an_optimizer_of_another_model(adamw):
 
 
 def test_frozen_parameters(adamw):
-    model = mlp()
-    optimizer = adamw(model[0].requires_grad_(False))
-    assert_explained(watched(lambda: scaled_loop(model, optimizer)), "no-update", "requires_grad=False")
+    model = mlp().requires_grad_(False)
+    outcome = watched(lambda: scaled_loop(model, adamw(model), loss=lambda out, y: out.sum().requires_grad_()))
+    assert_explained(outcome, "no-update", "all of them have `requires_grad=False`")
+
+
+def test_a_head_that_was_replaced_after_the_optimizer_was_built(adamw):
+    optimizer = adamw(model := mlp().requires_grad_(False))
+    model[2] = nn.Linear(10, 4)
+    assert_explained(watched(lambda: scaled_loop(model, optimizer)), "no-update", "in `2`", "build the optimizer after")
+
+
+def test_a_loss_that_was_detached(adamw):
+    optimizer = adamw(model := mlp())
+    outcome = watched(lambda: scaled_loop(model, optimizer, loss=lambda out, y: out.detach().sum().requires_grad_()))
+    assert_explained(outcome, "no-update", "has reached no parameter", "`detach()`")
 
 
 def test_a_part_that_is_cut_off(adamw):
