@@ -32,6 +32,11 @@ def non_finite_advice(has_nan: bool, is_target: bool) -> str:
     return "drop the rows whose target is missing, or mask them out before the loss" if is_target else FILL_OR_DROP
 
 
+def audit_every_batch(step: Step, gain: str) -> str:
+    """Empty where this run has done so."""
+    return "" if step.settings.batches < 0 else f"rerun with `batches=-1`, which {gain}"
+
+
 def before_training(edit: str) -> str:
     """For a validation that comes first: only the training data can tell whether the model or this data is off."""
     return f"if the training data has this shape too, {edit}; otherwise prepare the validation data as that is"

@@ -9,6 +9,7 @@ from sanity_callbacks.checking import registry, rows
 from sanity_callbacks.checking.adapter import StepInfo
 from sanity_callbacks.checking.registry import When
 from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import audit_every_batch
 from sanity_callbacks.engine import late_batches
 from sanity_callbacks.engine.first_steps import Term
 from sanity_callbacks.engine.late_asserts import LateAsserts, StepKey, Tested
@@ -60,8 +61,10 @@ def _culprit(broken: list[Tested], is_assert: bool) -> Tested | None:
 
 
 def _is_routine(broken: list[Tested]) -> bool:
-    """Many breaches, with sound batches between them, are more like a second head's labels than like a mistake."""
-    return len(broken) >= _MANY and broken[0].age - broken[-1].age >= len(broken)
+    """Many breaches by several values, with sound batches between, are more like a second head's than a mistake."""
+    if len(broken) < _MANY or broken[0].age - broken[-1].age < len(broken):
+        return False
+    return len({value for result in broken for value in late_batches.offenders(result.term, result.tensor)}) > 1
 
 
 def _findings_of(culprit: Tested, latest: Tested, info: StepInfo, step: Step, reporter: Reporter) -> list[Finding]:
@@ -101,7 +104,7 @@ def _by_elimination(
         f"sanity_callbacks: the assert came to light {_moment(info)}, and may stem from an earlier batch",
         *[*dict.fromkeys(map(_what_was_seen, enforced, tests))][:_MOST_CALLS_NAMED],
         calls and f"  calls that could have asserted: {calls}",
-        "  to name it, rerun with `batches=-1`, which checks every batch before its kernels",
+        (rerun := audit_every_batch(step, "checks every batch before its kernels")) and f"  to name it, {rerun}",
     ]
     error.add_note("\n".join(map(render.printable, filter(None, lines))))
     return []

@@ -43,7 +43,7 @@ class CrashExplainer(StepFollower):
 
     def expect_training(self) -> None:
         """A plain loop shows its device only in its first step, and may have loaded further batches by then."""
-        if _is_an_accelerator_in_use():
+        if torch_internals.is_an_accelerator_in_use():
             self.keep_host_batches()
 
     def keep_host_batches(self) -> None:
@@ -185,11 +185,6 @@ class CrashExplainer(StepFollower):
                     found.append(Served(drawn, loader, info.batch_index))
         exact = [served for served in found if any(served.loader is loader for loader in of_stage)]
         return (exact or found)[0] if len(exact or found) == 1 else None
-
-
-def _is_an_accelerator_in_use() -> bool:
-    """To ask whether one is available would start its driver, which a forked worker cannot inherit."""
-    return bool(getattr(torch.get_device_module(), "is_initialized", bool)())
 
 
 def _is_on_an_accelerator(step: Step) -> bool:

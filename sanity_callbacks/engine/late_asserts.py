@@ -1,6 +1,7 @@
 """Tests the latest batches on the host against the contract, since after an assert the device cannot be read."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -12,6 +13,7 @@ from sanity_callbacks.engine import foresight, late_batches
 from sanity_callbacks.engine.first_steps import FirstStep, Term
 from sanity_callbacks.facts import asserting
 from sanity_callbacks.facts.contract import Need, Requirement
+from sanity_callbacks.facts.demands import MAY_BE_CAUGHT
 from sanity_callbacks.facts.heads import head_of
 from sanity_callbacks.observe.containers import Path
 from sanity_callbacks.observe.host_batches import HostBatch, HostBatches, Place
@@ -114,6 +116,8 @@ class LateAsserts:
     def _terms_of(self, step: Step, first: FirstStep, feeding: list[LoaderInfo]) -> Iterator[_KeptTerm]:
         may_assert_on_nan = any(map(asserting.asserts_on_nan, asserting.calls(step.record)))
         for term in first.terms:
+            if term.requirement.doubt == MAY_BE_CAUGHT:  # no handler undoes an assert
+                term = term._replace(requirement=replace(term.requirement, doubt=None))
             for info in feeding:
                 field, prefix = term.route.field, info.prefix
                 if _is_kept(term, may_assert_on_nan) and field.path[: len(prefix)] == prefix:

@@ -14,6 +14,7 @@ from sanity_callbacks.observe.observer import Observer
 from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.observe.sites import Author, author_of, frames_of_step, package_of
 
+MAY_BE_CAUGHT = "the step catches the call's errors, or may"
 DEMANDING = lookups.INDEXING | JOINS | {"batch_norm"}
 
 _MOST_OF_A_NEED = 2048  # so that a loop of any length takes bounded memory
@@ -100,7 +101,7 @@ class Demands:
         elif is_about_size and self._uses.branched_on:
             requirement.doubt = "the step may branch on the batch's values"
         elif guesses.may_be_caught(call.frame, self._observer.outer_frames):
-            requirement.doubt = "the step catches the call's errors, or may"
+            requirement.doubt = MAY_BE_CAUGHT
         frames = list(frames_of_step(call.frame, self._observer.outer_frames))
         requirement.callers = frozenset(package_of(frame) for frame in frames if author_of(frame) <= Author.LIBRARY)
         if is_about_size:  # the user's code may count a list in the batch, while a library's takes tensors

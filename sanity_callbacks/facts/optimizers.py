@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer, Rprop
 
+from sanity_callbacks.facts import values
 from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.observe.sites import SCALER_MODULE
@@ -42,7 +43,7 @@ def applies_as_given(optimizer: Optimizer) -> bool:
 def is_called_off(optimizer: Optimizer) -> bool:
     """Whether a scaler has told this fused optimizer to skip the step that it is in. It takes one read."""
     found_inf = getattr(optimizer, "found_inf", None)
-    return isinstance(found_inf, Tensor) and bool(torch_internals.local_part(found_inf).any())
+    return isinstance(found_inf, Tensor) and not values.holds(torch_internals.local_part(found_inf) == 0)
 
 
 def holdings_anywhere() -> list[set[int]]:

@@ -174,3 +174,9 @@ def norms_at_once(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tens
 def optimizers_handed_to(scaler: Any) -> set[int]:
     """The ids of those that a gradient scaler has unscaled or stepped since its last `update`."""
     return set(scaler._per_optimizer_states)
+
+
+def is_an_accelerator_in_use() -> bool:
+    """To ask whether one is available would start its driver, which a forked worker cannot inherit."""
+    backends = (vars(torch).get(name) for name in ("cuda", "xpu", torch._C._get_privateuse1_backend_name()))
+    return any(getattr(backend, "is_initialized", bool)() for backend in backends)

@@ -287,7 +287,7 @@ def _blame_layer(step: Step, call: Call, holder: Holder | None, anchor: Placed) 
 def _blame_batch(step: Step, first: Origin) -> _Blame:
     field = step.origins.field_of(first)
     assert field is not None
-    advice = step.advice("move-batch", "move it before use: `.to(device)`")
+    advice = step.advice("move-batch", "move it before use, and keep the result: `x = x.to(device)`")
     return _Blame(INPUT_DEVICE, f"`{field.name}`", advice, _BatchPart(field.path[:-1]))
 
 

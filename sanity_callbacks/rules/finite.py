@@ -8,6 +8,7 @@ from sanity_callbacks.checking import tracing
 from sanity_callbacks.checking.registry import ErrorIfApplied, Rule, When, on_call, on_step, register
 from sanity_callbacks.checking.step import Step
 from sanity_callbacks.checking.tracing import non_finite
+from sanity_callbacks.checking.wording import audit_every_batch
 from sanity_callbacks.facts import asserting, values
 from sanity_callbacks.facts.heads import SIGMOIDS, SOFTMAXES
 from sanity_callbacks.facts.optimizers import is_scaled
@@ -115,7 +116,7 @@ def suspect_nan_probabilities(step: Step, call: Call) -> Iterator[Finding]:
             "no other call is left that could have asserted, and only NaN takes its input out of [0, 1]",
             tracing.risky_calls(step, [taker]),
         ]
-        advice = "rerun with `batches=-1`, which finds where the NaN begins"
+        advice = audit_every_batch(step, "finds where the NaN begins")
         message = f"the input of `{taker.op.label}` has most likely turned NaN"
         yield step.finding(NON_FINITE, taker.site, message, advice, notes)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from sanity_callbacks.checking.operands import operands_of
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
+from sanity_callbacks.checking.wording import audit_every_batch
 from sanity_callbacks.facts import graphs
 from sanity_callbacks.facts.graphs import Overwritten
 from sanity_callbacks.facts.optimizers import optimized
@@ -73,12 +74,15 @@ def _overwritten_unwatched(step: Step, call: Call, saved: Overwritten, saver: st
     seen = {edit.site[:2] for edit in step.origins.edits}
     suspects = [site for maker in makers for site in source.edits_in_place_after(maker.site) if site[:2] not in seen]
     what = f"a tensor of shape {saved.shape}" + (f" that {step.made_by(makers[0])} has saved" if makers else "")
-    advice = "rerun with `batches=-1`, which names the line if it is in the step; then edit a `clone()` there"
+    advice = audit_every_batch(step, "names the line if it is in the step; then edit a `clone()` there")
     if not suspects:
         return step.finding(INPLACE_EDIT, call.site, f"{what} was overwritten before backward could use it", advice)
     edit = "if this is the line, assign a new tensor in place of editing the old one, or edit a `clone()`"
     return step.finding(
-        INPLACE_EDIT, suspects[0], f"{what} was overwritten, most likely here", f"{edit}; if not, {advice}"
+        INPLACE_EDIT,
+        suspects[0],
+        f"{what} was overwritten, most likely here",
+        f"{edit}; if not, {advice}" if advice else edit,
     )
 
 

@@ -497,3 +497,19 @@ def test_a_batch_of_the_epoch_before_gets_no_wrong_epoch(sim):
     outcome = ending_of(lambda ours: run.fit(*ours), callback_for("lightning"))
     assert_explained(outcome, "label-range", "train batch 5 contains", "row 45", "of an earlier pass")
     assert outcome.finding.epoch is None
+
+
+def test_a_step_that_catches_errors_cannot_catch_an_assert(sim):
+    def catching(out, y):
+        try:
+            return F.cross_entropy(out, y)
+        except IndexError:
+            return out.sum() * 0
+
+    reset_device("library")
+    assert_explained(crashed(Job(mlp(), rows_with(LATE_ROW), loss=catching), "lightning", SIM), "label-range", "row 29")
+
+
+def test_a_run_that_audits_every_batch_is_not_told_to(sim):
+    job = Job(mlp(), *table(), failing_at(3, RuntimeFault("CUDA error: device-side assert triggered")))
+    assert "batches=-1" not in crashed(job, "lightning", SIM, batches=-1).error.__notes__[0]
