@@ -167,18 +167,17 @@ class HostBatches:
             number = loader_internals.batches_served(iterator)
         wanted, copies = self._plans.get(source) or self._plan_for(source, batch)
         parts, size, kept = {}, 0, self._kept
-        with torch_internals.unobserved():
-            for path, getters in wanted.items():
-                part = batch
-                try:
-                    for getter in getters:
-                        part = getter(part)
-                    if part.is_cpu and size + (more := part.nbytes) <= MOST_BYTES:
-                        is_copied = copies or torch_internals.base_of(part) is not None
-                        parts[path] = Tensor.detach(part).clone() if is_copied else part
-                        size += more
-                except _NOT_KEPT:
-                    continue
+        for path, getters in wanted.items():
+            part = batch
+            try:
+                for getter in getters:
+                    part = getter(part)
+                if part.is_cpu and size + (more := part.nbytes) <= MOST_BYTES:
+                    if copies or torch_internals.base_of(part) is not None:
+                        part = (part.detach() if part.requires_grad else part).clone()
+                    parts[path], size = part, size + more
+            except _NOT_KEPT:
+                continue
         kept.append((source, number, parts, size))
         self._bytes += size
         while kept and (self._bytes > MOST_BYTES or len(kept) > MOST_BATCHES):
