@@ -57,6 +57,8 @@ def wording(edit: str, site: Site, modules: Collection[nn.Module], values: Mappi
         tables = {key for config in configs for key, size in config.items() if _is_size_of(key, size, values["size"])}
         if tables <= {"type_vocab_size"}:
             return _TOKEN_TYPES if tables else ""
+    if edit == "shorten-sequences":
+        return LIBRARY_ADVICE["transformers"][edit].format(size=_usable_positions(modules, values["size"]))
     # A model that chooses its loss by the labels notes its choice here.
     if edit in _NEED_A_PROBLEM_TYPE and not any(config.get("problem_type") for config in configs):
         return ""
@@ -83,6 +85,15 @@ def collator_for(rows: list[Row], way: str, modules: Collection[nn.Module]) -> s
     is_tagger = any("ForTokenClassification" in type(model).__name__ for model in models)
     are_tags = is_one_for_each_token if is_tagger else task is None and labels == ids
     return "DataCollatorForTokenClassification" if are_tags else None
+
+
+def _usable_positions(modules: Collection[nn.Module], rows: int) -> int:
+    """RoBERTa and its kin count their positions from the row after the one for padding."""
+    for module in modules:
+        table = dict(nn.Module.named_children(module)).get("position_embeddings")
+        if isinstance(table, nn.Embedding) and table.num_embeddings == rows and table.padding_idx is not None:
+            return rows - table.padding_idx - 1
+    return rows
 
 
 def _is_size_of(key: str, value: Any, size: int) -> bool:
