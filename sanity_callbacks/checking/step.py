@@ -22,7 +22,7 @@ from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.failures import LAYER
 from sanity_callbacks.observe.names import Names
 from sanity_callbacks.observe.origins import PARAMETER, SAME_VALUES, Origin, Origins
-from sanity_callbacks.observe.sites import Author, Site, locate
+from sanity_callbacks.observe.sites import Site, locate
 from sanity_callbacks.report import Finding, Severity
 
 _State = TypeVar("_State")
@@ -147,7 +147,7 @@ class Step:
         if site is None or site == Site():
             site = locate(sys._getframe())._replace(layer_ref=None, issuer=None)
         all_notes = [note for note in notes if note]
-        if site.issuer and site.issuer.author is Author.LIBRARY:
+        if site.issuer and site.is_in_a_library:
             all_notes.append(f"the call is in {site}: `{source.line_text(site.issuer.file, site.issuer.line)}`")
         layer = self.names.layer(site.layer)
         return Finding(

@@ -18,6 +18,7 @@ BUILD_ONCE = "build the layer once, in `__init__`, and assign it to an attribute
 DROP_LAST = "pass `drop_last=True` to the training loader"
 ENCODE_NAMES = "encode the class names as integers first: `y = LabelEncoder().fit_transform(y)`"
 FILL_OR_DROP = "drop or fill the missing values in the data, for example with `nan_to_num`"
+MAKE_ROOM = "if these ids are right, make room for at least {}; ids count from 0"
 MATCH_SHAPES = "make the model's output and the target describe the same rows, in the same layout"
 REGISTER_LAYERS = (
     "hold the module in an `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`, which the model knows of"

@@ -35,7 +35,7 @@ def explain(
     if not (is_assert or device_errors.is_library_failure(error)):
         return []
     results = list(asserts.results(info))
-    broken, findings = [result for result in results if result.is_broken], []
+    broken, findings = [result for result in results if result.offenders], []
     if culprit := _culprit(broken, is_assert):
         latest = next(result for result in reversed(broken) if result.term is culprit.term)
         findings = _findings_of(culprit, latest, info, step_for(culprit.key), reporter)
@@ -64,7 +64,7 @@ def _is_routine(broken: list[Tested]) -> bool:
     """Many breaches by several values, with sound batches between, are more like a second head's than a mistake."""
     if len(broken) < _MANY or broken[0].age - broken[-1].age < len(broken):
         return False
-    return len({value for result in broken for value in late_batches.offenders(result.term, result.tensor)}) > 1
+    return len({value for result in broken for value in result.offenders}) > 1
 
 
 def _findings_of(culprit: Tested, latest: Tested, info: StepInfo, step: Step, reporter: Reporter) -> list[Finding]:
@@ -92,7 +92,7 @@ def _by_elimination(
     """The rules' word on the one call that is left. With several, the error gets what was seen as a note."""
     enforced = [term for term in terms if term.requirement.is_enforced]
     tests = [[result for result in results if result.term is term] for term in enforced]
-    cleared = [own[0].term.requirement for own in tests if own and not any(result.is_broken for result in own)]
+    cleared = [own[0].term.requirement for own in tests if own and not any(result.offenders for result in own)]
     suspects = asserting.suspects(step.record, cleared)
     if len(cleared) == len(enforced) and len(suspects) == 1:
         call = Call(Op(failures.DEVICE, "a kernel"), (), {}, suspects[0].site, error=error, made=suspects)
@@ -111,13 +111,13 @@ def _by_elimination(
 
 
 def _what_was_seen(term: Term, results: list[Tested]) -> str:
-    name, broken = f"`{term.route.field.name}`", [result for result in results if result.is_broken]
+    name, broken = f"`{term.route.field.name}`", [result for result in results if result.offenders]
     if not results:
         return f"  {name} was not tested: no copy of it is on the host, or its layer has changed since the first step"
     batches = f"the last {render.counted(len(results), 'batch', 'batches')}"
     if not broken:
         return f"  {name} is in range in {batches}"
-    bad = values.named(late_batches.offenders(term, broken[-1].tensor))
+    bad = values.named(broken[-1].offenders)
     fact = f"  {name} is outside the first step's range in {len(broken)} of {batches}, last in {_subject(broken[-1])}"
     return f"{fact} ({bad})" + (f", but {broken[-1].doubt}" if broken[-1].doubt else "")
 

@@ -42,7 +42,7 @@ class Tested(NamedTuple):
     age: int  # how many batches have run since
     is_of_latest_pass: bool  # of its stage
     tensor: Any
-    is_broken: bool
+    offenders: list[float]  # the values that break the term
     doubt: str | None  # why a breach may have done no harm
 
 
@@ -142,8 +142,8 @@ class LateAsserts:
             for (term, _, _, doubt), part in self._parts(batch, key):
                 if not _is_outdated(term.requirement):
                     doubt = doubt or ("it is another loader's" if is_foreign else None)
-                    is_broken = bool(late_batches.offenders(term, part))
-                    yield Tested(term, batch, key, number, len(ran) - at, is_of_latest_pass, part, is_broken, doubt)
+                    offenders = late_batches.offenders(term, part)
+                    yield Tested(term, batch, key, number, len(ran) - at, is_of_latest_pass, part, offenders, doubt)
 
     def _ran(self, info: StepInfo) -> Iterator[tuple[HostBatch, StepKey, int | None]]:
         """The kept batches that are not still waiting for their step, each with its number."""

@@ -93,7 +93,7 @@ class UpdateRecorder:
         reached = frozenset(key for key, gradient in gradients.items() if stamp(gradient) != self._stamps.get(key))
         updates.passes[-1].reached = reached
         updates.passes[-1].round.reached |= reached
-        self.updates.record.cleared_at, self._had_length = None, set()
+        updates.record.cleared_at, self._had_length = None, set()
         updates.leftovers.forget(reached & self._outside_the_graph)
         updates.leftovers.after_backward(gradients, reached)
         puzzled = (stepper for stepper in updates.steppers if len(stepper.steps) == 1 and stepper.steps[0].is_zero)

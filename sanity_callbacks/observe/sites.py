@@ -78,7 +78,7 @@ class Site(NamedTuple):
         return self.issuer is not None and f"{self.issuer.module}.".startswith(f"{package}.")
 
     def __str__(self) -> str:
-        if self.issuer and (self.issuer.author is Author.LIBRARY or not self.file):
+        if self.issuer and (self.is_in_a_library or not self.file):
             return place(self.issuer.file, self.issuer.line)
         return place(self.file, self.line) if self.file else "an unknown line"
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sanity_callbacks.checking.registry import on_breach
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import DROP_LAST, consequence, non_finite_advice
+from sanity_callbacks.checking.wording import DROP_LAST, MAKE_ROOM, consequence, non_finite_advice
 from sanity_callbacks.facts import values
 from sanity_callbacks.facts.contract import Breach, Need, Requirement
 from sanity_callbacks.facts.optimizers import is_scaled
@@ -36,7 +36,7 @@ def name_bad_ids(step: Step, breach: Breach) -> Iterator[Finding]:
     if bad[0] < 0:
         advice = f"if {bad[0]} marks padding or a missing value, replace it with a valid id before the lookup"
     else:
-        advice = f"if these ids are right, make room for at least {bad[-1] + 1}; ids count from 0"
+        advice = MAKE_ROOM.format(bad[-1] + 1)
         advice = step.advice("widen-table", advice, needed.site if _is_embedding(needed) else None, size=needed.size)
     table = _table(step, needed)
     yield step.finding(

@@ -155,14 +155,10 @@ def _first_oddity(table: Any) -> _Oddity | None:
         return None
     entries = table.ravel() if table.dtype.kind == "O" else table.ravel()[:1]
     odd_kinds = {kind for kind in set(map(type, entries)) if not issubclass(kind, numbers.Number)}
-    odd = (
-        [(at, entry) for at, entry in enumerate(entries) if type(entry) in odd_kinds or entry != entry]
-        if odd_kinds
-        else []
-    )
-    at, entry = next((found for found in odd if _is_missing(found[1])), next(iter(odd), (None, None)))
-    if at is None:
+    if not odd_kinds:
         return None
+    odd = [(at, entry) for at, entry in enumerate(entries) if type(entry) in odd_kinds or entry != entry]
+    at, entry = next((found for found in odd if _is_missing(found[1])), odd[0])
     row, column = divmod(at, table.size // len(table))
     return _Oddity(row, column if table.ndim == 2 else None, _is_missing(entry), isinstance(entry, str | bytes))
 

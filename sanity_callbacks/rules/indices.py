@@ -8,7 +8,7 @@ import torch
 from sanity_callbacks.checking.label_advice import Limits
 from sanity_callbacks.checking.registry import Rule, When, on_call, register
 from sanity_callbacks.checking.step import Step
-from sanity_callbacks.checking.wording import disagreement, edit_at, out_of_range
+from sanity_callbacks.checking.wording import MAKE_ROOM, disagreement, edit_at, out_of_range
 from sanity_callbacks.facts import bounds, lookups, values
 from sanity_callbacks.facts.lookups import BRACKETS, INDEXING, Lookup
 from sanity_callbacks.facts.values import Outliers, dtype_name
@@ -40,7 +40,6 @@ INDEX_RANGE = register(
 
 _KEEP_COUNTING = SAME_VALUES | {"getitem", "add", "sub", "mul", "repeat"}
 _MOST_RESERVED = 4  # rows at the start of a table of positions, as for padding
-_MAKE_ROOM = "if these ids are right, make room for at least {}; ids count from 0"
 
 
 @on_call(When.GUARD, INDEXING, codes=(INDEX_RANGE, "label-range", "num-classes"))
@@ -94,9 +93,8 @@ def _bad_ids(step: Step, call: Call, lookup: Lookup, found: Outliers) -> Finding
     needed = found.values[-1] + 1
     if found.values[0] < 0:
         advice = f"if {found.values[0]} marks padding, replace it with a valid id before the lookup"
-        if (
-            call.site.is_in_a_library and "label" in name
-        ):  # an encoder-decoder looks its labels up, and leaves out only -100
+        # An encoder-decoder looks its labels up, and leaves out only -100.
+        if call.site.is_in_a_library and "label" in name:
             advice = f"if {found.values[0]} marks padding, replace it with -100" if found.values[0] != -100 else ""
     elif indexed and step.origins.field_behind(indexed):
         advice = f"check the shape of {table}, {indexed.shape}: if each row has an extra dimension of 1, squeeze it"
@@ -104,9 +102,9 @@ def _bad_ids(step: Step, call: Call, lookup: Lookup, found: Outliers) -> Finding
         fitting = found.first[-1] if found.first and 0 < size - found.first[-1] <= _MOST_RESERVED else size
         advice = _too_long_advice(step, call, fitting, needed)
     elif call.name in EMBEDDINGS:
-        advice = step.advice("widen-table", _MAKE_ROOM.format(needed), call.site, size=size)
+        advice = step.advice("widen-table", MAKE_ROOM.format(needed), call.site, size=size)
     else:
-        advice = edit_at(call.site, _MAKE_ROOM.format(needed))
+        advice = edit_at(call.site, MAKE_ROOM.format(needed))
     at = found.first[0] if len(found.first) == 1 else found.first
     notes = [
         f"{name} spans {found.span}; valid ids are 0 to {size - 1}",
