@@ -50,6 +50,7 @@ def advice_for(features: Any, labels: Any, verb: str = "fit") -> dict[str, str]:
         elif not hasattr(type(given), "astype"):
             del advice[edit]
     if isinstance(labels, list | tuple) or hasattr(labels, "columns") or hasattr(labels, "cat"):  # or categories
-        advice |= {edit: re.sub(r"`(y|{array})", "`np.asarray(y)", advice[edit]) for edit in _ON_THE_LABELS}
+        on_the_labels = advice.keys() & _ON_THE_LABELS
+        advice |= {edit: re.sub(r"`(y|{array})", "`np.asarray(y)", advice[edit]) for edit in on_the_labels}
     is_in_the_dataset = labels is None or isinstance(features, Dataset)
     return {edit: wording for edit, wording in advice.items() if not (is_in_the_dataset and edit in _ON_THE_LABELS)}

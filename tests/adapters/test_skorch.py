@@ -255,3 +255,17 @@ def test_a_spy_in_the_optimizers_place(X, y):
 def test_the_audit_takes_no_tick_from_a_scripted_clock(X, y):
     with mock.patch("time.perf_counter", side_effect=AssertionError):
         assert report_of(build().fit(X, y)).scanned_rows
+
+
+def test_labels_in_a_table_that_has_no_astype(X, y):
+    class Labels:
+        columns = ("label",)
+
+        def __len__(self):
+            return len(y)
+
+        def __getitem__(self, row):
+            return y[row]
+
+    net = build(kind=NeuralNet, criterion=nn.CrossEntropyLoss, train_split=None)
+    assert report_of(net.fit(X, Labels())).codes == []
