@@ -39,7 +39,7 @@ test-oldest test-newest: test-%: .venvs/%/.ready
 	.venvs/$*/bin/python $(PYTEST)
 
 test-vision: .venvs/vision/.ready
-	.venvs/vision/bin/python -m pytest -q tests/scan/test_image_folder.py
+	.venvs/vision/bin/python -m pytest -q tests/stored_data/test_image_folder.py
 
 .venvs/%/.ready: tests/environments/%.txt pyproject.toml
 	$(PYTHON) -m venv .venvs/$*
@@ -56,7 +56,7 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 docs: $(READY)
-	$(BIN)/python -c "import sanity_callbacks.rules; from sanity_callbacks.checking.pages import manual; print(manual(), end='')" > docs/rules.md
+	$(BIN)/python -c "from sanity_callbacks.rules.pages import manual; print(manual(), end='')" > docs/rules.md
 
 # The peers go in a folder of their own, so that the tests never see them.
 .venvs/peers/.ready: benchmarks/peers.txt $(READY)

@@ -10,11 +10,11 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 from workloads import interleaved, ratios, show
 
-from sanity_callbacks.engine.breaches import rows_outside
-from sanity_callbacks.facts.contract import FINITE, Interval, Need, Requirement
-from sanity_callbacks.facts.routes import Route
-from sanity_callbacks.scan import search
-from sanity_callbacks.scan.stores import Wanted
+from sanity_callbacks.contract.breaches import rows_outside
+from sanity_callbacks.contract.requirements import FINITE, Interval, Need, Requirement
+from sanity_callbacks.contract.routes import Route
+from sanity_callbacks.stored import search
+from sanity_callbacks.stored.stores import Wanted
 
 CLASSES, WIDTH = 1000, 100
 ALLOWED = {Need.FINITE: FINITE, Need.IDS: Interval(0, CLASSES - 1, is_whole=True)}

@@ -23,8 +23,8 @@ from workloads import (
     transformer,
 )
 
-from sanity_callbacks.engine import crash
-from sanity_callbacks.observe import host_batches
+from sanity_callbacks.crash import explainer
+from sanity_callbacks.crash.asserts import host_batches
 
 
 def later_step(framework, **settings):
@@ -50,7 +50,7 @@ def later_steps(framework):
 
     def keeping_host_batches():
         """As on an accelerator."""
-        with mock.patch.object(crash, "_is_on_an_accelerator", lambda step: True):
+        with mock.patch.object(explainer, "_is_on_an_accelerator", lambda step: True):
             return ours()
 
     def copying_host_batches():

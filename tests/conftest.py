@@ -10,10 +10,10 @@ import torch
 
 # Each Trainer would read every package's metadata again.
 importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)
-pytest.register_assert_rewrite("support", "conformance", "late", "crashing", "updating")
+pytest.register_assert_rewrite("support")
 
-from conformance import KINDS, cases_of  # noqa: E402
-from support import ACCELERATOR, ADAPTERS, FRAMEWORKS, assert_nothing_left, reset_device, table  # noqa: E402
+from support.conformance import KINDS, cases_of  # noqa: E402
+from support.runs import ACCELERATOR, ADAPTERS, FRAMEWORKS, assert_nothing_left, reset_device, table  # noqa: E402
 
 for variable in [name for name in os.environ if name.startswith("SANITY_CALLBACKS")]:
     del os.environ[variable]
@@ -90,7 +90,7 @@ def sim():
     """The simulated device's counters."""
     if ACCELERATOR != "sim:0":
         pytest.skip("needs the simulated device")
-    import simdevice
+    from support import simdevice
 
     return simdevice.stats
 

@@ -18,11 +18,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from asserting import CALLS
-from conformance import ASSERTING, FAULTS, HEALTHY, assert_named_and_mended
-from crashing import computed
-from jobs import feeding, recurrent, with_model
-from support import (
+from support.asserting import CALLS
+from support.conformance import ASSERTING, FAULTS, HEALTHY, assert_named_and_mended
+from support.crashing import computed
+from support.jobs import feeding, recurrent, with_model
+from support.runs import (
     ACCELERATOR,
     ADAPTERS,
     BATCH,
@@ -51,8 +51,9 @@ from sanity_callbacks import SanityError, audit
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(ACCELERATOR is None, reason="needs an accelerator")]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="about CUDA itself")
 
-for path in sorted(Path(__file__).with_name("rules").glob("test_*.py")):
-    if "from conformance import" in path.read_text():
+for path in sorted(Path(__file__).with_name("rules").rglob("test_*.py")):
+    if "from support.conformance import" in path.read_text():
+        sys.path.append(str(path.parent))
         importlib.import_module(path.stem)
 CATALOGUE = {fault.make.__name__: fault for fault in FAULTS}
 ON_ANY_DEVICE = {make.__name__: make for make in HEALTHY if make.__module__ != "test_observer"}
@@ -247,7 +248,7 @@ def test_fused_adamw_under_a_scaler_with_no_gradient():
 def counting_waits():
     """Gives a function that tells how often the host has waited for the device."""
     if ACCELERATOR == "sim:0":
-        yield lambda: importlib.import_module("simdevice").stats.waits
+        yield lambda: importlib.import_module("support.simdevice").stats.waits
         return
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

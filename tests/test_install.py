@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from support import ROOT, cold_python, execute, script
+from support.runs import ROOT, cold_python, execute, script
 
 pytestmark = pytest.mark.install
 

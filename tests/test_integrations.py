@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import ROOT, execute, loopback, python, warm_programs
+from support.runs import ROOT, execute, loopback, python, warm_programs
 
 from sanity_callbacks.config.options import DEFINITIONS
 

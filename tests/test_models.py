@@ -3,9 +3,9 @@
 import lightning
 import pytest
 import torch
-from late import assert_confirmed
 from skorch import NeuralNetClassifier
-from support import ROOT, assert_same_weights, callback_for, cold_python, outcome_of, seed, trainer
+from support.late import assert_confirmed
+from support.runs import ROOT, assert_same_weights, callback_for, cold_python, outcome_of, seed, trainer
 from torch import nn
 from torch.utils.data import DataLoader
 

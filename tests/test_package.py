@@ -13,11 +13,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from skorch import NeuralNetClassifier
-from support import (
+from support.runs import (
     ACCELERATOR,
     ADAPTERS,
     ROOT,
     Job,
+    Task,
     callback_for,
     cold_python,
     mlp,
@@ -29,11 +30,10 @@ from support import (
 from torch import nn
 
 from sanity_callbacks import Report, SanityWarning, audit, watch
-from sanity_callbacks.checking import pages
-from sanity_callbacks.checking.registry import all_checks
 from sanity_callbacks.config.options import DEFINITIONS
-from sanity_callbacks.rules import RULES
+from sanity_callbacks.rules import RULES, pages
 from sanity_callbacks.skorch import SanityCallback
+from sanity_callbacks.step.registry import all_checks
 
 PACKAGE, STORED = ROOT / "sanity_callbacks", ROOT / "tests/stored"
 
@@ -61,7 +61,7 @@ def test_each_rules_example(code):
 
 def test_the_rule_in_the_developers_guide():
     (rule,) = re.findall(r"```python\n(NO_BINS.*?)```", (ROOT / "docs/development.md").read_text(), re.DOTALL)
-    imports = "from sanity_callbacks.rules.finite import *\nimport sanity_callbacks, torch\n"
+    imports = "from sanity_callbacks.rules.losses.finite import *\nimport sanity_callbacks, torch\n"
     use = "with sanity_callbacks.audit(torch.nn.Identity()):\n    torch.ones(3).histc(bins=0)"
     assert "error[no-bins]" in python(script(imports + rule + use)).stdout
 
@@ -81,12 +81,15 @@ def test_links_in_the_docs_lead_somewhere():
 
 
 def test_each_rule_file_has_its_test_file():
-    topics = {path.stem for path in (PACKAGE / "rules").glob("[a-z]*.py")}
-    assert topics - {path.stem.removeprefix("test_") for path in (ROOT / "tests/rules").glob("test_*.py")} == set()
+    topics = {path.relative_to(PACKAGE) for path in PACKAGE.glob("rules/*/[a-z]*.py") if path.parent.name != "common"}
+    assert (
+        topics
+        and [path for path in topics if not (ROOT / "tests" / path.with_stem(f"test_{path.stem}")).exists()] == []
+    )
 
 
 def test_each_code_is_tested_beside_its_rule_or_the_scan():
-    tested = "".join(path.read_text() for path in (ROOT / "tests").glob("[rs]*/test_*.py"))
+    tested = "".join(path.read_text() for path in (ROOT / "tests").glob("[rs]*/**/test_*.py"))
     assert [code for code in RULES if f'"{code}"' not in tested] == []
 
 
@@ -121,7 +124,8 @@ def test_a_stored_report_opens_whole(name):
 
 
 @pytest.mark.parametrize("framework", [name for name in ADAPTERS if name != "loop"])
-def test_a_stored_callback_opens_whole(framework):
+def test_a_stored_callback_opens_whole(framework, monkeypatch):
+    monkeypatch.setattr("support.Task", Task, raising=False)  # Lightning's was pickled with its model
     callback = pickle.loads((STORED / f"{framework}-callback-1.pickle").read_bytes())
     assert (callback.num_classes, callback.ignore, callback.batches) == (4, ["non-finite"], None)
     assert callback.report.findings[0].code == "label-range"

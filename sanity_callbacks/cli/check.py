@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sanity_callbacks.cli import github
-from sanity_callbacks.engine import check_channel
+from sanity_callbacks.outputs import check_channel
 from sanity_callbacks.render import printable
 from sanity_callbacks.report import OWN_BUG, Report
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from sanity_callbacks.config.search import SWITCH_VARIABLE
 from sanity_callbacks.config.settings import FLAGS_VARIABLE
-from sanity_callbacks.engine.run_marker import MARKER_VARIABLE
+from sanity_callbacks.outputs.run_marker import MARKER_VARIABLE
 
 _HOOK = "_sanity_callbacks_hook"
 

@@ -12,7 +12,7 @@ from sanity_callbacks.cli import launch
 from sanity_callbacks.config import settings
 from sanity_callbacks.config.options import DEFINITIONS, ConfigError, checked_options, nearest, rule_code
 from sanity_callbacks.config.search import CONFIG_VARIABLE
-from sanity_callbacks.engine.callback import rule_codes
+from sanity_callbacks.session.callback import rule_codes
 
 _COMMANDS = {
     "run": "run a script as Python would, with the audit in every Trainer and skorch net, or in its own loop",
@@ -65,8 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _explain(code: str | None) -> int:
-    from sanity_callbacks.checking import pages
-    from sanity_callbacks.rules import RULES
+    from sanity_callbacks.rules import RULES, pages
 
     if code is not None and rule_code(code) not in RULES:
         raise ConfigError(f"unknown rule code {code!r}; {nearest(rule_code(code), RULES)}")

@@ -7,8 +7,8 @@ from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any
 
 from sanity_callbacks.config.options import lists_options
-from sanity_callbacks.engine.callback import AuditingCallback
 from sanity_callbacks.lightning.namespaces import Callback
+from sanity_callbacks.session.callback import AuditingCallback
 
 if TYPE_CHECKING:
     from sanity_callbacks.lightning.adapter import LightningRun

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from sanity_callbacks.checking.adapter import Adapter, LoaderInfo, StepInfo
 from sanity_callbacks.config.options import Options
-from sanity_callbacks.engine.session import Session
-from sanity_callbacks.facts.rehearsal import Transfer
+from sanity_callbacks.introspect import device_errors, torch_internals
+from sanity_callbacks.introspect.patches import Patches
 from sanity_callbacks.lightning import internals, loaders
 from sanity_callbacks.lightning.loaders import overrides
 from sanity_callbacks.lightning.namespaces import namespace_of
 from sanity_callbacks.lightning.shortening import Shortener
-from sanity_callbacks.observe import device_errors, torch_internals
-from sanity_callbacks.observe.patches import Patches
+from sanity_callbacks.rehearsal import Transfer
+from sanity_callbacks.session.session import Session
+from sanity_callbacks.step.adapter import Adapter, LoaderInfo, StepInfo
 
 _STEPS = {"train": "training_step", "validation": "validation_step", "test": "test_step", "predict": "predict_step"}
 _STAGES = {"sanity_check": "validation", "validate": "validation"}

@@ -3,9 +3,9 @@
 import sys
 
 from sanity_callbacks.config.settings import settle
-from sanity_callbacks.engine.callback import rule_codes
 from sanity_callbacks.lightning import SanityCallback, first_in_charge, internals
 from sanity_callbacks.lightning.namespaces import namespace_of
+from sanity_callbacks.session.callback import rule_codes
 
 
 def automatic_callbacks() -> list[SanityCallback]:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from sanity_callbacks.checking.adapter import LoaderInfo
-from sanity_callbacks.facts.guesses import may_return_minus_one, touches_argument
+from sanity_callbacks.contract.guesses import may_return_minus_one, touches_argument
+from sanity_callbacks.introspect.containers import Path
+from sanity_callbacks.introspect.sites import is_frameworks
 from sanity_callbacks.lightning import internals
-from sanity_callbacks.observe.containers import Path
-from sanity_callbacks.observe.sites import is_frameworks
+from sanity_callbacks.step.adapter import LoaderInfo
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _GRADIENT_HOOKS = (

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from sanity_callbacks.checking.adapter import LEAST_CHECKED_BATCHES
 from sanity_callbacks.lightning.namespaces import Callback, namespace_of
+from sanity_callbacks.step.adapter import LEAST_CHECKED_BATCHES
 
 
 class Shortener(Callback):

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from sanity_callbacks import render
-from sanity_callbacks.checking.adapter import Adapter, LoaderInfo
 from sanity_callbacks.loop.candidate import Batch
+from sanity_callbacks.step.adapter import Adapter, LoaderInfo
 
 
 class PlainLoop(Adapter):

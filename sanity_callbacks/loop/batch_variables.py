@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from sanity_callbacks.introspect.containers import Path, leaves
+from sanity_callbacks.introspect.sites import Author, author_of, frames_of, variables
 from sanity_callbacks.loop import stack
-from sanity_callbacks.observe.containers import Path, leaves
 from sanity_callbacks.observe.origins import MOVES, Origins
-from sanity_callbacks.observe.sites import Author, author_of, frames_of, variables
 
 
 class BatchVariables:

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from sanity_callbacks.checking.adapter import StepInfo
 from sanity_callbacks.config.options import is_off, lists_options, spell_checked
-from sanity_callbacks.engine.callback import CheckedOptions
-from sanity_callbacks.engine.session import Session
-from sanity_callbacks.engine.step_audit import StepAudit
+from sanity_callbacks.introspect.compiler_internals import never_compiled
 from sanity_callbacks.loop.adapter import PlainLoop
 from sanity_callbacks.loop.watcher import Watcher
-from sanity_callbacks.observe.compiler_internals import never_compiled
 from sanity_callbacks.report import Report
+from sanity_callbacks.session.callback import CheckedOptions
+from sanity_callbacks.session.session import Session
+from sanity_callbacks.step.adapter import StepInfo
+from sanity_callbacks.step.audit import StepAudit
 
 
 @lists_options

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sanity_callbacks.checking.adapter import StepInfo
-from sanity_callbacks.engine.followers import StepFollower
-from sanity_callbacks.engine.session import Session
+from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect.containers import children, leaves
+from sanity_callbacks.introspect.weak import WeakList, weak_batch
 from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.batch_variables import BatchVariables
 from sanity_callbacks.loop.taps import Feed
-from sanity_callbacks.observe import torch_internals
 from sanity_callbacks.observe.calls import Call, tensors_in
-from sanity_callbacks.observe.containers import children, leaves
 from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.observe.origins import CASTS, MOVES, Origin, ancestry
-from sanity_callbacks.observe.weak import WeakList, weak_batch
+from sanity_callbacks.session.session import Session
+from sanity_callbacks.step.adapter import StepInfo
+from sanity_callbacks.step.followers import StepFollower
 
 _MOST_ROUNDS = 6  # of an inner loop on one batch, such as a critic's five before its generator's turn
 _MOST_NAMED = 16  # models, since each takes a search of the user's variables

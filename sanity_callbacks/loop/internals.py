@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sanity_callbacks.observe.sites import module_of, outward, variables
+from sanity_callbacks.introspect.sites import module_of, outward, variables
 
 NO_BATCH = object()
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
+from sanity_callbacks.introspect.weak import WeakList
 from sanity_callbacks.loop.candidate import Candidate
 from sanity_callbacks.loop.taps import Feed
-from sanity_callbacks.observe.weak import WeakList
 
 _MOST_CALLS = 100  # of other models, after which only the end of the block is left
 

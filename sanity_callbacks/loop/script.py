@@ -11,14 +11,14 @@ from typing import Any
 from torch.optim import Optimizer
 
 from sanity_callbacks import render
-from sanity_callbacks.checking.adapter import Adapter
 from sanity_callbacks.config.options import Options
-from sanity_callbacks.engine.check_channel import FOLDER_VARIABLE
-from sanity_callbacks.engine.file_guard import FILE_GUARD
-from sanity_callbacks.engine.precedence import STANDBYS
+from sanity_callbacks.introspect.patches import Patch
 from sanity_callbacks.loop.watcher import Watcher
-from sanity_callbacks.observe.patches import Patch
+from sanity_callbacks.outputs.check_channel import FOLDER_VARIABLE
+from sanity_callbacks.outputs.file_guard import FILE_GUARD
 from sanity_callbacks.report import SanityError
+from sanity_callbacks.session.precedence import STANDBYS
+from sanity_callbacks.step.adapter import Adapter
 
 _MOST_TRAININGS = 10  # a step that builds an optimizer of its own must not be audited for ever
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from sanity_callbacks.checking.adapter import LEAST_CHECKED_BATCHES
 from sanity_callbacks.loop.taps import Feed, LoopEvents, Tap, Taps
+from sanity_callbacks.step.adapter import LEAST_CHECKED_BATCHES
 
 _MOST_STEPS = 200  # that are run for an update that may never come
 

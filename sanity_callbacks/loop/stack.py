@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sanity_callbacks.introspect.containers import leaves
+from sanity_callbacks.introspect.sites import Author, author_of, method_owners, outward, variables_in_use
 from sanity_callbacks.loop import internals
-from sanity_callbacks.observe.containers import leaves
-from sanity_callbacks.observe.sites import Author, author_of, method_owners, outward, variables_in_use
 
 # The instruction that each frame is at. A loop has come round when it is at the same place again.
 Place = tuple[tuple[CodeType, int], ...]

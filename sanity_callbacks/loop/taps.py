@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, get_worker_info
 
+from sanity_callbacks.introspect import loader_internals, torch_internals
+from sanity_callbacks.introspect.containers import leaves
+from sanity_callbacks.introspect.patches import Patch
 from sanity_callbacks.loop import internals
-from sanity_callbacks.observe import loader_internals, torch_internals
-from sanity_callbacks.observe.containers import leaves
 from sanity_callbacks.observe.observer import is_inside_an_observed_call, switched_off
-from sanity_callbacks.observe.patches import Patch
 from sanity_callbacks.observe.update_hooks import STEP_HOOK, Arguments
 
 _MODULE_CALL = nn.Module.__call__

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from sanity_callbacks.introspect.weak import WeakList
 from sanity_callbacks.loop.candidate import Candidate, is_learning
-from sanity_callbacks.observe.weak import WeakList
 
 TRAIN, VALIDATION = "train", "validation"
 

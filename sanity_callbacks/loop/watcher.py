@@ -14,11 +14,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from sanity_callbacks.checking.adapter import Adapter, StepInfo
 from sanity_callbacks.config.options import Options
-from sanity_callbacks.engine.precedence import STANDBYS
-from sanity_callbacks.engine.session import Session, distributed_rank
-from sanity_callbacks.facts.optimizers import optimized
+from sanity_callbacks.crash import failures
+from sanity_callbacks.introspect.weak import WeakList, weak_batch
 from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.adapter import WatchedLoop
 from sanity_callbacks.loop.batch_variables import BatchVariables, epoch_at
@@ -29,9 +27,11 @@ from sanity_callbacks.loop.prefetching import Prefetching
 from sanity_callbacks.loop.shortening import Shortener
 from sanity_callbacks.loop.taps import Feed, LoopEvents, Tap, Taps
 from sanity_callbacks.loop.training import TRAIN, VALIDATION, Training
-from sanity_callbacks.observe import failures
-from sanity_callbacks.observe.weak import WeakList, weak_batch
+from sanity_callbacks.ops.optimizers import optimized
 from sanity_callbacks.report import SanityError, Skipped
+from sanity_callbacks.session.precedence import STANDBYS
+from sanity_callbacks.session.session import Session, distributed_rank
+from sanity_callbacks.step.adapter import Adapter, StepInfo
 
 _MOST_TRIES = 3  # for one reason, after which that reason is taken for no sign of a step
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from sanity_callbacks.observe import torch_internals
-from sanity_callbacks.observe.sites import is_users
+from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect.sites import is_users
 
 ATTENTION, COMPILED, SCRIPTED = "attention", "compiled", "scripted"
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sanity_callbacks.observe.best_effort import best_effort
+from sanity_callbacks.introspect.best_effort import best_effort
+from sanity_callbacks.introspect.sites import Site
+from sanity_callbacks.introspect.torch_internals import MODULE_FILE
 from sanity_callbacks.observe.ops import RECURRENT, Op
 from sanity_callbacks.observe.origins import Origin
-from sanity_callbacks.observe.sites import Site
-from sanity_callbacks.observe.torch_internals import MODULE_FILE
 
 AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # which it casts to each other
 _SEQUENCES = (list, tuple)

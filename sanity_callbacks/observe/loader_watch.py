@@ -10,9 +10,10 @@ from weakref import WeakKeyDictionary, ref
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
-from sanity_callbacks.observe import failed_load, loader_internals
-from sanity_callbacks.observe.compiler_internals import never_compiled
-from sanity_callbacks.observe.patches import Patches
+from sanity_callbacks.crash import failed_load
+from sanity_callbacks.introspect import loader_internals
+from sanity_callbacks.introspect.compiler_internals import never_compiled
+from sanity_callbacks.introspect.patches import Patches
 
 BATCHES_FETCHED_AHEAD = 4  # by a framework or a wrapper, at most
 # A whole window of accumulation may be loaded before its first step, and the host may run far ahead of the device.

@@ -18,16 +18,26 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from sanity_callbacks.observe import blind_spots, torch_internals
+from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect.compiler_internals import never_compiled
+from sanity_callbacks.introspect.containers import leaves
+from sanity_callbacks.introspect.names import Names
+from sanity_callbacks.introspect.patches import Patches
+from sanity_callbacks.introspect.sites import (
+    Author,
+    FrameKey,
+    Site,
+    author_of,
+    locate,
+    module_of,
+    outward,
+    running_frames,
+)
+from sanity_callbacks.introspect.weak import WeakList
+from sanity_callbacks.observe import blind_spots
 from sanity_callbacks.observe.calls import Call, tensors_in
-from sanity_callbacks.observe.compiler_internals import never_compiled
-from sanity_callbacks.observe.containers import leaves
-from sanity_callbacks.observe.names import Names
 from sanity_callbacks.observe.ops import Op, op_of
 from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, SAME_VALUES, Edit, Origin, Origins
-from sanity_callbacks.observe.patches import Patches
-from sanity_callbacks.observe.sites import Author, FrameKey, Site, author_of, locate, module_of, outward, running_frames
-from sanity_callbacks.observe.weak import WeakList
 
 MOST_CALLS = 16_000  # of one step, that are recorded in full
 

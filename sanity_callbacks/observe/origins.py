@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sanity_callbacks.observe.containers import Leaf, Path
+from sanity_callbacks.introspect.containers import Leaf, Path
+from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.ops import Op
-from sanity_callbacks.observe.sites import Site
 
 BATCH, PARAMETER, OUTSIDE = (Op(f"<{name}>", name) for name in ("batch", "parameter", "outside"))
 UNTRACED = Op("<untraced>", "an earlier call")  # its history was dropped, or never recorded

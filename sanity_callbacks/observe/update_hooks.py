@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from sanity_callbacks.observe import hook_internals, torch_internals
-from sanity_callbacks.observe.compiler_internals import never_compiled, not_compiled_itself
-from sanity_callbacks.observe.patches import Patches
-from sanity_callbacks.observe.sites import Site, locate, outward
+from sanity_callbacks.introspect import hook_internals, torch_internals
+from sanity_callbacks.introspect.compiler_internals import never_compiled, not_compiled_itself
+from sanity_callbacks.introspect.patches import Patches
+from sanity_callbacks.introspect.sites import Site, locate, outward
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

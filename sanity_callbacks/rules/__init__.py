@@ -3,9 +3,10 @@
 import pkgutil
 from importlib import import_module
 
-from sanity_callbacks.checking.registry import RULES
+from sanity_callbacks.step.registry import RULES
 
 __all__ = ["RULES"]
 
-for _topic in sorted(module.name for module in pkgutil.iter_modules(__path__)):
-    import_module(f"{__name__}.{_topic}")
+_topics = [module.name for module in pkgutil.walk_packages(__path__, f"{__name__}.") if not module.ispkg]
+for _topic in sorted(_topics, key=lambda name: name.rpartition(".")[2]):
+    import_module(_topic)

@@ -15,8 +15,8 @@ except ModuleNotFoundError as error:
     raise ImportError(f"sanity_callbacks.skorch needs skorch: {advice}") from error
 
 from sanity_callbacks.config.options import checked_options, is_off, lists_options
-from sanity_callbacks.engine.callback import AuditingCallback, rule_codes
-from sanity_callbacks.observe.patches import Patch, Patches
+from sanity_callbacks.introspect.patches import Patch, Patches
+from sanity_callbacks.session.callback import AuditingCallback, rule_codes
 
 if TYPE_CHECKING:
     from sanity_callbacks.skorch.adapter import SkorchRun

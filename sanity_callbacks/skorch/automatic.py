@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 
 from skorch import NeuralNet
 
-from sanity_callbacks.engine.precedence import STANDBYS
-from sanity_callbacks.observe.patches import Patch, Patches
+from sanity_callbacks.introspect.patches import Patch, Patches
+from sanity_callbacks.session.precedence import STANDBYS
 from sanity_callbacks.skorch import SanityCallback, explaining_crashes, given_to
 
 _callbacks: WeakKeyDictionary[Any, SanityCallback] = WeakKeyDictionary()

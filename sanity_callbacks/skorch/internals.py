@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from sanity_callbacks.checking.adapter import Handover
-from sanity_callbacks.observe.sites import frames_of, module_of
+from sanity_callbacks.introspect.sites import frames_of, module_of
+from sanity_callbacks.step.adapter import Handover
 
 
 def modules(net: Any) -> dict[str, nn.Module]:

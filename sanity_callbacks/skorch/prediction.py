@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from sanity_callbacks.checking.adapter import Adapter, Handover, LoaderInfo, StepInfo
-from sanity_callbacks.engine.callback import AuditingCallback
-from sanity_callbacks.engine.session import Session
-from sanity_callbacks.observe.best_effort import best_effort
+from sanity_callbacks.introspect.best_effort import best_effort
+from sanity_callbacks.session.callback import AuditingCallback
+from sanity_callbacks.session.session import Session
 from sanity_callbacks.skorch import internals
 from sanity_callbacks.skorch.adapter import device_of, roots_of
 from sanity_callbacks.skorch.advice import advice_for
+from sanity_callbacks.step.adapter import Adapter, Handover, LoaderInfo, StepInfo
 
 
 class FailedPrediction(Adapter):

@@ -16,9 +16,9 @@ except ModuleNotFoundError as error:
     raise ImportError(f"sanity_callbacks.transformers needs transformers: {advice}") from error
 
 from sanity_callbacks.config.options import is_off, lists_options
-from sanity_callbacks.engine.callback import AuditingCallback
-from sanity_callbacks.engine.outputs import warn
-from sanity_callbacks.observe.patches import patch_for_life
+from sanity_callbacks.introspect.patches import patch_for_life
+from sanity_callbacks.outputs.console import warn
+from sanity_callbacks.session.callback import AuditingCallback
 from sanity_callbacks.transformers import internals
 
 if TYPE_CHECKING:

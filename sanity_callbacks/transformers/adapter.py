@@ -8,10 +8,10 @@ from types import TracebackType
 from typing import Any, ClassVar, Self
 
 from sanity_callbacks import render
-from sanity_callbacks.checking.adapter import Adapter, LoaderInfo, StepInfo
 from sanity_callbacks.config.options import Options
-from sanity_callbacks.engine.session import Session
-from sanity_callbacks.observe.patches import Patches
+from sanity_callbacks.introspect.patches import Patches
+from sanity_callbacks.session.session import Session
+from sanity_callbacks.step.adapter import Adapter, LoaderInfo, StepInfo
 from sanity_callbacks.transformers import internals, loaders
 from sanity_callbacks.transformers.advice import advice_for
 from sanity_callbacks.transformers.internals import Evaluation

@@ -1,4 +1,4 @@
-"""The named edits, as a user of the Trainer makes them. Those inside its models are in checking/libraries.py."""
+"""The named edits, as a user of the Trainer makes them. Those inside its models are in step/libraries.py."""
 
 from typing import Any
 

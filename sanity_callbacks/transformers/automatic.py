@@ -4,7 +4,7 @@ from functools import partial
 
 from transformers.trainer import Trainer
 
-from sanity_callbacks.observe.patches import Patch
+from sanity_callbacks.introspect.patches import Patch
 from sanity_callbacks.transformers import evaluate, internals, train
 
 

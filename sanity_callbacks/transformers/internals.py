@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-from sanity_callbacks.observe.device_errors import is_device_error
-from sanity_callbacks.observe.sites import frames_of, method_owners, outward, variables
+from sanity_callbacks.introspect.device_errors import is_device_error
+from sanity_callbacks.introspect.sites import frames_of, method_owners, outward, variables
 
 TRAINING_LOOP = "_inner_training_loop"  # `train` calls it once the model is final
 PREPARE_INPUTS = ("_prepare_inputs", "_prepare_input")

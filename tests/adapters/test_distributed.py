@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, loopback, python
+from support.runs import ROOT, loopback, python
 
 JOBS = [
     ("ddp", False),
@@ -24,7 +24,7 @@ def launch(engine, mode, torchrun, *prefix):
     ranks = loopback()
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", ranks["MASTER_ADDR"]]
     launcher += ["--master-port", ranks["MASTER_PORT"]]
-    return python(*prefix, *launcher * torchrun, ROOT / "tests/ranks.py", engine, mode, env=ranks)
+    return python(*prefix, *launcher * torchrun, ROOT / "tests/support/ranks.py", engine, mode, env=ranks)
 
 
 @jobs

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from nets import build, finding_of, report_of
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -15,7 +14,8 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor
 from skorch.callbacks import Callback, Checkpoint
 from skorch.dataset import ValidSplit
-from support import CLASSES, FEATURES, assert_same_weights, mlp, outcome_of, seed, unpickles_nets
+from support.nets import build, finding_of, report_of
+from support.runs import CLASSES, FEATURES, assert_same_weights, mlp, outcome_of, seed, unpickles_nets
 from torch import nn
 
 from sanity_callbacks import ConfigError, SanityError, SanityWarning

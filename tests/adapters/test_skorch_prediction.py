@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from nets import build, report_of
 from skorch.callbacks import EpochScoring
 from skorch.exceptions import NotInitializedError
-from support import CLASSES, FEATURES, unpickles_nets
+from support.nets import build, report_of
+from support.runs import CLASSES, FEATURES, unpickles_nets
 from torch import nn
 
 from sanity_callbacks import watch

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch.nn.functional as F
-from crashing import assert_explained, ending_of
-from support import assert_same_weights, callback_for, tiny_transformer
+from support.crashing import assert_explained, ending_of
+from support.runs import assert_same_weights, callback_for, tiny_transformer
 
 pytest.importorskip("accelerate")
-from hugging import USUAL, bert_trainer, texts
+from support.hugging import USUAL, bert_trainer, texts
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, T5Config, T5ForConditionalGeneration, Trainer
 
 from sanity_callbacks import SanityError

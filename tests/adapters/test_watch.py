@@ -5,8 +5,8 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import STYLES, learner, train_epoch
-from support import BATCH, CLASSES, Job, assert_same_weights, callback_for, loader, mlp, seed, table
+from support.loops import STYLES, learner, train_epoch
+from support.runs import BATCH, CLASSES, Job, assert_same_weights, callback_for, loader, mlp, seed, table
 
 from sanity_callbacks import SanityError, audit, watch
 

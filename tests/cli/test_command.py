@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import cold_python, python, python_with_lightning, script, unpickles_nets
+from support.runs import cold_python, python, python_with_lightning, script, unpickles_nets
 
 from sanity_callbacks import __version__
 from sanity_callbacks.cli.main import main
@@ -276,7 +276,7 @@ def test_check_keeps_the_findings_of_an_earlier_block():
 
 
 def test_check_does_not_pass_after_a_check_has_crashed():
-    broken = "import sanity_callbacks.facts.values as values; del values.Span.is_empty\n"
+    broken = "import sanity_callbacks.ops.values as values; del values.Span.is_empty\n"
     text = BLOCKS + broken + "with audit(model): F.cross_entropy(model(x), y).backward()"
     done = command("check", script(text), env={"SANITY_CALLBACKS_RAISE_BUGS": ""})
     assert (done.returncode, "a bug in sanity_callbacks" in done.stdout) == (2, True), done.stdout

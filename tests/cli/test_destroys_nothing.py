@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import pytest
-from support import python, script
-from trainings import TRAININGS
+from support.runs import python, script
+from support.trainings import TRAININGS
 
 HEAD = """
 import os, pathlib, pickle, shutil, subprocess, sys, tempfile, numpy, pandas, torch

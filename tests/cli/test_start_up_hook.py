@@ -5,11 +5,11 @@ import venv
 from pathlib import Path
 
 import pytest
-from support import ROOT, execute, script
+from support.runs import ROOT, execute, script
 
 import _sanity_callbacks_hook as hook
 from sanity_callbacks.config import search, settings
-from sanity_callbacks.engine import run_marker
+from sanity_callbacks.outputs import run_marker
 
 MODULES = "import sys; print(*sorted(sys.modules))"
 

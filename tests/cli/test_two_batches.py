@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import pytest
-from support import python, script
-from trainings import TRAININGS
+from support.runs import python, script
+from support.trainings import TRAININGS
 
 MODEL = """
 import sys, torch

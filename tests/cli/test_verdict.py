@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from support import python, script
+from support.runs import python, script
 
 from sanity_callbacks import Finding
 from sanity_callbacks.cli import github

@@ -4,13 +4,13 @@ from pathlib import Path
 import lightning
 import pytest
 import pytorch_lightning
-from support import QUIET, Job, Task, audited, loader, mlp, table, trainer
+from support.runs import QUIET, Job, Task, audited, loader, mlp, table, trainer
 
 from sanity_callbacks import ConfigError, SanityError, audit
 from sanity_callbacks.config.options import DEFINITIONS, Options
 from sanity_callbacks.config.settings import Settings, settle
-from sanity_callbacks.engine.callback import rule_codes
 from sanity_callbacks.lightning import SanityCallback
+from sanity_callbacks.session.callback import rule_codes
 
 OWN, SHARED = Path("sanity_callbacks.toml"), Path("pyproject.toml")
 CLEAN = 'num_classes = 7\nignore = ["label-range"]\n'

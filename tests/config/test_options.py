@@ -1,5 +1,5 @@
 import pytest
-from support import callback_for, mlp, table
+from support.runs import callback_for, mlp, table
 
 from sanity_callbacks import ConfigError, audit
 

@@ -4,7 +4,7 @@ import pytest
 import skorch
 import torch
 import torch.nn.functional as F
-from support import (
+from support.runs import (
     CLASSES,
     FEATURES,
     Job,

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import learner, update
-from support import CLASSES, FEATURES, Job, Net, Watching, audited, loader, mlp, outcome_of, seed, table
+from support.loops import learner, update
+from support.runs import CLASSES, FEATURES, Job, Net, Watching, audited, loader, mlp, outcome_of, seed, table
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from sanity_callbacks import audit, watch

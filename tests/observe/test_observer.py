@@ -7,10 +7,10 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from conformance import TestConformance as TestConformance
-from conformance import healthy
-from jobs import frozen, with_model
-from support import CLASSES, FEATURES, ROWS, Job, audited_block, classifying, mlp, seed, table
+from support.conformance import TestConformance as TestConformance
+from support.conformance import healthy
+from support.jobs import frozen, with_model
+from support.runs import CLASSES, FEATURES, ROWS, Job, audited_block, classifying, mlp, seed, table
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils import swap_tensors

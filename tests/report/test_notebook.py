@@ -4,7 +4,7 @@ import os
 import re
 
 import pytest
-from support import ROOT
+from support.runs import ROOT
 
 jupyter_client = pytest.importorskip("jupyter_client")
 pytest.importorskip("ipykernel")

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Job, Net, audited, mlp, script, table
+from support.runs import Job, Net, audited, mlp, script, table
 from torch import nn
 
 from sanity_callbacks import SanityError, SanityWarning, audit

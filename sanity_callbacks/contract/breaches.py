@@ -1,0 +1,78 @@
+"""Tests stored rows and loaded batches against one requirement of the contract."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sanity_callbacks.contract.requirements import Interval, Need, Requirement
+from sanity_callbacks.contract.routes import Route
+from sanity_callbacks.stored.columns import Block, as_array
+
+
+def rows_outside(requirement: Requirement, route: Route, block: Block) -> NDArray[np.intp] | None:
+    if requirement.need is Need.LENGTH:
+        too_long = np.flatnonzero(_lengths(requirement, route, block) > requirement.size)
+        return too_long if len(too_long) else None
+    if requirement.need is Need.FINITE and route.crops and requirement.allowed.outside(block.values) is None:
+        return None  # the whole block is faster to test than a slice of it
+    block = block.cropped(route.crops)
+    outside = requirement.allowed.outside(block.values)
+    return None if outside is None else block.rows_with(outside)
+
+
+def rows_holding(requirement: Requirement, route: Route, value: float, block: Block) -> NDArray[np.intp]:
+    """Those that give the call this value."""
+    block = block.cropped(route.crops)
+    values = np.trunc(block.values) if requirement.allowed.is_whole and block.values.dtype.kind == "f" else block.values
+    return block.rows_with(values != values if value != value else values == value)
+
+
+def first_column(requirement: Requirement, route: Route, row: Block) -> int | None:
+    """Where one row of a table of numbers is not finite. None for any other breach."""
+    if requirement.need is not Need.FINITE or row.ends is not None or row.values.ndim != 2 or row.values.size < 2:
+        return None
+    columns = Block(np.arange(row.values.size)[None]).cropped(route.crops).values.ravel()
+    return next(iter(columns[~np.isfinite(row.values[0, columns])].tolist()), None)
+
+
+def _lengths(requirement: Requirement, route: Route, block: Block) -> NDArray[np.int64]:
+    """Of the stored rows, once the step has sliced them."""
+    lengths = block.lengths
+    cuts = [crop[1] for crop in route.crops if len(crop) > 1 and isinstance(crop[1], slice)]
+    if not cuts or lengths.max() <= requirement.size:
+        return lengths
+    distinct, places = np.unique(lengths, return_inverse=True)
+    spans = [range(length) for length in distinct]
+    for cut in cuts:
+        spans = [span[cut] for span in spans]
+    return np.array([len(span) for span in spans])[places]
+
+
+def offenders(requirement: Requirement, route: Route, block: Block) -> list[float]:
+    """The distinct values that break it, sorted, in rows that were found outside."""
+    if requirement.need is Need.LENGTH:
+        return _distinct_outside(requirement.allowed, _lengths(requirement, route, block))
+    found = _distinct_outside(requirement.allowed, block.cropped(route.crops).values)
+    return found or _distinct_outside(requirement.allowed, block.values)  # among longer rows, padding is cut instead
+
+
+def offenders_in(requirement: Requirement, route: Route, tensor: Tensor) -> list[float]:
+    """The same for a host tensor of the batch, as the call gets it."""
+    try:
+        tensor = torch.atleast_1d(route.applied_to(tensor.detach()))
+        if requirement.need in (Need.LENGTH, Need.ROWS):
+            return _distinct_outside(requirement.allowed, np.array([tensor.shape[requirement.dim]]))
+    except IndexError:  # it lacks what the step slices out
+        return []
+    return _distinct_outside(requirement.allowed, as_array(tensor))
+
+
+def _distinct_outside(allowed: Interval, found: NDArray[Any]) -> list[float]:
+    outside = allowed.outside(found)
+    if outside is None:
+        return []
+    distinct: list[float] = np.unique(found[outside].astype(np.int64 if allowed.is_whole else np.float64)).tolist()
+    return distinct

@@ -1,0 +1,113 @@
+"""Writes the contract: notes what each call of a step demands of the batch."""
+
+from collections import defaultdict
+from typing import Any
+
+from sanity_callbacks.contract import guesses
+from sanity_callbacks.contract.positions import JOINS, PositionTables
+from sanity_callbacks.contract.requirements import FINITE, Interval, Need, Requirement
+from sanity_callbacks.introspect.sites import Author, author_of, frames_of_step, package_of
+from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.observer import Observer
+from sanity_callbacks.observe.origins import Origin
+from sanity_callbacks.ops import lookups
+from sanity_callbacks.ops.lookups import Lookup
+from sanity_callbacks.ops.losses import BINARY_LOSSES, CLASS_LOSSES, Loss
+from sanity_callbacks.step.uses import TensorUses
+
+MAY_BE_CAUGHT = "the step catches the call's errors, or may"
+DEMANDING = lookups.INDEXING | JOINS | {"batch_norm"}
+
+_MOST_OF_A_NEED = 2048  # so that a loop of any length takes bounded memory
+_NEARLY_PROBABILITIES = Interval(-0.02, 1.02)  # a resize may overshoot, which does a loss on logits no harm
+_TOLERATED: dict[str, Any] = {"is_fatal": False, "is_enforced": False}
+
+
+class Demands:
+    """The requirements of one step so far."""
+
+    def __init__(self, observer: Observer, uses: TensorUses) -> None:
+        self._observer, self._origins, self._uses = observer, observer.origins, uses
+        self._positions = PositionTables(observer.origins)
+        self.contract: list[Requirement] = []
+        self.by_need: defaultdict[Need, list[Requirement]] = defaultdict(list)
+
+    def note_loss(self, loss: Loss) -> None:
+        call, target = loss.call, loss.wanted
+        if loss.name in CLASS_LOSSES and not loss.takes_probabilities and loss.classes:
+            allowed = Interval(0, loss.classes - 1, loss.ignore_index, is_whole=True)
+            ignores = loss.ignore_index is not None
+            self._require(call, Need.CLASSES, target, allowed, loss.scores, is_target=True, takes_ignore_index=ignores)
+        elif loss.name in BINARY_LOSSES and self._origins.field_of(target):
+            if loss.name == "binary_cross_entropy":
+                self._require(call, Need.PROBABILITIES, target, Interval(0, 1), is_target=True)
+                self._require(call, Need.FINITE, target, FINITE, is_target=True)
+            elif loss.reduction != "none" and call.get("weight") is None:  # either may mask entries out
+                self._require(call, Need.PROBABILITIES, target, _NEARLY_PROBABILITIES, is_target=True, **_TOLERATED)
+
+    def note_call(self, call: Call) -> None:
+        if call.name in JOINS:
+            self._note_join(call)
+        elif call.name == "batch_norm":
+            self._note_batch_norm(call)
+        elif call.name in lookups.INDEXING and any(not source.from_model for source in call.sources):
+            for lookup in lookups.of_call(call):
+                if lookup.is_bounded:
+                    self._note_lookup(call, lookup)
+
+    def _note_lookup(self, call: Call, lookup: Lookup) -> None:
+        origins = self._origins
+        ids = origins.find(lookup.ids)
+        if ids is None:  # a list of numbers
+            return
+        if not ids.fields:
+            self._positions.note_lookup(call, lookup)
+        if not origins.field_of(ids):
+            return
+        allowed = Interval(lookup.least, lookup.size - 1, is_whole=True)
+        picks_class = call.name == "one_hot" or lookup.dim > 0
+        if picks_class and lookups.holds_labels(origins, self.by_need[Need.CLASSES], call, lookup):
+            self._require(call, Need.CLASSES, ids, allowed, lookups.scores(origins, lookup), is_target=True)
+        elif lookup.indexed is not None and not (table := origins.of(lookup.indexed)).fields:
+            self._require(call, Need.IDS, ids, allowed, table)
+
+    def _note_join(self, call: Call) -> None:
+        if (sequences := self._positions.joined_by(call)) is None:
+            return
+        positions = sequences.positions
+        allowed = Interval(0, positions.most)
+        if needed := self._require(call, Need.LENGTH, sequences.tensor, allowed, positions.table, dim=sequences.dim):
+            needed.label, needed.site = positions.label or needed.label, positions.site or needed.site
+
+    def _note_batch_norm(self, call: Call) -> None:
+        """In training it refuses a batch that gives it one value for each channel."""
+        given = self._origins.of(call.get("input"))
+        if not (call.op.functional and call.get("training")) or any(size > 1 for size in given.shape[2:]):
+            return
+        for field in self._origins.fields:
+            if field.origin.fields & given.fields and field.origin.shape[:1] == given.shape[:1]:
+                if all(earlier.tensor is not field.origin for earlier in self.by_need[Need.ROWS]):
+                    self._require(call, Need.ROWS, field.origin, Interval(2), dim=0)
+                return
+
+    def _require(
+        self, call: Call, need: Need, tensor: Origin, allowed: Interval, table: Origin | None = None, **more: Any
+    ) -> Requirement | None:
+        if len(self.by_need[need]) >= _MOST_OF_A_NEED:
+            return None
+        requirement = Requirement(need, tensor, allowed, call.op.label, call.site, table, **more)
+        is_about_size = need in (Need.LENGTH, Need.ROWS)
+        if self._uses.changed_fields & tensor.fields and (field := self._origins.field_of(tensor)):
+            requirement.doubt = f"the step may rewrite `{field.name}`, or branch on it"
+        elif is_about_size and self._uses.branched_on:
+            requirement.doubt = "the step may branch on the batch's values"
+        elif guesses.may_be_caught(call.frame, self._observer.outer_frames):
+            requirement.doubt = MAY_BE_CAUGHT
+        frames = list(frames_of_step(call.frame, self._observer.outer_frames))
+        requirement.callers = frozenset(package_of(frame) for frame in frames if author_of(frame) <= Author.LIBRARY)
+        if is_about_size:  # the user's code may count a list in the batch, while a library's takes tensors
+            users = (frame.f_code for frame in frames if author_of(frame) is Author.USER)
+            requirement.size_readers = (*self._uses.size_readers, *users)
+        self.contract.append(requirement)
+        self.by_need[need].append(requirement)
+        return requirement

@@ -1,0 +1,337 @@
+"""Guesses that a step may treat a later batch differently from the first. They come from source text and bytecode.
+
+Each can only lower a foreseen failure to a remark, which saves a healthy run from a warning. None is ever a proof.
+"""
+
+import ast
+import contextlib
+import dis
+import inspect
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from sanity_callbacks.contract.requirements import Need, Requirement
+from sanity_callbacks.introspect.best_effort import best_effort
+from sanity_callbacks.introspect.expressions import Scope, syntax_of
+from sanity_callbacks.introspect.hook_internals import has_gradient_hook, step_hooks
+from sanity_callbacks.introspect.sites import (
+    Author,
+    FrameKey,
+    author_of,
+    frames_of_step,
+    is_users,
+    module_of,
+    variables,
+)
+from sanity_callbacks.observe.observer import Observer
+from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, SAME_VALUES, Origin, Origins, ancestry
+from sanity_callbacks.ops.cuts import may_drop_values, parts_of
+from sanity_callbacks.ops.heads import head_of, head_width
+
+_NAN_WORD = re.compile(r"is_?(nan|inf|finite)|nan_to_num_?")
+_LAST_BATCH_WORD = re.compile(r"is_last_batch|num_training_batches|end_of_dataloader")
+_ERRORS = (IndexError, RuntimeError, ValueError)  # what a bad value makes torch raise
+_LEAVES_A_HANDLER = (ast.Return, ast.Continue, ast.Break)
+
+# The limit may differ in another batch
+
+
+def changing_limit(observer: Observer, requirement: Requirement, results: list[Origin]) -> str | None:
+    """Why the call may allow more in a later batch. `results` are the step's losses."""
+    if requirement.need is Need.CLASSES and (why := _changing_classes(observer.origins, requirement)):
+        return why
+    if requirement.need is not Need.CLASSES and requirement.table and not _is_fixed_table(observer, requirement):
+        return "the table may be made anew for each batch"
+    for code in requirement.size_readers:
+        if _tests_a_size(code, only_rows=requirement.need is Need.ROWS):
+            return f"`{code.co_qualname}` may test the batch's size"
+    wider = _wider_idle_layer(observer, requirement, results)
+    return wider and f"its row may go to `{wider}`, which this batch did not use"
+
+
+def _is_fixed_table(observer: Observer, requirement: Requirement) -> bool:
+    """It is an embedding's, or its length is that of a tensor which the model holds."""
+    table = requirement.table
+    if table is None or hasattr(requirement.site.layer, "num_embeddings"):
+        return True
+    for origin in ancestry([table], lambda origin: not may_drop_values(origin)):
+        is_held = origin.op is PARAMETER or (origin.op is OUTSIDE and id(origin.tensor()) in observer.names.holders)
+        if is_held and (origin is table.maker(SAME_VALUES) or origin.shape[:1] == table.shape[:1]):
+            return True
+    return False
+
+
+def _changing_classes(origins: Origins, requirement: Requirement) -> str | None:
+    """A pointer network scores each position, and a sliced head each class seen so far: more in a later batch."""
+    classes, scores = requirement.size, requirement.table
+    if scores and (head := head_of(scores)):
+        after_head = ancestry([scores], lambda origin: origin is not head)
+        slices = [origin for origin in after_head if origin.op.name == "getitem"]
+        if head_width(head) == classes and not any(map(_picks_one_output, slices)):
+            return None
+        if any(classes in origin.shape and classes not in origin.parents[0].shape for origin in slices):
+            return "the step slices the scores, so their width may differ in other batches"
+    lengths = {size + spare for field in origins.fields for size in field.origin.shape[1:] for spare in (0, 1)}
+    is_a_weights_size = any(classes in parameter.shape[:1] for parameter in origins.parameters)
+    if classes in lengths and not (is_a_weights_size and scores is None):
+        return "the number of classes may follow the batch's shape"
+    return None
+
+
+def _picks_one_output(sliced: Origin) -> bool:
+    parts = parts_of(sliced)
+    return isinstance(parts[-1], int) and (... in parts or len(parts) == len(sliced.parents[0].shape))
+
+
+def _wider_idle_layer(observer: Observer, requirement: Requirement, results: list[Origin]) -> str | None:
+    """The name of a larger head or table that `results` do not depend on."""
+    head = head_of(requirement.table) if requirement.need is Need.CLASSES else None
+    layer = head.site.layer if head else requirement.site.layer if requirement.need is Need.IDS else None
+    weight = _own_weight(layer)
+    if weight is None:
+        return None
+    used = set(ancestry([*results, requirement.tensor]))
+    depth = str(observer.names.layer(layer)).count(".")
+    for name, other_layer in observer.names.registered_modules():
+        other = _own_weight(other_layer)
+        if other is None or observer.origins.find(other) in used or name.count(".") != depth:
+            continue
+        is_alike = other.shape[1:] == weight.shape[1:] and (head is not None or type(other_layer) is type(layer))
+        if is_alike and len(other) > requirement.size:
+            return name
+    return None
+
+
+def _own_weight(layer: nn.Module | None) -> Tensor | None:
+    weight = None if layer is None else dict(layer.named_parameters(recurse=False)).get("weight")
+    return None if weight is None or is_lazy(weight) or not weight.ndim else weight
+
+
+# The step may test a size
+
+
+@best_effort(True)
+def _tests_a_size(code: CodeType, only_rows: bool) -> bool:
+    """Whether the function does more with a tensor's size than to build shapes from it, or to refuse it."""
+    tree = syntax_of(code)
+    if tree is None or (only_rows and any(map(_LAST_BATCH_WORD.fullmatch, code.co_names))):
+        return True
+    scope = _own_scope(tree, code)
+    sizes = _Sizes(scope, only_rows)
+    return any(sizes.is_in(operand) for node in _nodes_that_run_on(scope) for operand in _tested_by(node))
+
+
+def _own_scope(tree: ast.AST, code: CodeType) -> ast.AST:
+    """A lambda or a comprehension comes with its whole file."""
+    if code.co_name == "<module>" or not code.co_name.startswith("<"):
+        return tree
+    kinds = ast.Lambda if code.co_name == "<lambda>" else ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+    found = [node for node in ast.walk(tree) if isinstance(node, kinds) and node.lineno == code.co_firstlineno]
+    return found[0] if len(found) == 1 else tree
+
+
+def _nodes_that_run_on(node: ast.AST) -> Iterator[ast.AST]:
+    """All but those of a test whose only answer is an error."""
+    if isinstance(node, ast.Assert):
+        return
+    yield node
+    refuses = isinstance(node, ast.If) and len(node.body) == 1 and isinstance(node.body[0], ast.Raise)
+    for child in node.orelse if isinstance(node, ast.If) and refuses else ast.iter_child_nodes(node):
+        yield from _nodes_that_run_on(child)
+
+
+def _tested_by(node: ast.AST) -> list[ast.expr]:
+    if isinstance(node, ast.Compare) and not isinstance(node.ops[0], ast.Is | ast.IsNot):
+        return [node.left, *node.comparators]
+    if isinstance(node, ast.If | ast.IfExp | ast.While):
+        return [node.test]
+    if isinstance(node, ast.Match):
+        return [node.subject]
+    if isinstance(node, ast.Return) and node.value:  # for the caller to test
+        return [node.value]
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub | ast.Mod):  # how much is missing, or left over
+        return [node.right] if isinstance(node.op, ast.Sub) else [node.left]
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+        is_a_test = node.func.id in ("min", "max", "divmod") or (node.func.id == "range" and len(node.args) == 3)
+        return node.args if is_a_test else []
+    return []
+
+
+class _Sizes:
+    """Tells which expressions of one function are a tensor's size, or a sum or a product of one."""
+
+    def __init__(self, scope: ast.AST, only_rows: bool) -> None:
+        self._only_rows = only_rows
+        self._names: set[str] = set()
+        assignments = [node for node in ast.walk(scope) if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr)]
+        for node in sorted(assignments, key=lambda node: node.lineno):
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                if node.value:
+                    self._assign(target, node.value)
+
+    def _assign(self, target: ast.expr, value: ast.expr) -> None:
+        if not isinstance(target, ast.Tuple):
+            self._names.update([ast.unparse(target)] if self.is_in(value) else [])
+        elif isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts):
+            for name, part in zip(target.elts, value.elts, strict=True):
+                self._assign(name, part)
+        else:
+            for name in target.elts[: 1 if self._only_rows else None]:
+                self._assign(name.value if isinstance(name, ast.Starred) else name, value)
+
+    def is_in(self, node: ast.expr) -> bool:
+        match node:
+            case ast.Call(func=ast.Name("len"), args=[counted]):
+                return not self.is_in(counted)  # the length of a shape is a rank
+            case ast.Call(func=ast.Attribute(attr="size"), args=[ast.Constant(dim)]):
+                return not (self._only_rows and dim)
+            case ast.Subscript(value=whole, slice=ast.Constant(dim)):
+                return self.is_in(whole) and not (self._only_rows and dim)
+            case ast.Call(func=ast.Attribute(attr="size" | "numel" | "nelement")) | ast.Attribute(attr="shape"):
+                return True
+            case ast.Subscript(value=inner) | ast.UnaryOp(operand=inner) | ast.NamedExpr(value=inner):
+                return self.is_in(inner)
+            case ast.Call(func=ast.Name("int"), args=parts) | ast.BoolOp(values=parts) | ast.Tuple(elts=parts):
+                return any(map(self.is_in, parts))
+            case ast.BinOp(left=first, right=second, op=operator) if not isinstance(operator, ast.Div | ast.Pow):
+                return self.is_in(first) or self.is_in(second)
+            case ast.IfExp(body=first, orelse=second):
+                return self.is_in(first) or self.is_in(second)
+        return isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) in self._names
+
+
+# The step may branch on a value, or keep a NaN from the weights
+
+
+def has_branch_after_call(frame: FrameType | None) -> bool:
+    """Whether the function has a branch after the call that it is making, or a caller that may have one."""
+    if frame is None:
+        return True
+    is_a_users_helper = frame.f_back is not None and author_of(frame.f_back) is Author.USER
+    return frame.f_lasti < _last_branch(frame.f_code) or (is_a_users_helper and has_branch_after_call(frame.f_back))
+
+
+@lru_cache(maxsize=256)
+def _last_branch(code: CodeType) -> int:
+    return max(
+        (at.offset for at in dis.get_instructions(code) if "JUMP" in at.opname and "_IF_" in at.opname), default=0
+    )
+
+
+def guard_of_the_update(observer: Observer, optimizers: Iterable[Any]) -> str | None:
+    """What may keep a gradient that is not finite from the weights. To be asked within the step."""
+    for frame in frames_of_step(sys._getframe(), observer.outer_frames):
+        if _mentions_nan(frame):
+            return f"`{frame.f_code.co_qualname}`"
+    for optimizer in optimizers:
+        if is_users(type(optimizer)) or any(map(is_users, step_hooks(optimizer))):
+            return f"your code in `{type(optimizer).__name__}.step`"
+    weights = (origin.tensor() for origin in observer.origins.parameters)
+    return "a hook on a gradient" if any(w is not None and has_gradient_hook(w) for w in weights) else None
+
+
+def _mentions_nan(frame: FrameType) -> bool:
+    """Whether the user's function does, or a function or a method of theirs that it names."""
+    if author_of(frame) is not Author.USER:
+        return False
+    owner, names = type(variables(frame).get("self")), frame.f_code.co_names
+    named = [*map(frame.f_globals.get, names), *(inspect.getattr_static(owner, name, None) for name in names)]
+    helpers = [value.__code__ for value in named if type(value) is FunctionType and is_users(value)]
+    return any(_NAN_WORD.fullmatch(name) for code in (frame.f_code, *helpers) for name in code.co_names)
+
+
+# The step may catch the call's error
+
+
+@best_effort(True)
+def may_be_caught(frame: FrameType | None, outside: Collection[FrameKey]) -> bool:
+    """`outside` are the frames that were running before the step. The innermost holds the loop."""
+    for caller in frames_of_step(frame, outside):
+        is_the_loop = (id(caller), caller.f_code) in outside
+        is_foreign = author_of(caller) in (Author.USER, Author.LIBRARY) or module_of(caller) == "contextlib"
+        if is_foreign and _has_handler(caller.f_code, caller.f_lasti) and _may_swallow(caller, is_the_loop):
+            return True
+    return False
+
+
+@lru_cache(maxsize=256)
+def _has_handler(code: CodeType, offset: int) -> bool:
+    """Whether a `try` or a `with` is around this instruction. The code itself says so, with no need of its source."""
+    if not code.co_exceptiontable:
+        return False
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    for _ in entries:
+        target = next((entry.target for entry in entries if entry.start <= offset < entry.end), None)
+        if target is None:
+            break
+        if dis.opname[code.co_code[target]] == "PUSH_EXC_INFO":
+            return True
+        offset = target  # Python's own clean-up, which raises again
+    return False
+
+
+def _may_swallow(frame: FrameType, is_the_loop: bool) -> bool:
+    tree, line = syntax_of(frame.f_code), frame.f_lineno
+    blocks = ast.walk(tree) if tree else ()
+    around = [node for node in blocks if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)]
+    if not any(isinstance(node, ast.Try | ast.TryStar | ast.With) for node in around):
+        return True  # the source is gone, or is no longer the code that runs
+    if is_the_loop:  # a handler around the loop ends the training as well
+        loops = [at for at, node in enumerate(around) if isinstance(node, ast.For | ast.While)]
+        around = around[loops[-1] :] if loops else []
+    scope = Scope(frame)
+    for node in around:
+        if isinstance(node, ast.With) and any(_may_suppress(item.context_expr, scope) for item in node.items):
+            return True
+        if isinstance(node, ast.Try | ast.TryStar) and _try_swallows(node, scope):
+            return True
+    return False
+
+
+def _may_suppress(context: ast.expr, scope: Scope) -> bool:
+    maker: Any = scope.value(context.func if isinstance(context, ast.Call) else context)
+    maker = maker if inspect.isroutine(maker) or inspect.isclass(maker) else type(maker)
+    return maker is contextlib.suppress or is_users(maker)
+
+
+def _try_swallows(block: ast.Try | ast.TryStar, scope: Scope) -> bool:
+    for handler in block.handlers:
+        caught = scope.value(handler.type) if handler.type else BaseException
+        raises_again = isinstance(handler.body[-1], ast.Raise) and not _leaves(handler.body)
+        if not raises_again and any(issubclass(error, caught) for error in _ERRORS):
+            return True
+    return _leaves(block.finalbody)
+
+
+def _leaves(statements: list[ast.stmt]) -> bool:
+    return any(isinstance(node, _LEAVES_A_HANDLER) for statement in statements for node in ast.walk(statement))
+
+
+# A hook may rewrite the batch, or end the epoch
+
+
+@best_effort(True)
+def touches_argument(method: Any, position: int, name: str) -> bool:
+    """Whether a hook's body may use the argument that it gets at this position, or under this name."""
+    code = getattr(method, "__func__", method).__code__
+    declared = code.co_varnames[inspect.ismethod(method) : code.co_argcount + code.co_kwonlyargcount]
+    starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    rest = code.co_varnames[code.co_argcount + code.co_kwonlyargcount :][:starred]
+    carriers = {name} if name in declared else {*declared[position : position + 1], *rest}
+    for instruction in dis.get_instructions(code):
+        used = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+        is_variable = any(kind in instruction.opname for kind in ("FAST", "DEREF", "CELL"))
+        if is_variable and carriers.intersection(used):
+            return True
+    return "locals" in code.co_names
+
+
+def may_return_minus_one(hook: Any) -> bool:
+    return -1 in getattr(getattr(hook, "__code__", None), "co_consts", ())

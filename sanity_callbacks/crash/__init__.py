@@ -1,0 +1,1 @@
+"""The explanation of an exception that ends a step or a run."""

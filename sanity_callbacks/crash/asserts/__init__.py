@@ -1,0 +1,1 @@
+"""Traces a device-side assert back to a batch, using only what is on the host."""

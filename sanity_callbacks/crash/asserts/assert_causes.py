@@ -1,0 +1,132 @@
+"""Decides what may be said of an error that a kernel's assert has caused, or may have."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from sanity_callbacks import render
+from sanity_callbacks.contract import late_batches
+from sanity_callbacks.crash import failures, rows
+from sanity_callbacks.crash.asserts import asserting
+from sanity_callbacks.crash.asserts.late_asserts import LateAsserts, StepKey, Tested
+from sanity_callbacks.crash.first_steps import Term
+from sanity_callbacks.introspect import device_errors
+from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.loader_watch import BATCHES_FETCHED_AHEAD
+from sanity_callbacks.observe.ops import Op
+from sanity_callbacks.ops import values
+from sanity_callbacks.report import Finding
+from sanity_callbacks.rules.common.wording import audit_every_batch
+from sanity_callbacks.step import registry
+from sanity_callbacks.step.adapter import StepInfo
+from sanity_callbacks.step.registry import When
+from sanity_callbacks.step.reporter import Reporter
+from sanity_callbacks.step.view import Step
+
+StepFor = Callable[[StepKey], Step]
+
+_MOST_CALLS_NAMED = 4
+_MANY = 4  # batches
+
+
+def explain(
+    error: BaseException, info: StepInfo, asserts: LateAsserts, step_for: StepFor, reporter: Reporter
+) -> list[Finding]:
+    """An assert with no finding gets a note. A library's failure is left alone unless a batch is out of range."""
+    is_assert = device_errors.is_assert(error)
+    if not (is_assert or device_errors.is_library_failure(error)):
+        return []
+    results = list(asserts.results(info))
+    broken, findings = [result for result in results if result.offenders], []
+    if culprit := _culprit(broken, is_assert):
+        latest = next(result for result in reversed(broken) if result.term is culprit.term)
+        findings = _findings_of(culprit, latest, info, step_for(culprit.key), reporter)
+    if is_assert and not findings:
+        key = asserts.key_for(info)
+        findings = _by_elimination(error, info, step_for(key), asserts.terms(key), results, reporter)
+    surfaced = f"the assert came to light {_moment(info)}"
+    surfaced += "" if is_assert else ", as the failure of a library's next call"
+    return [replace(finding, notes=(*finding.notes, f"{surfaced}; the device was not read")) for finding in findings]
+
+
+def _culprit(broken: list[Tested], is_assert: bool) -> Tested | None:
+    """The oldest that is certain to assert. Where the step may mend such values, only a lone breach stands out."""
+    for is_enforced in (True, False) if is_assert else (True,):
+        alike = [result for result in broken if result.term.requirement.is_enforced is is_enforced]
+        if sure := next((result for result in alike if not result.doubt), None):
+            return None if _is_routine([result for result in alike if result.term is sure.term]) else sure
+        if len({result.age for result in alike}) == 1:
+            lone = alike[0]
+            is_fresh = lone.age < BATCHES_FETCHED_AHEAD and not lone.term.requirement.doubt
+            return lone if is_assert or is_fresh else None
+    return None
+
+
+def _is_routine(broken: list[Tested]) -> bool:
+    """Many breaches by several values, with sound batches between, are more like a second head's than a mistake."""
+    if len(broken) < _MANY or broken[0].age - broken[-1].age < len(broken):
+        return False
+    return len({value for result in broken for value in result.offenders}) > 1
+
+
+def _findings_of(culprit: Tested, latest: Tested, info: StepInfo, step: Step, reporter: Reporter) -> list[Finding]:
+    (stage, dataloader), source = culprit.key, culprit.batch.source
+    breach, positions = next(late_batches.breaches([(culprit.term, culprit.tensor)], _subject(culprit)))
+    breach.stage = stage
+    if source and (drawn := source.rows(culprit.batch.number or 0)):
+        dataset = getattr(source.loader(), "dataset", None)
+        breach.evidence.append(rows.whereabouts(dataset, drawn, next(iter(positions), None)))
+    if latest is not culprit:
+        breach.evidence.append(f"{_subject(latest)} is out of range too, and is the latest that is")
+    if not culprit.is_of_latest_pass:
+        breach.evidence.append("that batch is of an earlier pass over the data")
+    is_same_epoch = culprit.is_of_latest_pass and (
+        stage == info.stage or (stage, info.stage) == ("train", "validation")
+    )
+    moment: dict[str, Any] = {"stage": stage, "dataloader": dataloader, "batch": culprit.number}
+    found = late_batches.findings_of(step, breach, reporter)
+    return [replace(finding, **moment, epoch=info.epoch if is_same_epoch else None) for finding in found]
+
+
+def _by_elimination(
+    error: BaseException, info: StepInfo, step: Step, terms: list[Term], results: list[Tested], reporter: Reporter
+) -> list[Finding]:
+    """The rules' word on the one call that is left. With several, the error gets what was seen as a note."""
+    enforced = [term for term in terms if term.requirement.is_enforced]
+    tests = [[result for result in results if result.term is term] for term in enforced]
+    cleared = [own[0].term.requirement for own in tests if own and not any(result.offenders for result in own)]
+    suspects = asserting.suspects(step.record, cleared)
+    if len(cleared) == len(enforced) and len(suspects) == 1:
+        call = Call(Op(failures.DEVICE, "a kernel"), (), {}, suspects[0].site, error=error, made=suspects)
+        checks = registry.checks_for(When.ASSERTED, call.name, step.settings.ignore)
+        if found := reporter.run_checks(checks, (step, call)):
+            return [entry.finding for entry in found]
+    calls = "; ".join(map(step.made_by, (suspects or asserting.calls(step.record))[:_MOST_CALLS_NAMED]))
+    lines = [
+        f"sanity_callbacks: the assert came to light {_moment(info)}, and may stem from an earlier batch",
+        *[*dict.fromkeys(map(_what_was_seen, enforced, tests))][:_MOST_CALLS_NAMED],
+        calls and f"  calls that could have asserted: {calls}",
+        (rerun := audit_every_batch(step, "checks every batch before its kernels")) and f"  to name it, {rerun}",
+    ]
+    error.add_note("\n".join(map(render.printable, filter(None, lines))))
+    return []
+
+
+def _what_was_seen(term: Term, results: list[Tested]) -> str:
+    name, broken = f"`{term.route.field.name}`", [result for result in results if result.offenders]
+    if not results:
+        return f"  {name} was not tested: no copy of it is on the host, or its layer has changed since the first step"
+    batches = f"the last {render.counted(len(results), 'batch', 'batches')}"
+    if not broken:
+        return f"  {name} is in range in {batches}"
+    bad = values.named(broken[-1].offenders)
+    fact = f"  {name} is outside the first step's range in {len(broken)} of {batches}, last in {_subject(broken[-1])}"
+    return f"{fact} ({bad})" + (f", but {broken[-1].doubt}" if broken[-1].doubt else "")
+
+
+def _subject(result: Tested) -> str:
+    return "a recent batch" if result.number is None else f"{result.key[0] or ''} batch {result.number}".lstrip()
+
+
+def _moment(info: StepInfo) -> str:
+    return "later" if info.batch_index is None else f"in {info.stage or ''} batch {info.batch_index}".replace("  ", " ")

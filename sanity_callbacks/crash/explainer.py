@@ -1,0 +1,210 @@
+"""Explains an exception that ends a run outside the audited step."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from sanity_callbacks.crash import failed_load, failures, late_steps
+from sanity_callbacks.crash.asserts import assert_causes
+from sanity_callbacks.crash.asserts.late_asserts import LateAsserts, StepKey
+from sanity_callbacks.crash.first_steps import FirstStep
+from sanity_callbacks.crash.history import History, Served, layouts_of
+from sanity_callbacks.introspect import device_errors, graph_internals, torch_internals
+from sanity_callbacks.introspect.names import Names
+from sanity_callbacks.observe.loader_watch import LoaderWatch, rows_in_order
+from sanity_callbacks.observe.observer import Observer
+from sanity_callbacks.observe.origins import Origin
+from sanity_callbacks.report import Finding, SanityError
+from sanity_callbacks.step import registry
+from sanity_callbacks.step.adapter import Adapter, StepInfo
+from sanity_callbacks.step.followers import StepFollower
+from sanity_callbacks.step.record import StepRecord
+from sanity_callbacks.step.registry import When
+from sanity_callbacks.step.reporter import Reporter
+from sanity_callbacks.step.view import Step
+
+
+class CrashExplainer(StepFollower):
+    """Keeps what the first steps showed, for the crash that may come."""
+
+    def __init__(self, reporter: Reporter, adapter: Adapter, loaders: LoaderWatch) -> None:
+        self._reporter, self._adapter, self._loaders = reporter, adapter, loaders
+        self._first_steps: dict[StepKey, FirstStep] = {}
+        self._asserts: LateAsserts | None = None
+        self._explained: BaseException | None = None
+        self._has_gradients_off = False
+
+    def begin(self, info: StepInfo) -> None:
+        """The model is known, and no batch has been loaded."""
+        if info.device is not None and info.device.type != "cpu":
+            self.keep_host_batches()
+
+    def expect_training(self) -> None:
+        """A plain loop shows its device only in its first step, and may have loaded further batches by then."""
+        if torch_internals.is_an_accelerator_in_use():
+            self.keep_host_batches()
+
+    def keep_host_batches(self) -> None:
+        self._asserts = self._asserts or LateAsserts(self._loaders)
+        self._asserts.batches.start()
+
+    def batches_in_hand(self) -> list[tuple[Any, int]]:
+        """Each loader that is in the middle of a pass, with the number of its latest batch. The newest comes first."""
+        passes = reversed(list(self._loaders.latest.items()))
+        return [(loader, number) for loader, latest in passes if (number := latest.latest_served) is not None]
+
+    def close(self) -> None:
+        """The run is over."""
+        self._explained = None
+        if self._asserts:
+            self._asserts.batches.stop()
+
+    def step_opened(self, step: Step) -> None:
+        step.history = self._history(step.info)
+        step.history.first_node = graph_internals.nodes_made()
+
+    def step_ended(self, step: Step, error: BaseException | None) -> None:
+        key = step.info.stage, step.info.dataloader
+        if error is None and key not in self._first_steps:
+            first = self._first_steps[key] = FirstStep(step)
+            if step.info.stage and _is_on_an_accelerator(step):
+                self.keep_host_batches()
+            elif self._asserts and step.info.is_stage_guessed and step.may_train:
+                self._asserts.batches.stop()
+                self._asserts = None
+            if self._asserts:
+                self._asserts.learn(step, first)
+        elif error is not None and not failures.passes_untouched(error):
+            self._explained = error
+        step.history = History()  # it leads to the batch
+
+    def explain(self, error: BaseException, info: StepInfo) -> None:
+        """The error keeps its type, and gains each finding as a note."""
+        is_told = any(isinstance(cause, SanityError) or cause is self._explained for cause in _causes(error))
+        if is_told or _has_a_finding(error) or failures.is_no_mistake(error) or error.__traceback__ is None:
+            return
+        self._explained, self._has_gradients_off, findings = error, not torch.is_grad_enabled(), []
+        try:
+            with torch_internals.OffTheRecord():
+                refusal = self._refusal(error, info)
+                findings = [] if refusal else self._findings(error, info)
+        except Exception as bug:
+            refusal = []
+            if not device_errors.is_device_error(bug):  # the device has died since, and the error at hand came first
+                self._reporter.contain("the explanation of the crash", bug)
+        finally:
+            for first in self._first_steps.values():
+                first.record.release_tensors()
+        if self._reporter.publish(refusal, info):
+            raise SanityError(self._reporter.report) from error
+        findings = self._reporter.revise(findings)
+        for finding in findings:
+            error.add_note(str(replace(finding, rank=self._reporter.report.rank)))
+        self._reporter.crashed(error, findings, replace(info, stage=None, batch_index=None))
+
+    def _refusal(self, error: BaseException, info: StepInfo) -> list[Finding]:
+        """Arrays that the framework cannot even batch are a fault of the first step."""
+        if self._first_steps or info.data[0] is None or info.stage == "predict":
+            return []
+        checks = registry.checks_for(When.REFUSED, None, self._reporter.settings.ignore)
+        return [
+            found.finding
+            for found in self._reporter.run_checks(checks, (self._step(info), failures.failed_call(error)))
+        ]
+
+    def _findings(self, error: BaseException, info: StepInfo) -> list[Finding]:
+        if device_errors.is_device_error(error):
+            return self._explain_device_error(error, info)
+        if (batch := failed_load.batch_number(error)) is not None:
+            info = replace(info, batch=None, batch_index=batch)
+        findings = late_steps.explain(self._step(info), self._first_step(info), error, self._reporter)
+        return [_at(finding, info) for finding in findings]
+
+    def _explain_device_error(self, error: BaseException, info: StepInfo) -> list[Finding]:
+        def step_for(key: StepKey) -> Step:
+            return self._step(replace(info, stage=key[0], dataloader=key[1], batch=None))
+
+        foretold = [finding for finding in self._reporter.report.findings if finding.severity == "error"]
+        if foretold and device_errors.is_assert(error):  # under `fail_on="never"` the run has gone on to its assert
+            return foretold[-1:]
+        if self._asserts is None:
+            return []
+        findings = assert_causes.explain(error, info, self._asserts, step_for, self._reporter)
+        return [_at(finding, info) if finding.stage is None else finding for finding in findings]
+
+    def _first_step(self, info: StepInfo) -> FirstStep | None:
+        """That of the same loader, or else of training, or else any."""
+        first_steps = self._first_steps
+        return (
+            first_steps.get((info.stage, info.dataloader))
+            or first_steps.get(("train", 0))
+            or next(iter(first_steps.values()), None)
+        )
+
+    def _step(self, info: StepInfo) -> Step:
+        reporter, first = self._reporter, self._first_step(info)
+        record = first.record if first else StepRecord(Observer(Names(info.roots), reporter.contain))
+        has_trained = ("train", 0) in self._first_steps
+        return Step(
+            reporter.settings, self._adapter, info, record, reporter.skip, None, has_trained, self._history(info)
+        )
+
+    def _history(self, info: StepInfo) -> History:
+        first = self._first_step(info)
+        known = History(served=partial(self._served, info), earlier_calls=self._earlier_calls)
+        known.has_gradients_off = self._has_gradients_off
+        if first:
+            known.first_batch, known.nodes_of_first_step = first.batch, first.nodes
+            known.is_still_first_step = first.is_about(info)
+            known.is_of_this_loader = (info.stage, info.dataloader) in self._first_steps
+        if known.is_of_this_loader and (facts := self._reporter.report.first_step) and facts.stage == info.stage:
+            known.counted_from_zero = frozenset(loss.classes for loss in facts.losses if loss.classes and loss.low == 0)
+        return known
+
+    def _earlier_calls(self) -> Iterator[Origin]:
+        return (origin for first in self._first_steps.values() for origin in first.origins)
+
+    def _served(self, info: StepInfo) -> Served | None:
+        """None unless exactly one loader of the stage has lately drawn a batch of that number and size."""
+        if info.batch_index is None or info.batch is None:
+            return None
+        sizes = {size for layout in layouts_of(info.batch).values() for size in layout.shape[:2]}
+        of_stage = [known.loader for known in self._adapter.all_loaders() if known.stage == info.stage]
+        datasets = {id(getattr(loader, "dataset", None)) for loader in of_stage}
+        found = []
+        for loader, latest in self._loaders.latest.items():
+            drawn = latest.rows(info.batch_index)
+            if drawn and len(drawn) in sizes and (not of_stage or id(loader.dataset) in datasets):
+                found.append(Served(drawn, loader, info.batch_index))
+        if not self._loaders.latest:  # the run was not watched before its crash
+            for loader in of_stage:
+                drawn = rows_in_order(loader, info.batch_index)
+                if drawn and len(drawn) in sizes:
+                    found.append(Served(drawn, loader, info.batch_index))
+        exact = [served for served in found if any(served.loader is loader for loader in of_stage)]
+        return (exact or found)[0] if len(exact or found) == 1 else None
+
+
+def _is_on_an_accelerator(step: Step) -> bool:
+    places = () if step.rehearsal else (weight.place for weight in step.origins.parameters)
+    return any(place is not None and place.type != "cpu" for place in places)
+
+
+def _has_a_finding(error: BaseException) -> bool:
+    """An audit further in has explained it."""
+    return any(str(note).startswith("error[") for note in getattr(error, "__notes__", ()))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
+
+
+def _at(finding: Finding, info: StepInfo) -> Finding:
+    return replace(finding, stage=info.stage, dataloader=info.dataloader, batch=info.batch_index, epoch=info.epoch)

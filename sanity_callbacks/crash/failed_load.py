@@ -1,0 +1,179 @@
+"""Finds the rows on which a DataLoader has failed, in the traceback. No row is loaded again.
+
+Only the text of a worker's traceback reaches the training process, so a worker describes its own failure.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
+
+from sanity_callbacks.introspect import containers, loader_internals, sites
+from sanity_callbacks.introspect.best_effort import best_effort
+from sanity_callbacks.introspect.error_text import quoted
+from sanity_callbacks.introspect.patches import Patch
+from sanity_callbacks.introspect.samplers import is_listing
+from sanity_callbacks.introspect.sites import Site
+
+_MOST_PARTS = 64
+_DESCRIPTION = "sanity_callbacks_description"  # an attribute of torch's wrapper around a worker's exception
+
+
+class Part(NamedTuple):
+    """One array or value of a row."""
+
+    kind: str
+    shape: tuple[int, ...] | None = None  # of an array, or the length of a list
+
+
+Row = dict[str, Part]  # by the way to it, as in `["image"]`
+
+
+@dataclass
+class FailedLoad:
+    """A batch that a loader could not make."""
+
+    text: str  # the error's type and text
+    problem: str  # as much of the error as a report may quote
+    site: Site
+    is_in_collation: bool
+    rows: list[int] | None = None  # of the batch
+    bad_row: int | None = None  # for which the dataset raised
+    contents: list[Row] = field(default_factory=list)  # of the rows that would not collate
+    has_own_collation: bool = False
+    collator: str | None = None  # the class of a library's that has failed
+    dataset: Any = None
+
+
+def _iterator_of(error: BaseException) -> Any:
+    """The outermost, since a dataset may use a loader of its own."""
+    owners = (sites.variables(frame).get("self") for frame in sites.frames_of(error) if _is_torchs_loader(frame))
+    iterators = [owner for owner in owners if isinstance(owner, loader_internals.BASE_ITERATOR)]
+    return iterators[-1] if iterators and loader_internals.is_ready(iterators[-1]) else None
+
+
+def _is_torchs_loader(frame: FrameType) -> bool:
+    return sites.module_of(frame).startswith("torch.utils.data.")
+
+
+def batch_number(error: BaseException) -> int | None:
+    """Of the batch that was being loaded, if the error is a loader's."""
+    iterator = _iterator_of(error)
+    return None if iterator is None else int(loader_internals.batches_served(iterator))
+
+
+def of(error: BaseException) -> FailedLoad | None:
+    iterator = _iterator_of(error)
+    if iterator is None:
+        return None
+    if isinstance(iterator, loader_internals.WITH_WORKERS):
+        wrapper = sites.variables(sites.frames_of(error)[0]).get("self")  # it has raised the error again
+        load = containers.attributes(wrapper).get(_DESCRIPTION)
+    else:
+        load = _described(error)
+    return load and replace(load, dataset=loader_internals.dataset_of(iterator))
+
+
+def describing_worker_loop(*args: Any, **kwargs: Any) -> None:
+    """Runs in a worker in place of torch's loop. It can be imported, so a spawned worker gets it too."""
+    Patch(loader_internals.WORKER_ERROR, "__init__", _wrap_with_description).install()
+    loader_internals.WORKER_LOOP(*args, **kwargs)
+
+
+def _wrap_with_description(wrap: Callable[..., None], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+    wrap(wrapper, *args, **kwargs)
+    if error := sys.exception():
+        setattr(wrapper, _DESCRIPTION, best_effort(None)(_described)(error))
+
+
+def _described(error: BaseException) -> FailedLoad | None:
+    lines = {entry.tb_frame: entry.tb_lineno for entry in reversed([*sites.entries_of(error.__traceback__)])}
+    frames = list(lines)
+    at = next((at for at, frame in reversed(list(enumerate(frames))) if _is_fetch(frame)), None)
+    if at is None:  # the sampler has raised, or a worker's set-up
+        return None
+    fetch, inside = sites.variables(frames[at]), frames[:at]
+    dataset, collate, collates_rows = loader_internals.settings_of_fetcher(fetch["self"])
+    has_rows = collates_rows and not isinstance(dataset, IterableDataset)
+    loaded = fetch.get("data")
+    is_loaded = loaded is not None and (has_rows or _is_collation(collate, inside))
+    text = f"{type(error).__name__}: {error}"
+    load = FailedLoad(text, quoted(error), sites.locate_in(inside, lines).in_layer(None), is_loaded)
+    load.rows = row_numbers(fetch.get("possibly_batched_index")) if has_rows else None
+    load.has_own_collation = sites.is_users(collate) or (is_loaded and load.site.file is not None)
+    owners = (type(sites.variables(frame).get("self")).__name__ for frame in inside if is_loaded)
+    load.collator = next((name for name in owners if name.startswith("DataCollator")), None)
+    if is_loaded and isinstance(loaded, list):
+        load.contents = [parts_of(row) for row in loaded]
+    elif not is_loaded and load.rows:
+        load.bad_row = _row_in_frames(dataset, load.rows, inside)
+    return load
+
+
+def row_numbers(drawn: Any) -> list[int] | None:
+    """None if the dataset takes other keys, or makes its own batches. A lazy batch of the user's is left unread."""
+    try:
+        return [int(row) for row in drawn] if is_listing(drawn) else None
+    except (TypeError, ValueError):
+        return None
+
+
+def _is_fetch(frame: FrameType) -> bool:
+    return _is_torchs_loader(frame) and frame.f_code.co_name == "fetch"
+
+
+def _is_collation(collate: Any, inside: list[FrameType]) -> bool:
+    code = getattr(collate, "__code__", None) or getattr(getattr(type(collate), "__call__", None), "__code__", None)  # noqa: B004
+    return any(frame.f_code is code for frame in inside)
+
+
+def _row_in_frames(dataset: Any, rows: list[int], inside: list[FrameType]) -> int | None:
+    """The variable of torch's loop over the rows, or else the first argument of some `__getitem__`."""
+    for frame in filter(_is_torchs_loader, reversed(inside)):
+        if (index := row_numbers([sites.variables(frame).get("idx")])) and index[0] in rows:
+            return index[0]
+    holders = [_holder_of(dataset, row) for row in rows]
+    for frame in reversed(inside):
+        if frame.f_code.co_name == "__getitem__" and frame.f_code.co_argcount > 1:
+            owner, index = (sites.variables(frame).get(name) for name in frame.f_code.co_varnames[:2])
+            for row, (holder, own_row) in zip(rows, holders, strict=True):
+                if owner is holder and row_numbers([index]) == [own_row]:
+                    return row
+    return None
+
+
+def _holder_of(dataset: Any, row: int) -> tuple[Any, int]:
+    """The dataset inside any subsets and concatenations, and its own number for the row."""
+    if isinstance(dataset, Subset) and 0 <= row < len(dataset.indices):
+        return _holder_of(dataset.dataset, int(dataset.indices[row]))
+    if isinstance(dataset, ConcatDataset):
+        for part, start, end in zip(
+            dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False
+        ):
+            if start <= row < end:
+                return _holder_of(part, row - start)
+    return dataset, row
+
+
+def parts_of(row: Any) -> Row:
+    found: Row = {}
+    pending = [("", row)]
+    for way, value in pending:
+        shape = value.shape if isinstance(value, Tensor) or type(value).__module__ == "numpy" else None
+        is_numbers = isinstance(value, list) and all(isinstance(entry, int | float) for entry in value[:8])
+        if shape is not None:
+            found[way] = Part(type(value).__name__ if shape else "number", tuple(shape))
+        elif isinstance(value, list) and way and (is_numbers or len(value) > 4):
+            found[way] = Part("list", (len(value),))
+        elif isinstance(value, tuple | list | dict) or hasattr(type(value), "keys"):
+            found[way] = Part(type(value).__name__, None if hasattr(value, "keys") else (len(value),))
+            pending += [(way + access, part) for _, access, part in containers.children(value)][
+                : _MOST_PARTS - len(pending)
+            ]
+        else:
+            found[way] = Part("number", ()) if isinstance(value, int | float) else Part(type(value).__name__)
+    return found

@@ -1,0 +1,61 @@
+"""The state of an optimizer whose own step has failed."""
+
+from collections.abc import Iterator
+from itertools import dropwhile
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sanity_callbacks.introspect.sites import Author, Site, author_of, frames_of, locate_in, traceback_lines, variables
+from sanity_callbacks.introspect.torch_internals import MODULE_CALL_CODE
+
+# These have their parameter's shape. Others need not: Adafactor's, or a quantised optimizer's.
+_LIKE_THE_PARAMETER = ("grad", "exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf")
+
+
+class Misfit(NamedTuple):
+    """A tensor of an optimizer's state, or a gradient, that differs from its parameter."""
+
+    optimizer: Optimizer
+    parameter: Tensor
+    key: str
+    tensor: Tensor
+    aspect: str  # "device", "dtype", "shape" or "strides"
+
+
+def misfits(error: BaseException | None) -> Iterator[Misfit]:
+    optimizer = _failed_optimizer(error) if error else None
+    for group in optimizer.param_groups if optimizer else ():
+        for parameter in group["params"]:
+            assert optimizer is not None
+            for key, tensor in {**optimizer.state.get(parameter, {}), "grad": parameter.grad}.items():
+                is_tensor = isinstance(tensor, Tensor) and key != "step"
+                if is_tensor and (key in _LIKE_THE_PARAMETER or tensor.shape == parameter.shape):
+                    yield from (Misfit(optimizer, parameter, key, tensor, one) for one in _aspects(tensor, parameter))
+
+
+def _aspects(tensor: Tensor, parameter: Tensor) -> list[str]:
+    """Those in which they differ. Only a fused kernel minds the strides, and not where the size is 1."""
+    found = [one for one in ("device", "shape", "dtype") if getattr(tensor, one) != getattr(parameter, one)]
+    if found or not tensor.layout is parameter.layout is torch.strided:
+        return found
+    steps = zip(parameter.shape, parameter.stride(), tensor.stride(), strict=True)
+    return ["strides"] if any(size > 1 and own != other for size, own, other in steps) else []
+
+
+def _failed_optimizer(error: BaseException) -> Optimizer | None:
+    """A framework may run the whole training step as the optimizer's closure, which does not count."""
+    for frame in frames_of(error):
+        if frame.f_code is MODULE_CALL_CODE or author_of(frame) is Author.FRAMEWORK:
+            return None
+        if isinstance(owner := variables(frame).get("self"), Optimizer):
+            return owner
+    return None
+
+
+def site_of_step(error: BaseException) -> Site:
+    """The line that made the optimizer step."""
+    lines = traceback_lines(error.__traceback__)
+    return locate_in(dropwhile(lambda frame: not isinstance(variables(frame).get("self"), Optimizer), lines), lines)

@@ -1,0 +1,194 @@
+"""Rebuilds, from a traceback, the torch call that failed while no observer was watching."""
+
+import ast
+import inspect
+from dataclasses import dataclass
+from itertools import takewhile
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sanity_callbacks.crash import failures
+from sanity_callbacks.crash.evaluation import OPERATORS, Evaluation, is_torchs
+from sanity_callbacks.introspect.best_effort import best_effort
+from sanity_callbacks.introspect.expressions import Unknown
+from sanity_callbacks.introspect.sites import Author, Site, author_of, locate_in, module_of, traceback_lines
+from sanity_callbacks.introspect.torch_internals import MODULE_CALL_CODE
+from sanity_callbacks.observe.calls import AUTOCAST_DTYPES, Call
+from sanity_callbacks.observe.ops import op_of
+from sanity_callbacks.observe.origins import BATCH, OUTSIDE, UNTRACED, Origin, Origins
+
+# Where torch's functions that are written in Python live, with what holds them.
+_HOMES = {"torch.nn.functional": torch.nn.functional, "torch.functional": torch.functional, "torch._tensor": Tensor}
+
+
+@dataclass
+class Freed(Unknown):
+    """An operand that no frame holds any more, with its counterpart in the first step."""
+
+    in_first_step: Origin
+
+
+def rebuilt_call(error: BaseException, origins: Origins, first_step: list[Origin]) -> Call:
+    """Its operands inherit their history from the same call in `first_step`."""
+    fallback = failures.failed_call(error)
+    call = _from_a_frame(error)
+    if call is None and fallback.name == failures.LAYER and isinstance(error, TypeError):
+        return fallback  # its arguments were refused, so an observer would have heard of no call either
+    call = call or _from_the_source(error, origins)
+    if call is None and (cause := failures.reworded_cause(error)):
+        underlying = rebuilt_call(cause, origins, first_step)
+        if underlying.name not in (failures.LAYER, failures.PYTHON):
+            return underlying
+    if call is None:
+        return fallback
+    call.error = error
+    twin = _twin(call, first_step)
+    call.autocast = _was_under_autocast(call, twin)
+    if twin:
+        _inherit_operands(call, twin, origins)
+    elif call.args and isinstance(call.args[0], Unknown) and not isinstance(error, RuntimeError):
+        return fallback  # nothing shows that it was a tensor
+    return call
+
+
+@best_effort(None)
+def _from_a_frame(error: BaseException) -> Call | None:
+    """The outermost of torch's Python functions is the one that an observer would have heard of."""
+    lines = traceback_lines(error.__traceback__)
+    frames = list(lines)
+    in_torch = takewhile(
+        lambda frame: author_of(frame) is Author.PLUMBING and frame.f_code is not MODULE_CALL_CODE, frames
+    )
+    for depth, frame in reversed(list(enumerate(in_torch))):
+        if function := _function_of(frame):
+            given = inspect.getargvalues(frame)
+            args = [given.locals.get(name) for name in given.args] + list(given.locals.get(given.varargs or "", ()))
+            callers = frames[depth + 1 :]
+            return Call(op_of(function), tuple(args), {}, locate_in(callers, lines), callers[0], function)
+    return None
+
+
+def _function_of(frame: FrameType) -> Any:
+    if frame.f_code is inspect.unwrap(torch.autograd.backward).__code__:
+        return torch.autograd.backward
+    home, name = _HOMES.get(module_of(frame)), frame.f_code.co_name
+    is_public = name.startswith(("__", "_max_pool")) or not name.startswith("_")
+    return getattr(home, name, None) if home and is_public else None
+
+
+@best_effort(None)
+def _from_the_source(error: BaseException, origins: Origins) -> Call | None:
+    frame, node = failures.failed_expression(error)
+    lines = traceback_lines(error.__traceback__)
+    site = locate_in(lines, lines)
+    function, args, kwargs = _parts(node, Evaluation(frame, origins, site))
+    is_about_tensors = isinstance(node, ast.Call) or any(isinstance(value, Tensor | Unknown) for value in args)
+    if not is_torchs(function) or isinstance(function, type | torch.nn.Module) or not is_about_tensors:
+        return None
+    return Call(op_of(function), tuple(args), kwargs, site, frame, function)
+
+
+def _parts(node: ast.AST | None, scope: Evaluation) -> tuple[Any, list[Any], dict[str, Any]]:
+    match node:
+        case ast.Call():
+            return scope.parts_of_call(node)
+        case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
+            return getattr(Tensor, OPERATORS[type(sign)][1]), scope.values([left, right]), {}
+        case ast.AugAssign(left, sign, right):
+            method = OPERATORS[type(sign)][1]
+            return getattr(Tensor, f"{method}_", None) or getattr(Tensor, method), scope.values([left, right]), {}
+        case ast.UnaryOp(sign, operand):
+            return getattr(Tensor, OPERATORS[type(sign)][1]), [scope.value(operand)], {}
+        case ast.Subscript(owner, index, context) if isinstance(indexed := scope.value(owner), Tensor | Unknown):
+            if isinstance(context, ast.Load):
+                return Tensor.__getitem__, [indexed, scope.value(index)], {}
+            return Tensor.__setitem__, [indexed, scope.value(index), scope.assigned_to(node)], {}
+    return None, [], {}
+
+
+def _twin(call: Call, first_step: list[Origin]) -> Origin | None:
+    """The result of the same call in the first step. In a loop, any turn will do."""
+    here = [origin for origin in first_step if origin.parents and _is_same_place(origin.site, call.site)]
+    twins = [origin for origin in here if origin.op.name == call.name]
+    given = [value for value in _flat(call) if isinstance(value, Tensor)]
+
+    def likeness(twin: Origin) -> int:
+        kinds = [(len(parent.shape), parent.shape[-1:], parent.dtype) for parent in twin.parents]
+        return sum((tensor.ndim, tensor.shape[-1:], tensor.dtype) in kinds for tensor in given)
+
+    return max(twins, key=likeness, default=None)
+
+
+def _was_under_autocast(call: Call, twin: Origin | None) -> bool:
+    """Autocast has ended by now. It shows in precisions that were mixed, and that torch has not complained of."""
+    dtypes = {origin.dtype for origin in (twin, *twin.parents)} if twin else set()
+    if not call.error_mentions(*failures.DTYPE_WORDS):
+        dtypes.update(value.dtype for value in _flat(call) if isinstance(value, Tensor))
+    return len(dtypes.intersection(AUTOCAST_DTYPES)) > 1
+
+
+def _is_same_place(first: Site, second: Site) -> bool:
+    return (first.file, first.line, first.issuer) == (second.file, second.line, second.issuer) and (
+        first.layer is second.layer
+    )
+
+
+def _flat(call: Call) -> list[Any]:
+    """The arguments that are tensors or may be."""
+    values = [*call.args, *call.kwargs.values()]
+    parts = [part for value in values for part in (value if isinstance(value, list | tuple) else [value])]
+    return [part for part in parts if isinstance(part, Tensor | Unknown)]
+
+
+def _inherit_operands(call: Call, twin: Origin, origins: Origins) -> None:
+    given = _flat(call)
+    if len(given) != len(twin.parents):  # some of the unknown ones were numbers
+        given = [value for at, value in enumerate(given) if isinstance(value, Tensor) or at == 0]
+    if len(given) != len(twin.parents):
+        given = given[:1]
+    counterparts = []
+    for value, counterpart in zip(given, twin.parents, strict=False):
+        if isinstance(value, Tensor):
+            inherit(origins, value, counterpart)
+        else:
+            counterparts.append(counterpart)
+    call.args = tuple(_filled(value, counterparts, call, origins) for value in call.args)
+
+
+def _filled(value: Any, counterparts: list[Origin], call: Call, origins: Origins) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_filled(part, counterparts, call, origins) for part in value)
+    if not isinstance(value, Unknown) or not counterparts:
+        return value
+    counterpart = counterparts.pop(0)
+    # To judge ids, the size of what they index is enough. Torch's message says whether that is still the same.
+    has_same_size = call.error_mentions(*(f"with size {size}" for size in counterpart.shape))
+    if not (has_same_size and counterpart.dtype.is_floating_point and call.error_mentions("out of bounds")):
+        return Freed(counterpart)
+    stand_in = torch.empty(counterpart.shape, dtype=counterpart.dtype, device="meta")
+    inherit(origins, stand_in, counterpart)
+    return stand_in
+
+
+def inherit(origins: Origins, tensor: Tensor, counterpart: Origin) -> None:
+    """Give a tensor of the failed step the history that its counterpart had in the first."""
+    _inherit(origins.of(tensor), counterpart)
+
+
+def _inherit(origin: Origin, counterpart: Origin) -> None:
+    if origin.op in (OUTSIDE, UNTRACED):
+        if counterpart.op is BATCH:  # the framework has moved it since it was loaded
+            origin.op, origin.parents = op_of(Tensor.to), (counterpart,)
+        elif origin.dtype == counterpart.dtype:
+            origin.op, origin.parents, origin.index = counterpart.op, counterpart.parents, None
+            origin.site = counterpart.site
+    elif origin.op.name == counterpart.op.name and len(origin.parents) == len(counterpart.parents):
+        for parent, earlier in zip(origin.parents, counterpart.parents, strict=True):
+            if parent is not earlier:
+                _inherit(parent, earlier)
+    else:
+        return
+    origin.from_model, origin.fields = counterpart.from_model, counterpart.fields

@@ -1,1 +1,0 @@
-"""Runs the checks of one run at their moments, and passes their findings on."""

@@ -1,0 +1,105 @@
+"""Finds the tensors and layers in nested batches and attributes, and names them as the user would."""
+
+import numbers
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+from sanity_callbacks.introspect.sites import is_frameworks
+
+Path = tuple[Any, ...]
+
+_MOST_CHILDREN = 2048
+_MOST_NODES = 8192
+_SCALARS = (str, bytes, numbers.Number)
+_CLOSED = (*_SCALARS, type, FunctionType, MethodType, ModuleType, Dataset, DataLoader, Optimizer, Iterator)
+
+
+class Leaf(NamedTuple):
+    """A part of a container, with the way to it."""
+
+    value: Any
+    name: str
+    path: Path
+    parents: tuple[Any, ...]
+
+
+def children(value: Any) -> list[tuple[Any, str, Any]]:
+    """The first parts of a container as (key, how Python spells the access, part). Unlistable objects have none."""
+    try:
+        return list(islice(_parts(value), _MOST_CHILDREN))
+    except Exception:
+        return []
+
+
+def _parts(value: Any) -> Iterator[tuple[Any, str, Any]]:
+    """Reads what is stored, past any method or property of the object's own, which could load a file."""
+    kind = type(value)
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        for name, part in zip(kind._fields, tuple.__iter__(value), strict=False):
+            yield name, f".{name}", part
+    elif sequence := next((base for base in (list, tuple, deque) if issubclass(kind, base)), None):
+        for index, part in enumerate(sequence.__iter__(value)):
+            yield index, f"[{index}]", part
+    elif issubclass(kind, dict):
+        for key, part in dict.items(value):
+            yield key, f'["{key}"]' if isinstance(key, str) else f"[{key!r}]", part
+    elif value is not None and not issubclass(kind, _CLOSED) and not is_frameworks(kind):
+        for name, part in attributes(value).items():
+            if issubclass(kind, Mapping) and issubclass(type(part), dict):  # as in a UserDict
+                yield from _parts(part)
+            elif name.startswith("_") and issubclass(type(part), Mapping):  # behind `__getattr__`, as in graph batches
+                for key, _, stored in children(part):
+                    yield key, f".{key}", stored
+            else:
+                yield name, f".{name}", part
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    found = {}
+    for cls in type(value).__mro__:
+        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if type(slot) is MemberDescriptorType and not name.startswith("__"):
+                with suppress(AttributeError):  # the slot is empty
+                    found[name] = slot.__get__(value)
+    with suppress(AttributeError):
+        found.update(object.__getattribute__(value, "__dict__"))
+    return found
+
+
+def leaves(value: Any, name: str, depth: int = 6, kinds: tuple[type, ...] = (Tensor, nn.Module)) -> Iterator[Leaf]:
+    """The tensors and modules inside `value`, nearest first."""
+    pending = deque([Leaf(value, name, (), ())])
+    opened: dict[int, Any] = {}
+    while pending and len(opened) < _MOST_NODES:
+        node = pending.popleft()
+        if issubclass(type(node.value), kinds):  # `isinstance` would wake a lazy proxy
+            yield node
+        elif len(node.path) < depth and id(node.value) not in opened:
+            opened[id(node.value)] = node.value
+            parents = (*node.parents, node.value)
+            for key, access, part in children(node.value):
+                if issubclass(type(part), kinds) or not (part is None or issubclass(type(part), _SCALARS)):
+                    pending.append(Leaf(part, node.name + access, (*node.path, key), parents))
+
+
+def follow(value: Any, name: str, path: Path) -> tuple[Any, str]:
+    """The part at `path` and its name. Keys may be spelt as text. LookupError says what is there instead."""
+    for step in path:
+        parts = children(value) if not isinstance(value, Tensor) else []
+        found = [part for part in parts if str(part[0]) == str(step)]
+        if not found and isinstance(value, list | tuple) and str(step).lstrip("-").isdigit():
+            found = [parts[int(step)]] if -len(parts) <= int(step) < len(parts) else []
+        if not found:
+            has = ", ".join(repr(key) for key, _, _ in parts[:12]) or "no parts"
+            raise LookupError(f"`{name}` has no {step!r}; it has {has}")
+        _, access, value = found[0]
+        name += access
+    return value, name

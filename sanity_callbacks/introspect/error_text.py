@@ -1,0 +1,41 @@
+"""The part of an error's text that a report may repeat. Reports are shared, and an error may quote a row."""
+
+import dis
+import re
+
+from sanity_callbacks.introspect.sites import entries_of, module_of
+
+_LONGEST = 200
+_OWN_EDIT = re.compile(
+    r"\b[Pp]lease\b|(?:[.:]\s+|\()(?:Use|Try|Consider|Make sure|Call|Pass|Set|Install|You (?:should|can|need|must))\b"
+)
+_QUOTED_WORDS = re.compile(r"""(['"]).*[^\W\d].*""")  # from a quote on, unless only numbers follow
+
+
+def words_of_torch(error: BaseException) -> str | None:
+    """The first line, if torch or Python itself wrote it. Those put the user's text in quotes, and it is cut there."""
+    *_, last = (None, *entries_of(error.__traceback__))
+    if last is None:
+        return None
+    code = last.tb_frame.f_code
+    is_raise_statement = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    is_another_librarys = type(error).__module__.partition(".")[0] not in ("builtins", "torch")
+    if is_another_librarys or code.co_filename.endswith((".pyx", ".pxi")):  # Cython's frames have no instructions
+        return None
+    if is_raise_statement and not module_of(last.tb_frame).startswith("torch."):
+        return None
+    line = str(error).strip().partition("\n")[0]
+    return (line if isinstance(error, RuntimeError | OSError) else _QUOTED_WORDS.sub("...", line))[:_LONGEST]
+
+
+def quoted(error: BaseException) -> str:
+    """As in "IndexError: list index out of range", or the type alone."""
+    return ": ".join(filter(None, (type(error).__name__, words_of_torch(error))))
+
+
+def contradicts(text: str, advice: str) -> bool:
+    """Whether an error's text gives an edit of its own, and the advice names none of the code in it."""
+    if (edit := _OWN_EDIT.search(text)) is None:
+        return False
+    named = {word for code in re.findall(r"`([^`]*)`", advice) for word in re.findall(r"[a-z_]\w{3,}", code)}
+    return (named - {"torch", "tensor"}).isdisjoint(re.findall(r"\w+", text[edit.start() :]))

@@ -1,0 +1,92 @@
+"""Finds what the names in a line of source stand for in its frame, and runs none of the user's code to do so."""
+
+import ast
+import builtins
+import inspect
+import linecache
+from functools import lru_cache
+from itertools import islice
+from types import CodeType, FrameType, FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from sanity_callbacks.introspect.best_effort import best_effort
+from sanity_callbacks.introspect.sites import variables
+from sanity_callbacks.introspect.torch_internals import registered_tensors
+
+
+class Unknown:
+    """The value of an expression that cannot be worked out."""
+
+
+UNKNOWN: Any = Unknown()
+
+
+@best_effort(None)
+def syntax_of(code: CodeType) -> ast.AST | None:
+    """The tree of the code's function or file, with that file's lines and columns."""
+    lines = linecache.getlines(code.co_filename)
+    if code.co_name.startswith("<"):
+        return _parsed("".join(lines), 1) if lines else None
+    return _parsed(_first_block(tuple(lines[code.co_firstlineno - 1 :])), code.co_firstlineno)
+
+
+@lru_cache(maxsize=16)
+def _first_block(lines: tuple[str, ...]) -> str:
+    return "".join(inspect.getblock(list(lines)))
+
+
+@lru_cache(maxsize=16)
+def _parsed(text: str, first_line: int) -> ast.AST:
+    if text[:1].isspace():  # a method keeps its indentation
+        text, first_line = f"if True:\n{text}", first_line - 1
+    return ast.increment_lineno(ast.parse(text), first_line - 1)
+
+
+@best_effort(None)
+def expression_at(code: CodeType, offset: int) -> ast.AST | None:
+    """The piece of source that the instruction at this offset carries out."""
+    first_line, last_line, first_column, last_column = next(islice(code.co_positions(), offset // 2, None))
+    tree = syntax_of(code)
+    nodes = [node for node in ast.walk(tree) if isinstance(node, ast.expr | ast.stmt)] if tree else []
+    ending = [node for node in nodes if (node.end_lineno, node.end_col_offset) == (last_line, last_column)]
+    exact = [node for node in ending if (node.lineno, node.col_offset) == (first_line, first_column)]
+    # In a chain of methods over several lines, the instruction starts at the method's name.
+    chained = [node for node in ending if isinstance(node, ast.Call | ast.Attribute)]
+    return next(reversed(exact or chained), None)
+
+
+@best_effort(None)
+def parent_of(code: CodeType, child: ast.AST) -> ast.AST | None:
+    tree = syntax_of(code)
+    return next((node for node in ast.walk(tree) if child in ast.iter_child_nodes(node)), None) if tree else None
+
+
+class Scope:
+    """The names that a frame can see."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._names = vars(builtins) | frame.f_globals | variables(frame)
+
+    @best_effort(UNKNOWN)
+    def value(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Name):
+            return self._names[node.id]
+        if isinstance(node, ast.Attribute):
+            return stored_attribute(self.value(node.value), node.attr)
+        if isinstance(node, ast.Tuple):
+            return tuple(map(self.value, node.elts))
+        return UNKNOWN
+
+
+def stored_attribute(owner: Any, name: str) -> Any:
+    """As it is stored. A property is not evaluated."""
+    if isinstance(owner, nn.Module):
+        held = dict(registered_tensors(owner)) | dict(owner.named_children())
+        if name in held:
+            return held[name]
+    found: Any = inspect.getattr_static(owner, name)
+    if isinstance(found, FunctionType) and inspect.getattr_static(type(owner), name, None) is found:
+        return MethodType(found, owner)
+    return UNKNOWN if isinstance(found, property) else found

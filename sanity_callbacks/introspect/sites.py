@@ -1,0 +1,249 @@
+"""Reads the user's line and the running layer off the Python stack, so that no module needs a hook."""
+
+import os
+import sys
+import sysconfig
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from enum import IntEnum
+from inspect import CO_OPTIMIZED
+from itertools import islice
+from types import CodeType, FrameType, TracebackType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from sanity_callbacks.introspect.torch_internals import MODULE_CALL_CODE
+from sanity_callbacks.render import place
+
+SCALER_MODULE = "torch.amp.grad_scaler"
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+class Author(IntEnum):
+    """Who wrote a file."""
+
+    USER = 1
+    LIBRARY = 2
+    FRAMEWORK = 3
+    PLUMBING = 4  # torch, the standard library and this package
+
+
+# `locate` runs for every frame of every call, and looking a member up on its enum is slow.
+_USER, _FRAMEWORK, _PLUMBING = Author.USER, Author.FRAMEWORK, Author.PLUMBING
+
+
+class Issuer(NamedTuple):
+    """The innermost code outside torch, when that is a library's or the framework's and not the user's."""
+
+    author: Author
+    module: str
+    file: str
+    line: int
+
+
+class Site(NamedTuple):
+    """Where a call was made: the user's innermost line, and the layer that was running."""
+
+    file: str | None = None
+    line: int | None = None
+    layer_ref: "weakref.ref[nn.Module] | None" = None  # a site outlives its step, and must not keep the model alive
+    issuer: Issuer | None = None
+
+    @property
+    def layer(self) -> nn.Module | None:
+        return None if self.layer_ref is None else self.layer_ref()
+
+    def in_layer(self, layer: nn.Module | None) -> "Site":
+        return self._replace(layer_ref=None if layer is None else weakref.ref(layer))
+
+    def __hash__(self) -> int:
+        return hash((self.file, self.line, id(self.layer_ref)))
+
+    @property
+    def by_framework(self) -> bool:
+        return self.issuer is not None and self.issuer.author is Author.FRAMEWORK
+
+    @property
+    def is_in_a_library(self) -> bool:
+        return self.issuer is not None and self.issuer.author is Author.LIBRARY
+
+    @property
+    def is_editable(self) -> bool:
+        """Whether the user wrote the call, or built the layer that the framework calls."""
+        return self.issuer is None or (self.by_framework and self.layer is not None)
+
+    def is_within(self, package: str) -> bool:
+        return self.issuer is not None and f"{self.issuer.module}.".startswith(f"{package}.")
+
+    def __str__(self) -> str:
+        if self.issuer and (self.is_in_a_library or not self.file):
+            return place(self.issuer.file, self.issuer.line)
+        return place(self.file, self.line) if self.file else "an unknown line"
+
+
+_authors: dict[str, Author] = {}
+_framework_prefixes: tuple[str, ...] = ()
+
+
+def add_framework(packages: Iterable[str]) -> None:
+    """Code in these packages or modules runs the loop, and is neither the user's nor a model library's."""
+    global _framework_prefixes
+    if new := {f"{package}." for package in packages}.difference(_framework_prefixes):
+        _framework_prefixes += tuple(new)
+        _authors.clear()
+
+
+def author(file: str, module: str) -> Author:
+    if (known := _authors.get(file)) is None:
+        known = _authors[file] = _judge_author(file, module)
+    return known
+
+
+def author_of(frame: FrameType) -> Author:
+    return _authors.get(frame.f_code.co_filename) or author(frame.f_code.co_filename, module_of(frame))
+
+
+def is_users(definition: Any) -> bool:
+    """Whether the user wrote this class or function."""
+    module = str(getattr(definition, "__module__", ""))
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return module == "__main__" or (file is not None and author(file, module) is Author.USER)
+
+
+def package_of(definition: Any) -> str:
+    """The installed package that this class, function or frame comes from. Empty if the user wrote it."""
+    if isinstance(definition, FrameType):
+        return "" if author_of(definition) is Author.USER else module_of(definition).partition(".")[0]
+    return "" if is_users(definition) else str(getattr(definition, "__module__", "")).partition(".")[0]
+
+
+def is_frameworks(definition: Any) -> bool:
+    return f"{getattr(definition, '__module__', '')}.".startswith(_framework_prefixes)
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _judge_author(file: str, module: str) -> Author:
+    package = module.partition(".")[0]
+    if f"{module}.".startswith(_framework_prefixes):
+        return Author.FRAMEWORK
+    if package in ("torch", "sanity_callbacks") and module != SCALER_MODULE:
+        return Author.PLUMBING
+    # A library may write code into the temp folder, so the home of its package counts too.
+    home = getattr(sys.modules.get(package), "__file__", None) if "." in module else None
+    if f"-packages{os.sep}" in f"{file} {home}" or module == SCALER_MODULE:
+        return Author.LIBRARY
+    return Author.PLUMBING if file.startswith((_STANDARD_LIBRARY, "<frozen", "<eval_with_key")) else Author.USER
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+FrameKey = tuple[int, CodeType]  # tells a frame apart without keeping its variables alive
+
+
+def running_frames() -> set[FrameKey]:
+    return {(id(frame), frame.f_code) for frame in outward(sys._getframe()) if author_of(frame) is not _PLUMBING}
+
+
+def frames_of_step(frame: FrameType | None, outside: Collection[FrameKey]) -> Iterator[FrameType]:
+    """From `frame` outward, up to the innermost that was running before the step, which holds the loop."""
+    for caller in outward(frame):
+        yield caller
+        if (id(caller), caller.f_code) in outside:
+            return
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A copy of the frame's local variables that leaves the frame holding nothing more than before."""
+    snapshot = frame.f_locals
+    copied = dict(snapshot)
+    # Before Python 3.13 a function's frame keeps this dict, and with it activations, unless `locals()` has it too.
+    if type(snapshot) is dict and frame.f_code.co_flags & CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
+        snapshot.clear()
+    return copied
+
+
+def variables_in_use(frame: FrameType) -> dict[str, Any]:
+    """Its local variables, and the globals that its code names."""
+    used = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
+    return used | variables(frame)
+
+
+def method_owners(frame: FrameType | None) -> Iterator[Any]:
+    """The `self` of each running method but ours, from `frame` outward."""
+    for caller in outward(frame):
+        if caller.f_code.co_varnames[:1] == ("self",) and not module_of(caller).startswith("sanity_callbacks."):
+            yield variables(caller).get("self")
+
+
+def layer_under_construction(frame: FrameType | None) -> nn.Module | None:
+    for caller in islice(outward(frame), 8):
+        if caller.f_code.co_name == "__init__" and isinstance(layer := caller.f_locals.get("self"), nn.Module):
+            return layer
+    return None
+
+
+def frames_of(error: BaseException) -> list[FrameType]:
+    """Those that the error has passed through and their callers, innermost first."""
+    return list(traceback_lines(error.__traceback__))
+
+
+def entries_of(traceback: TracebackType | None) -> Iterator[TracebackType]:
+    """Outermost first. A tensor subclass's dispatch is a kernel that happens to be in Python, and is left out."""
+    while traceback is not None and traceback.tb_frame.f_code.co_name != "__torch_dispatch__":
+        yield traceback
+        traceback = traceback.tb_next
+
+
+def traceback_lines(traceback: TracebackType | None) -> dict[FrameType, int]:
+    """The frames of a traceback and of its callers, innermost first, each with the line that was running."""
+    lines = [(entry.tb_frame, entry.tb_lineno) for entry in entries_of(traceback)]
+    callers = outward(lines[0][0].f_back) if lines else ()
+    return dict(reversed(lines)) | {frame: frame.f_lineno for frame in callers}
+
+
+def locate_in(frames: Iterable[FrameType], lines: Mapping[FrameType, int] | None = None) -> Site:
+    """`frames` go outward, and `lines` stands in for those that have moved on since."""
+    callers = iter(frames)
+    return locate(next(callers, None), callers, lines)
+
+
+def locate(
+    start: FrameType | None, callers: Iterator[FrameType] | None = None, lines: Mapping[FrameType, int] | None = None
+) -> Site:
+    """The site of the call that `start` is making. Its callers are those on the stack, unless they are given."""
+    file = line = layer = issuer = None
+    in_step = True
+    while (frame := start) is not None:
+        start = frame.f_back if callers is None else next(callers, None)
+        code = frame.f_code
+        if code is MODULE_CALL_CODE:
+            if layer is None and in_step:
+                layer = frame.f_locals["self"]
+                if file:
+                    break
+            continue
+        written_by = _authors.get(code.co_filename) or author_of(frame)
+        if written_by is _PLUMBING:
+            continue
+        if written_by is _FRAMEWORK:
+            if file:
+                break
+            in_step = False  # further out there are only wrappers, such as DistributedDataParallel
+        if file is None and (issuer is None or written_by is _USER):
+            at = lines[frame] if lines else frame.f_lineno
+            if written_by is not _USER:
+                issuer = Issuer(written_by, module_of(frame), frame.f_code.co_filename, at)
+                continue
+            file, line = frame.f_code.co_filename, at
+            if layer is not None or not in_step:
+                break
+    return Site(file, line, None if layer is None else weakref.ref(layer), issuer)

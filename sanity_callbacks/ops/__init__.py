@@ -1,0 +1,1 @@
+"""What torch's calls mean: losses, lookups, placement, heads, bounds and values."""

@@ -1,0 +1,61 @@
+"""Which parameters an optimizer holds, and whether a scaler stands before it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer, Rprop
+
+from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect.sites import SCALER_MODULE
+from sanity_callbacks.introspect.weak import instances_of
+from sanity_callbacks.observe.origins import Origin, ancestry
+from sanity_callbacks.ops import values
+
+
+def parameters_of(optimizers: Iterable[Any]) -> list[Tensor]:
+    """A test's stand-in for an optimizer has none."""
+    lists = (getattr(optimizer, "param_groups", None) for optimizer in optimizers)
+    return [
+        weight for groups in lists if isinstance(groups, Sequence) for group in groups for weight in group["params"]
+    ]
+
+
+def optimized(optimizers: Iterable[Any]) -> set[int]:
+    return set(map(id, parameters_of(optimizers)))
+
+
+def gradients_of(optimizer: Optimizer) -> dict[int, Tensor]:
+    """By the id of the parameter."""
+    held = ((id(parameter), parameter.grad) for parameter in parameters_of([optimizer]))
+    return {key: gradient for key, gradient in held if gradient is not None}
+
+
+def is_stock(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def applies_as_given(optimizer: Optimizer) -> bool:
+    """Rprop takes only the sign, and a scaler tells a fused optimizer through `found_inf` to skip the step."""
+    return is_stock(optimizer) and not isinstance(optimizer, Rprop) and not hasattr(optimizer, "found_inf")
+
+
+def is_called_off(optimizer: Optimizer) -> bool:
+    """Whether a scaler has told this fused optimizer to skip the step that it is in. It takes one read."""
+    found_inf = getattr(optimizer, "found_inf", None)
+    return isinstance(found_inf, Tensor) and not values.holds(torch_internals.local_part(found_inf) == 0)
+
+
+def holdings_anywhere() -> list[set[int]]:
+    """An optimizer may step long after the audit, so no hook can stand in for this. It is slow, and asked last."""
+    return [optimized([value]) for value in instances_of(Optimizer)]
+
+
+def optimized_anywhere() -> set[int]:
+    return set().union(*holdings_anywhere())
+
+
+def is_scaled(loss: Origin) -> bool:
+    """Whether a gradient scaler has had the loss, and so will skip a step that overflows."""
+    sites = (origin.site for origin in ancestry([loss]))
+    return any(site.is_within(SCALER_MODULE) or site.is_within("deepspeed.runtime.fp16") for site in sites)

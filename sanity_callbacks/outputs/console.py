@@ -1,0 +1,71 @@
+"""Where a run's findings go. Each output does one thing with them."""
+
+import linecache
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from sanity_callbacks import render
+from sanity_callbacks.outputs import progress_bars
+from sanity_callbacks.outputs.repeats import SAID, Gist
+from sanity_callbacks.report import Finding, Report, SanityWarning, summary_with_remarks
+
+
+class Output:
+    """Hears of a run's outcome. Each method is optional."""
+
+    def changed(self, report: Report) -> None:
+        pass
+
+    def found(self, report: Report, new: Sequence[Finding], is_fatal: bool) -> None:
+        """`is_fatal` says that a SanityError follows."""
+
+    def explained(self, report: Report, new: Sequence[Finding], error: BaseException) -> None:
+        """The run ends with this error, and the findings, if any, say why."""
+
+    def complained(self, report: Report, text: str) -> None:
+        """An option does not fit the run."""
+
+    def summarized(self, report: Report) -> None:
+        """The audit has seen what it came to see."""
+
+    def closed(self, report: Report) -> None:
+        pass
+
+
+class Console(Output):
+    """Warns of the findings that do not raise, and gives the summary line on rank 0, unless it is a repeat."""
+
+    def __init__(self, say: Callable[[str], bool | None]) -> None:
+        """`say` returns False if the user has silenced it."""
+        self._say = say
+
+    def found(self, report: Report, new: Sequence[Finding], is_fatal: bool) -> None:
+        for finding in () if is_fatal else new:
+            with progress_bars.cleared():
+                _warn_of(finding)
+
+    def explained(self, report: Report, new: Sequence[Finding], error: BaseException) -> None:
+        SAID.clear()  # after a crash, a healthy line is news again
+
+    def complained(self, report: Report, text: str) -> None:
+        warn(text)
+
+    def summarized(self, report: Report) -> None:
+        if report.rank or not report.batches or (gist := Gist.of(report)) in SAID:
+            return
+        with progress_bars.cleared():
+            if self._say(summary_with_remarks(report)) is not False:
+                SAID.add(gist)
+
+
+def _warn_of(finding: Finding) -> None:
+    file, line = finding.file or __file__, finding.line or 0
+    file = render.cell_name(file) or file
+    if linecache.getline(file, line):  # Python prints it below the text
+        finding = replace(finding, source=None)
+    warnings.warn_explicit(str(finding), SanityWarning, file, line)
+
+
+def warn(text: str) -> None:
+    warnings.warn(SanityWarning(render.printable(f"sanity_callbacks: {text}")), stacklevel=2)

@@ -1,0 +1,33 @@
+"""Cuts a SanityError's traceback down to the frames that the user can act on."""
+
+from collections.abc import Iterator
+from types import TracebackType
+
+from sanity_callbacks.introspect.sites import Author, author_of, running_frames
+from sanity_callbacks.report import SanityError
+
+
+def trim(error: SanityError) -> None:
+    """Keep the frames of the user and of model libraries, once. The cause keeps its type and its text.
+
+    The frames that the error has yet to pass through are added by Python, as they are to any error.
+    """
+    cause = error.__cause__
+    entries = [*_entries(error), *(_entries(cause) if cause else ())]
+    by_frame = {entry.tb_frame: entry for entry in entries if author_of(entry.tb_frame) <= Author.LIBRARY}
+    kept, running = list(by_frame.values()), running_frames()
+    if all((id(frame), frame.f_code) in running for frame in by_frame):
+        kept = []  # Python will add that frame, and the finding shows its line
+    traceback = None
+    for entry in reversed(kept):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.__traceback__ = traceback
+    if cause:
+        cause.__traceback__ = None
+
+
+def _entries(error: BaseException) -> Iterator[TracebackType]:
+    entry = error.__traceback__
+    while entry is not None:
+        yield entry
+        entry = entry.tb_next

@@ -1,0 +1,1 @@
+"""Wording and evidence that several rules share."""

@@ -1,0 +1,30 @@
+"""The calls that layers make, and how the rules on dtypes and shapes name them."""
+
+from torch import Tensor, nn
+
+from sanity_callbacks.crash.failures import LAYER
+from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.observe.ops import EMBEDDINGS, NORMS, WEIGHTED
+from sanity_callbacks.step.view import Step
+
+ATTENTION = frozenset({"multi_head_attention_forward", "scaled_dot_product_attention"})
+PRODUCTS = frozenset({"matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum", "tensordot", "dot"})
+LAYER_CALLS = WEIGHTED | NORMS | EMBEDDINGS | ATTENTION | PRODUCTS | {LAYER}
+
+_WEIGHT_ROLES = ("weight", "params", "w_ih", "in_proj_weight", "q_proj_weight", "running_mean")
+
+
+def weight_of(step: Step, call: Call) -> Tensor | None:
+    for role in _WEIGHT_ROLES:
+        for tensor in tensors_in(call.get(role)):
+            return tensor
+    makers = ((tensor, step.origins.of(tensor).maker()) for _, tensor in call.operands)
+    return next((tensor for tensor, maker in makers if isinstance(maker.tensor(), nn.Parameter)), None)
+
+
+def subject_of(step: Step, call: Call) -> str:
+    layer = call.site.layer
+    is_torch_layer = type(layer).__module__.startswith("torch.") or call.name == LAYER
+    if layer is not None and is_torch_layer:
+        return step.layer(layer)
+    return f"`{call.op.label}`" + (f" in {step.layer(layer)}" if layer is not None else "")

@@ -1,0 +1,69 @@
+"""The user's names for the parameters and optimizers that the rules of the first update speak of."""
+
+from collections.abc import Iterable
+from itertools import takewhile
+
+from sanity_callbacks.introspect.names import Keeping
+from sanity_callbacks.step.view import Step
+from sanity_callbacks.update.view import Stepper
+
+MOVE_ZERO_GRAD = "call `zero_grad()` before `backward()` or after `step()`, not between them"
+REBUILD_OPTIMIZER = (
+    "build the optimizer from `model.parameters()` of the model that runs, after any load, copy or rebuild"
+)
+UNFREEZE = (
+    "call `.requires_grad_(True)` on the layers to train, before the optimizer is built; "
+    "an adapter that was loaded for inference comes back frozen"
+)
+
+_MOST_NAMED = 3
+
+
+def parameter_names(step: Step, keys: Iterable[int]) -> list[str]:
+    """In the model's order. Those that the model does not hold are left out."""
+    wanted = set(keys)
+    return [holder.name for key, holder in step.names.holders.items() if key in wanted]
+
+
+def listed(names: list[str]) -> str:
+    """As in "`a`, `b`, `c` and 2 more"."""
+    shown = [f"`{name}`" for name in names[:_MOST_NAMED]]
+    if len(names) > _MOST_NAMED:
+        shown.append(f"{len(names) - _MOST_NAMED} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def layers(step: Step, keys: Iterable[int], fallback: str = "the parameters") -> str:
+    """The layers that hold these parameters."""
+    return listed(list(dict.fromkeys(map(_layer_of, parameter_names(step, keys))))) or fallback
+
+
+def part(step: Step, keys: Iterable[int], fallback: str = "the model") -> str:
+    """The one part of the model that is made of these parameters, or else their layers."""
+    names = parameter_names(step, keys)
+    common = _common_parent(map(_layer_of, names))
+    everything = [
+        holder.name
+        for holder in step.names.holders.values()
+        if holder.keeping is Keeping.REGISTERED and getattr(holder.value, "requires_grad", False)
+    ]
+    if set(names) >= {name for name in everything if name.startswith(f"{common}." if common else "")}:
+        return f"`{common}`" if common else fallback
+    return layers(step, keys, fallback)
+
+
+def optimizer_name(step: Step, stepper: Stepper, among_several: bool) -> str:
+    """As in "the Adam optimizer of `critic`"."""
+    owner = part(step, stepper.held, "") if among_several else ""
+    return f"the {stepper.kind} optimizer" + (f" of {owner}" if owner else "")
+
+
+def _common_parent(paths: Iterable[str]) -> str:
+    levels = zip(*(path.split(".") for path in paths), strict=False)
+    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+
+
+def _layer_of(name: str) -> str:
+    """A parameter with a name of its own stands for itself."""
+    layer, _, last = name.rpartition(".")
+    return layer if layer and last.startswith(("weight", "bias")) else name

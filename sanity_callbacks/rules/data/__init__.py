@@ -1,0 +1,1 @@
+"""Rules on loaders, batches and stored rows."""

@@ -1,0 +1,78 @@
+"""A loader with no batch, where something has failed for want of one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from sanity_callbacks.crash import failures, rows
+from sanity_callbacks.introspect import samplers
+from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.render import counted
+from sanity_callbacks.report import Finding
+from sanity_callbacks.rules.common.wording import split_name
+from sanity_callbacks.step.registry import Rule, When, on_call, register
+from sanity_callbacks.step.view import Step
+
+EMPTY_LOADER = register(
+    Rule(
+        "empty-loader",
+        "A loader has no batch, and something fails for that.",
+        "A file pattern or a filter has left no row, or `drop_last=True` drops the only batch.",
+        (
+            "num_samples should be a positive integer value, but got num_samples=0",
+            "ZeroDivisionError: division by zero",
+            "Early stopping conditioned on metric `val_loss` which is not available",
+        ),
+        setup="rows = torch.utils.data.TensorDataset(x, y)",
+        failing="loader = torch.utils.data.DataLoader(rows, 64, drop_last=True)\n"
+        "sum(F.cross_entropy(model(x), y) for x, y in loader) / len(loader)",
+        fixed="loader = torch.utils.data.DataLoader(rows, 64)\n"
+        "sum(F.cross_entropy(model(x), y) for x, y in loader) / len(loader)",
+    )
+)
+
+_FROM_NOTHING = (
+    *("division by zero", "non-empty", "need at least one array", "empty sequence", "not associated with a value"),
+    *("is not defined", "conditioned on metric", "monitored key", "not found in history", "cannot be found in history"),
+    *("batches (0)", "out of range", "no samples", "0 sample"),
+)
+
+
+@on_call(When.FAILED, codes=EMPTY_LOADER, hides="tensor-shape")
+def explain_empty_loader(step: Step, call: Call) -> Iterator[Finding]:
+    if call.error is None:
+        return
+    in_frames = failures.variables_on_the_way(call.error)
+    if call.error_mentions("num_samples=0"):
+        dataset = next((value for name, value in in_frames if name in ("data_source", "dataset")), None)
+        if dataset is not None and rows.length_of(dataset) == 0:
+            yield _no_rows(step, call, dataset, "so there is nothing to shuffle")
+        return
+    is_from_nothing = isinstance(call.error, StopIteration | ZeroDivisionError) or call.error_mentions(*_FROM_NOTHING)
+    if not is_from_nothing or (step.info.batch is not None and call.error_mentions("out of range")):
+        return
+    named = [(f"the {split_name(info.stage)} loader", info.loader) for info in step.adapter.all_loaders()]
+    named += [(f"`{name}`", value) for name, value in in_frames if isinstance(value, DataLoader)]
+    for name, loader in named:
+        if isinstance(loader, DataLoader) and samplers.batches_in_a_pass(loader) == 0:
+            yield _no_batch(step, call, name, loader)
+            return
+
+
+def _no_rows(step: Step, call: Call, dataset: Any, effect: str) -> Finding:
+    advice = "check the path, the file pattern, the filter or the split that should have given it rows"
+    return step.finding(EMPTY_LOADER, call.site, f"`{type(dataset).__name__}` has 0 rows, {effect}", advice)
+
+
+def _no_batch(step: Step, call: Call, name: str, loader: DataLoader[Any]) -> Finding:
+    size = rows.length_of(loader.dataset)
+    if not size:
+        return _no_rows(step, call, loader.dataset, f"so {name} has no batch")
+    message, advice = f"{name} has no batch, although its dataset has {counted(size, 'row')}", "check its sampler"
+    if loader.drop_last:
+        message = (
+            f"{name} has no batch: with `drop_last=True`, {counted(size, 'row')} fill no batch of {loader.batch_size}"
+        )
+        advice = f"use a batch size of at most {samplers.rows_in_a_pass(loader)}, or `drop_last=False`"
+    return step.finding(EMPTY_LOADER, call.site, message, advice)

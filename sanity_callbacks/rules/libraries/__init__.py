@@ -1,0 +1,1 @@
+"""Rules on errors that a particular library raises."""

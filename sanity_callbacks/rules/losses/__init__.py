@@ -1,0 +1,1 @@
+"""Rules on a loss, its prediction and its target."""

@@ -1,0 +1,1 @@
+"""Rules on devices, dtypes, shapes and indices."""

@@ -1,0 +1,95 @@
+"""A finite loss whose gradient is not, traced to the call whose backward made it so."""
+
+import math
+from collections.abc import Iterator
+
+from sanity_callbacks.observe.origins import Origin, ancestry
+from sanity_callbacks.ops import gradients, values
+from sanity_callbacks.report import Finding
+from sanity_callbacks.rules.common import update_wording
+from sanity_callbacks.rules.common.wording import FILL_OR_DROP, edit_at
+from sanity_callbacks.step.registry import When, on_updates
+from sanity_callbacks.step.view import Step
+from sanity_callbacks.update.view import Update, Updates
+
+_NON_FINITE = "non-finite"
+_MASK_FIRST = "mask its input, not its result: after `where` or a mask, backward still multiplies the NaN or inf by 0"
+_OFF_ZERO = "keep its input above 0, as in `{name}(x + 1e-8)` or `{name}(x.clamp(min=1e-8))`"
+_INSIDE_THE_ENDS = "keep its input inside the ends, as in `{name}(x.clamp(-1 + 1e-6, 1 - 1e-6))`"
+_BOUNDED = "bound its input, as in `{name}(x.clamp(max=80))`, or use `F.softplus`, `torch.sigmoid` or `logsumexp`"
+_OFF_ZERO_BELOW = "keep the denominator off 0 before the division, for example with `clamp(min=1e-8)`"
+# The call's name: what its backward cannot take, and the edit.
+_CAUSES = {
+    name: cause
+    for names, cause in {
+        "sqrt rsqrt": ("its slope is infinite at 0, and NaN below", _OFF_ZERO),
+        "log log2 log10 log1p xlogy": ("its slope is infinite at 0", _OFF_ZERO),
+        "pow float_power": ("a power below 1 has an infinite slope at 0", "keep the base above 0: `(x + 1e-8) ** p`"),
+        "acos asin arccos arcsin atanh arctanh": ("its slope is infinite at -1 and 1", _INSIDE_THE_ENDS),
+        "exp exp2 expm1 sinh cosh": ("its result overflowed, and backward multiplies by that", _BOUNDED),
+        "div divide truediv true_divide rdiv rtruediv reciprocal": ("it divides by 0", _OFF_ZERO_BELOW),
+        "std": ("its slope is not finite where all values are equal", "use `(x.var(...) + 1e-8).sqrt()`"),
+        "softmax log_softmax logsumexp": (
+            "a row is masked whole",
+            "mask with `torch.finfo(scores.dtype).min` in place of -inf",
+        ),
+    }.items()
+    for name in names.split()
+}
+
+
+@on_updates(When.UPDATE, codes=_NON_FINITE)
+def flag_non_finite_gradient(step: Step, updates: Updates) -> Iterator[Finding]:
+    update = updates.latest
+    if update is None or updates.has_broken_loss:  # that has had its own finding, be it ignored
+        return
+    names = update_wording.parameter_names(step, update.spoiled)
+    whose = f"the gradient of {update_wording.layers(step, update.spoiled)}"
+    extent = f"{len(update.spoiled)} of the {len(update.applied)} gradients that {update.stepper.kind} applies"
+    notes = [f"{extent} hold NaN or inf" + (f", first that of `{names[0]}`" if names else "")]
+    if (number := _broken_loss(update)) is not None:
+        message = f"the loss of backward pass {number} is not finite, so the first update makes the weights NaN"
+        advice = f"look for NaN or inf in that batch: {FILL_OR_DROP}"
+        yield step.finding(_NON_FINITE, update.round.passes[number - 1].site, message, advice, notes, cause="gradient")
+        return
+    message, site = (
+        f"the loss is finite, but {whose} is not",
+        update.round.passes[-1].site if update.round.passes else None,
+    )
+    culprit = _culprit(updates, update)
+    if field := _broken_field(step, updates, culprit):
+        notes.insert(0, f"`{field}` holds NaN or inf, which a mask keeps from the loss but not from its gradient")
+        advice = f"replace those values before any call uses them, as with `{field}.nan_to_num()`, and keep the mask"
+    elif culprit:
+        reason, advice = _CAUSES.get(culprit.op.name, (None, "keep its input where the call has a finite slope"))
+        advice = edit_at(
+            culprit.site, f"{advice.format(name=culprit.op.name)}; if a mask follows the call, {_MASK_FIRST}"
+        )
+        if reason:
+            notes.insert(0, f"the usual cause with `{culprit.op.name}`: {reason}")
+    else:
+        advice = "run this step under `torch.autograd.detect_anomaly()` to find the call"
+    if culprit:
+        message, site = f"{message}; it began in the backward of {step.made_by(culprit)}", culprit.site
+    yield step.finding(_NON_FINITE, site or update.site, message, advice, notes, cause="gradient")
+
+
+def _broken_loss(update: Update) -> int | None:
+    for number, backward in enumerate(update.round.passes, 1):
+        if backward.loss is not None and not math.isfinite(values.span(backward.loss).low):
+            return number
+    return None
+
+
+def _culprit(updates: Updates, update: Update) -> Origin | None:
+    """A mask further back may have stopped what an earlier one made, so the last that leads to the damage."""
+    spoiled = {updates.ran[key] for key in update.spoiled if key in updates.ran}
+    culprits = updates.trace.culprits()
+    leading = (call for call in reversed(culprits) if not spoiled.isdisjoint(ancestry([call], lambda o: o.grad)))
+    return next(leading, None) if spoiled else next(reversed(culprits), None)
+
+
+def _broken_field(step: Step, updates: Updates, culprit: Origin | None) -> str | None:
+    behind = {field.name for field in step.origins.fields if culprit is None or field.origin.fields & culprit.fields}
+    alive = {name: tensor for name in behind if (held := updates.fields.get(name)) and (tensor := held()) is not None}
+    return min(gradients.not_finite(alive, gradients.norms(alive)), default=None)

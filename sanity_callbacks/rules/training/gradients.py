@@ -1,0 +1,133 @@
+"""A training loss with no path back to the parameters."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect.sites import Site
+from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.observe.origins import OUTSIDE, Origin, ancestry
+from sanity_callbacks.ops.optimizers import optimized, optimized_anywhere
+from sanity_callbacks.report import Finding
+from sanity_callbacks.step.registry import Rule, When, on_call, on_step, register
+from sanity_callbacks.step.view import Step
+
+DETACHED_LOSS = register(
+    Rule(
+        "detached-loss",
+        "The training loss has no path back to the parameters.",
+        "An argmax, a comparison, `.detach()`, `.item()`, `torch.no_grad()` or a rebuilt tensor cuts the graph. "
+        "Setting `requires_grad=True` on the result hides torch's error, and the model then never learns. The same "
+        "goes for a loss behind `round`, `floor`, `ceil`, `trunc` or `sign`, whose gradient is always zero.",
+        ("element 0 of tensors does not require grad and does not have a grad_fn",),
+        failing="F.l1_loss(model(x).argmax(1).float(), y.float()).backward()",
+        fixed="F.cross_entropy(model(x), y).backward()",
+        quiet_for="Losses that are only logged, gradient caching, straight-through estimators, a zero that stands for "
+        "a skipped batch.",
+    )
+)
+
+_TURNED_OFF = "ran with gradients turned off"
+_STEP_FUNCTIONS = frozenset({"round", "floor", "ceil", "trunc", "sign"})
+_STEP_FUNCTION_NODES = tuple(f"{name.title()}Backward" for name in _STEP_FUNCTIONS)
+
+
+@dataclass
+class _Paths:
+    """Where the gradients of the step's losses lead."""
+
+    reach_a_parameter: bool = False
+    first_loose: tuple[Origin, Site, set[int]] | None = None  # a loss, and the ids of the leaves that it reaches
+
+
+@on_call(When.FAILED, ("backward",), codes=DETACHED_LOSS)
+def explain_backward(step: Step, call: Call) -> Iterator[Finding]:
+    if call.error_mentions("does not require grad"):
+        for loss in tensors_in(call.args[:1]):
+            yield _finding(step, step.origins.of(loss), call.site)
+
+
+@on_step(When.LOSS, codes=DETACHED_LOSS)
+def follow_gradient(step: Step) -> Iterator[Finding]:
+    objective, paths = step.objective, step.state(_Paths)
+    if objective is None or not objective.trained:
+        return
+    if not objective.value.requires_grad:
+        yield _finding(step, objective.origin, objective.site)
+    elif (ends := _loose_ends(objective.value)) is None:
+        paths.reach_a_parameter = True
+    elif paths.first_loose is None and max(map(abs, objective.span)) > 1e-5:  # a zero stands for a skipped batch
+        paths.first_loose = objective.origin, objective.site, ends
+
+
+@on_step(When.END, codes=DETACHED_LOSS)
+def flag_loose_ends(step: Step) -> Iterator[Finding]:
+    """Only the step's end shows that nothing carried the gradient on by hand."""
+    is_passed_on = step.record.uses.asks_for_other_gradients
+    paths = step.state(_Paths)
+    if paths.reach_a_parameter or paths.first_loose is None or is_passed_on or step.info.may_pass_gradients_on:
+        return
+    origin, site, ends = paths.first_loose
+    if not ends & optimized(step.info.optimizers) and _cut(step, origin) and not ends & optimized_anywhere():
+        yield _finding(step, origin, site)
+
+
+def _loose_ends(loss: Tensor) -> set[int] | None:
+    """The ids of the leaves that the gradient reaches, or None as soon as it may reach a parameter."""
+    if loss.grad_fn is None:
+        return None if isinstance(loss, nn.Parameter) else {id(loss)}
+    ends: set[int] = set()
+    pending: list[Any] = [loss.grad_fn]
+    seen = set(pending)
+    for node in pending:
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter) or torch_internals.is_custom_backward(node):
+            return None
+        if leaf is not None:
+            ends.add(id(leaf))
+        if node.name().startswith(_STEP_FUNCTION_NODES):
+            continue
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                pending.append(following)
+    return ends
+
+
+def _cut(step: Step, loss: Origin) -> str | None:
+    """Where the gradient stops, in words."""
+    for origin in ancestry([loss], lambda origin: origin.grad):
+        if origin.op.name in _STEP_FUNCTIONS and origin.from_model:
+            return f"the gradient is always zero behind {step.made_by(origin)}"
+    earlier = list(ancestry([loss]))
+    for origin in earlier:
+        if not origin.grad and any(parent.grad and parent.from_model for parent in origin.parents):
+            if all(not parent.parents for parent in origin.parents if parent.grad):
+                return f"{step.made_by(origin)} {_TURNED_OFF}"
+            return f"the gradient stops at {step.made_by(origin)}"
+    if not loss.from_model and step.origins.parameters and any(o.op is OUTSIDE and o.grad for o in earlier):
+        return "it comes from a tensor that was wrapped anew, as by `Variable(..., requires_grad=True)`"
+    if not loss.from_model and step.record.uses.has_read_model_output:
+        return "the model's output was read into Python or NumPy, and the loss is a tensor rebuilt from that"
+    return None
+
+
+def _finding(step: Step, loss: Origin, site: Site) -> Finding:
+    if cut := _cut(step, loss):
+        advice = "compute the loss from the model's raw output, with torch calls that have a gradient"
+        if cut.endswith(_TURNED_OFF):
+            advice = "if that is under `torch.no_grad()`, take it out; if in a `checkpoint`, pass `use_reentrant=False`"
+    elif step.history.has_gradients_off:
+        cut, advice = "gradients are turned off", "call `torch.set_grad_enabled(True)` before training"
+    elif not (loss.parents or step.origins.parameters):  # nothing of this step was seen
+        advice = ""
+    elif loss.from_model:
+        cut, advice = "no parameter behind it requires a gradient", "unfreeze a layer: `layer.requires_grad_(True)`"
+    else:
+        cut = "it does not depend on the model"
+        advice = step.advice("use-model-output", "compute the loss from the model's output")
+        advice = "" if any(origin.site.is_in_a_library for origin in ancestry([loss])) else advice
+    return step.finding(DETACHED_LOSS, site, "the loss has no path back to the parameters", advice, [cut], cause="loss")

@@ -1,1 +1,0 @@
-"""Finds the stored rows that match a predicate. Knows no rule, and needs NumPy, which every framework brings."""

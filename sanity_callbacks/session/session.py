@@ -1,0 +1,225 @@
+"""The audit of one fit, validation or test: all that an adapter calls."""
+
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from sanity_callbacks.config.options import Options
+from sanity_callbacks.config.settings import Settings, settle
+from sanity_callbacks.crash.explainer import CrashExplainer
+from sanity_callbacks.introspect import sites
+from sanity_callbacks.introspect.names import Names
+from sanity_callbacks.observe.loader_watch import LoaderWatch
+from sanity_callbacks.observe.observer import Observer
+from sanity_callbacks.outputs.check_channel import CheckChannel
+from sanity_callbacks.outputs.console import Console, Output
+from sanity_callbacks.outputs.file_guard import FILE_GUARD
+from sanity_callbacks.outputs.report_file import ReportFile
+from sanity_callbacks.outputs.run_marker import RunMarker
+from sanity_callbacks.rehearsal import Rehearsal
+from sanity_callbacks.report import Report, SanityError
+from sanity_callbacks.rules import RULES
+from sanity_callbacks.session.precedence import STANDBYS
+from sanity_callbacks.step.adapter import Adapter, StepInfo
+from sanity_callbacks.step.audit import StepAudit
+from sanity_callbacks.step.reporter import Reporter
+from sanity_callbacks.step.summary_facts import StepFacts
+from sanity_callbacks.stored.audit import StoredData
+from sanity_callbacks.stored.suspects import Suspects
+from sanity_callbacks.update.audit import UpdateAudit
+from sanity_callbacks.update.nan_watch import NanWatch
+
+
+def distributed_rank() -> int | None:
+    group = torch.distributed
+    return group.get_rank() if group.is_available() and group.is_initialized() and group.get_world_size() > 1 else None
+
+
+class Session:
+    """One run, from the adapter's first hook to its last."""
+
+    def __init__(
+        self, settings: Settings, adapter: Adapter, reporter: Reporter, task: str, channel: CheckChannel | None
+    ) -> None:
+        self.settings, self.report = settings, reporter.report
+        self._adapter, self._reporter, self._channel = adapter, reporter, channel
+        self._thread = os.getpid(), threading.get_ident()
+        self._nan_watch = NanWatch(reporter)
+        self._loaders = LoaderWatch()
+        self.suspects = Suspects(reporter, self._loaders, self._nan_watch)
+        stored_data = StoredData(reporter, self.suspects, self._loaders, may_load=channel is not None)
+        self._stored_data = stored_data if settings.scan_labels else None
+        self.crashes = CrashExplainer(reporter, adapter, self._loaders)
+        self._updates = UpdateAudit(reporter, lists_optimizers=task == "fit", when_over=self._summarize_if_asked)
+        self._followers = [StepFacts(reporter), self.crashes, self._updates, self.suspects, self._nan_watch]
+        self._is_one_step = task == "audit"
+        self._may_train = task in ("fit", "watch")
+        self._owes_summary = False
+        self._audited: Counter[tuple[str | None, int]] = Counter()
+        self._rehearsal: Rehearsal | None = None
+        self._hook_observer: Observer | None = None
+        self._roots: Mapping[str, Any] = {}
+
+    @classmethod
+    def start(cls, options: Options, adapter: Adapter, task: str, rank: int | None = None) -> "Session | None":
+        """None if the audit is off. `task` is "fit" for a run that trains, and "watch" for a loop that may."""
+        STANDBYS.audit_begins(adapter, may_train=task in ("fit", "watch", "audit"))
+        settings = settle(options, lambda: RULES)
+        channel = CheckChannel.open(task)
+        if not settings.enabled:
+            if channel and task == "fit":
+                channel.stop(Report())
+            return None
+        sites.add_framework(adapter.packages)
+        outputs: list[Output] = [ReportFile(settings.report_path)] if settings.report_path else []
+        outputs += [RunMarker(), channel or Console(adapter.say)]
+        report = Report(rank=distributed_rank() if rank is None else rank)
+        session = cls(settings, adapter, Reporter(settings, report, outputs, task), task, channel)
+        if channel and task in ("fit", "watch"):
+            FILE_GUARD.watch_for(session, session._has_begun, session._end_before)
+            adapter.shorten_run(settings.batches, session.close)
+        return session
+
+    def begin(self, info: StepInfo) -> None:
+        """The model is known, and the framework's hooks are about to run."""
+        is_on_host = info.device is not None and info.device.type == "cpu"
+        if self.settings.rehearse_gpu and is_on_host and self._rehearsal is None:
+            self._rehearsal = Rehearsal(self._adapter.run_devices, self._adapter.other_models())
+        self._roots = info.roots
+        self._loaders.start()
+        self.crashes.begin(info)
+        if self._may_train:
+            self._updates.expect_training()
+        self._observe_hooks()
+
+    @property
+    def errors_raised(self) -> int:
+        return self._reporter.errors_raised
+
+    def audited(self, stage: str | None, dataloader: int = 0) -> int:
+        return self._audited[stage, dataloader]
+
+    def wants(self, stage: str | None, dataloader: int = 0) -> bool:
+        """Whether the first batches of this loader have yet to be audited."""
+        return not 0 <= self.settings.batches <= self._audited[stage, dataloader]
+
+    def follows(self, stage: str, dataloader: int = 0) -> bool:
+        """Whether the adapter has to call `batch_begins` for this loader's next batch."""
+        return self.wants(stage, dataloader) or self.suspects.are_watched(stage, dataloader)
+
+    def batch_begins(self, stage: str, batch: Any, index: int | None, dataloader: int = 0) -> bool:
+        """Whether to audit this batch: it is one of the first, or holds a suspect row. No optimizer is in its step."""
+        holds_a_suspect = self.suspects.batch_begins(StepInfo({}, stage, batch, index, dataloader))
+        is_audited = holds_a_suspect or self.wants(stage, dataloader)
+        if is_audited and stage == "train":
+            self._nan_watch.expect_step()
+        return is_audited
+
+    def needs_more(self, stage: str) -> bool:
+        """Whether `check` has to let this stage run another batch."""
+        return self.wants(stage) or (stage == "train" and self._updates.is_running)
+
+    def training_batch_ended(self) -> None:
+        """Optional, and only while training `needs_more`. Without it the wait for an update counts backward passes."""
+        self._updates.batch_ended()
+
+    def step(self, info: StepInfo) -> StepAudit:
+        """The audit of a step, which begins with its `open` or its `with` block."""
+        audit = self.possible_step(info)
+        self.count(info)
+        return audit
+
+    def possible_step(self, info: StepInfo) -> StepAudit:
+        """The audit of what may turn out to be a step. The adapter will `count` it, or `drop` it."""
+        self._stop_observing_hooks()
+        is_first = not self.audited(info.stage, info.dataloader)
+        has_trained = bool(self.audited("train"))
+        audit = StepAudit(self._reporter, self._adapter, info, self._nan_watch, self._rehearsal, has_trained)
+        audit.stored_data = self._stored_data if is_first else None
+        audit.followers = self._followers
+        audit.when_closed = self._step_closed
+        return audit
+
+    def count(self, info: StepInfo) -> None:
+        self._audited[info.stage, info.dataloader] += 1
+        self._reporter.count_batch(info.stage)
+
+    def failed(self, error: BaseException, info: StepInfo) -> list[str]:
+        """This exception ends the run. Gives the notes that it has gained, unless an audited step has explained it."""
+        self._stop_observing_hooks()
+        earlier = len(getattr(error, "__notes__", ()))
+        self._updates.abandon()
+        self.crashes.explain(error, info)
+        self._nan_watch.close(has_failed=True, is_whole_step=False)
+        return list(getattr(error, "__notes__", ())[earlier:])
+
+    def summarize(self) -> None:
+        """The line waits for the audit of the first updates, or for the end of the run."""
+        self._owes_summary = True
+        if not self._updates.is_running:
+            self._summarize_if_asked()
+
+    def _summarize_if_asked(self) -> None:
+        if self._owes_summary:
+            self._owes_summary = False
+            self._reporter.summarize()
+
+    def close(self, has_run: bool = True) -> None:
+        """The run is over, however it ended. A run that goes on after all may use the session again."""
+        self._stop_observing_hooks()
+        FILE_GUARD.release(self)
+        self._loaders.stop()
+        self.crashes.close()
+        try:
+            try:
+                self._nan_watch.close(sys.exception() is not None, self._is_one_step)
+            finally:
+                self._updates.close(may_raise=sys.exception() is None)
+            if not isinstance(sys.exception(), SanityError):
+                self._summarize_if_asked()
+        finally:
+            self.suspects.close()
+            if has_run:  # else there is no report worth putting in the place of another
+                self._reporter.close()
+            STANDBYS.audit_ends()
+
+    def skip_evaluation(self, why: str) -> None:
+        """List it, unless one of its batches has been audited."""
+        if "validation" not in self.report.batches:
+            self._reporter.skip("the evaluation", why)
+
+    def _has_begun(self) -> bool:
+        return bool(self._audited) or self._adapter.is_in_a_step()
+
+    def _end_before(self, harm: str) -> None:
+        """End the script under `check`, in the middle of whatever it is doing."""
+        is_complete = self._updates.has_seen_two()
+        if is_complete and self._thread == (os.getpid(), threading.get_ident()):
+            self._updates.cut_short()
+        self._reporter.skip("the rest of the run", f"`check` ended it before it could {harm}")
+        self.skip_evaluation("`check` ended the run before any")
+        if self._channel:
+            self._channel.interrupt(self.report, None if is_complete else harm)
+
+    def _step_closed(self, audit: StepAudit, is_clean: bool) -> None:
+        if is_clean and audit.step.info.stage == "validation" and not self.audited("train"):
+            self._observe_hooks()
+        elif self._rehearsal:
+            self._rehearsal.lose_sight()
+
+    def _observe_hooks(self) -> None:
+        """A rehearsal follows the moves that hooks make before the first training step."""
+        if self._rehearsal and self._hook_observer is None and not self.audited("train"):
+            self._hook_observer = Observer(Names(self._roots), self._reporter.contain)
+            self._hook_observer.attach([self._rehearsal])
+
+    def _stop_observing_hooks(self) -> None:
+        observer, self._hook_observer = self._hook_observer, None
+        if observer:
+            observer.detach()
+            observer.origins.forget_all()

@@ -1,0 +1,131 @@
+"""What one step has shown so far: its losses, and what its calls require of the batch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sanity_callbacks.contract import non_finite
+from sanity_callbacks.contract.demands import DEMANDING, Demands
+from sanity_callbacks.contract.requirements import Need, Requirement
+from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect.sites import Site
+from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.observer import Listener, Observer
+from sanity_callbacks.observe.ops import Op
+from sanity_callbacks.observe.origins import Origin, ancestry
+from sanity_callbacks.ops import bounds, cuts, values
+from sanity_callbacks.ops.losses import CLASS_LOSSES, LOSSES, Loss, loss_of
+from sanity_callbacks.step.uses import TensorUses
+
+_MOST_KEPT = 1000  # losses, so that a loop of any length takes bounded memory
+_MOST_LOSSES_FOLLOWED = 8  # of a step that calls `backward` in a loop
+
+
+class SeenLoss(NamedTuple):
+    """A call of one of torch's losses that has succeeded."""
+
+    name: str
+    site: Site
+    classes: int | None
+    ignore_index: int | None
+    reduction: str
+    prediction: Origin
+    result: Origin
+    labels: Tensor | None  # a copy of its class indices
+    value: Tensor | None  # if it is one number
+
+
+@dataclass
+class Objective:
+    """The loss that a step backpropagates or returns."""
+
+    value: Tensor
+    origin: Origin
+    site: Site
+    trained: bool
+
+    @cached_property
+    def span(self) -> values.Span:
+        return values.span(self.value)
+
+
+class StepRecord(Listener):
+    """The facts of one step. It hears of each call before any check does."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.observer, self.origins = observer, observer.origins
+        self.uses = TensorUses()
+        self.losses: list[SeenLoss] = []
+        self.trained_losses: list[Origin] = []
+        self.returned: Origin | None = None  # for the framework to backpropagate
+        self.cleared_at: Site | None = None  # a `zero_grad` since the latest backward, while updates are followed
+        self.demands = Demands(observer, self.uses)
+        self._finite_for: dict[tuple[tuple[Origin, ...], bool], list[Requirement]] = {}
+
+    @property
+    def contract(self) -> list[Requirement]:
+        """What the calls enforce, in their order, and then what has to be finite for the losses so far."""
+        if not any(field.origin.dtype.is_floating_point for field in self.origins.fields):
+            return self.demands.contract
+        trained: list[tuple[Origin, ...]] = [(loss,) for loss in self.trained_losses[:_MOST_LOSSES_FOLLOWED]]
+        contract = list(self.demands.contract)
+        for losses in trained or [tuple(self.results)]:
+            key = losses, bool(trained)
+            if key not in self._finite_for:
+                self._finite_for[key] = list(non_finite.requirements(self.uses, *key))
+            contract += self._finite_for[key]
+        return contract
+
+    @property
+    def class_requirements(self) -> list[Requirement]:
+        return self.demands.by_need[Need.CLASSES]
+
+    @property
+    def results(self) -> list[Origin]:
+        return [*self.trained_losses, *(loss.result for loss in self.losses)]
+
+    def all_origins(self) -> Iterator[Origin]:
+        """Those of the tensors that are known and of the losses, with all that they depend on."""
+        return ancestry([*self.origins, *self.results])
+
+    def backpropagated(self) -> Iterator[Origin]:
+        """Those that the gradient of a trained loss passes through."""
+        return ancestry(self.trained_losses, lambda origin: origin.grad)
+
+    def wants(self, op: Op) -> bool:
+        if op.name in LOSSES or not self.origins.is_complete:
+            return op.name in LOSSES
+        return op.name in bounds.MAKERS or op.name in cuts.SPELT or op.name in DEMANDING
+
+    def after(self, call: Call) -> None:
+        if call.made and not call.made[-1].dtype.is_floating_point and call.name in bounds.MAKERS:
+            bounds.follow(self.origins, call)
+        if loss := loss_of(self.origins, call):
+            self._note_loss(loss)
+        elif call.sources and not call.op.is_slice:
+            if call.name in cuts.SPELT and self.origins.field_of(call.sources[0]):
+                cuts.note_indices(call)
+            self.demands.note_call(call)
+
+    def release_tensors(self) -> None:
+        """What is left holds no tensor and no layer, and can stay for as long as the run does."""
+        self.losses = [loss._replace(labels=None, value=None) for loss in self.losses]
+        self.origins.forget_all()
+        self.observer.names.refresh()
+        self.observer.loose_layers.clear()
+
+    def _note_loss(self, loss: Loss) -> None:
+        call, classes, ignore_index = loss.call, loss.classes, loss.ignore_index
+        result = self.origins.of(call.result)
+        with torch_internals.OffTheRecord():
+            labels = loss.target.clone() if loss.name in CLASS_LOSSES and not loss.takes_probabilities else None
+            value = None if result.shape else call.result.detach()
+        if len(self.losses) >= _MOST_KEPT:
+            del self.losses[_MOST_KEPT // 2]  # the first and the latest tell the most
+        self.losses.append(
+            SeenLoss(loss.name, call.site, classes, ignore_index, loss.reduction, loss.predicted, result, labels, value)
+        )
+        self.demands.note_loss(loss)

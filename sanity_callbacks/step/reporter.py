@@ -1,0 +1,194 @@
+"""Keeps the report of one run, and tells the outputs of it."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+import torch
+
+from sanity_callbacks.config.settings import Settings
+from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect.device_errors import is_device_error, is_out_of_memory
+from sanity_callbacks.introspect.error_text import quoted
+from sanity_callbacks.ops.values import UnreadableError
+from sanity_callbacks.outputs import short_tracebacks
+from sanity_callbacks.outputs.console import Output
+from sanity_callbacks.outputs.report_file import new_run_id
+from sanity_callbacks.report import OWN_BUG, Finding, Report, SanityError, Skipped
+from sanity_callbacks.report.facts import ModelFacts, Run
+from sanity_callbacks.step.adapter import StepInfo
+from sanity_callbacks.step.findings import Found, ToldFindings, run_checks
+from sanity_callbacks.step.registry import Check
+
+# The project's own tests set this, so that a bug in a rule fails them and is not contained.
+STRICT_VARIABLE = "SANITY_CALLBACKS_RAISE_BUGS"
+
+_RAISING = {"warning": ("warning", "error"), "error": ("error",), "never": ()}
+
+
+class Reporter:
+    """The one writer of a run's report."""
+
+    def __init__(self, settings: Settings, report: Report, outputs: Sequence[Output], task: str | None = None) -> None:
+        self.settings, self.report, self._outputs = settings, report, outputs
+        self._told, self._ignored = ToldFindings(), ToldFindings()
+        self._complaints: set[str] = set()
+        self._saved: object = None
+        self.errors_raised = 0
+        self.revise: Callable[[Sequence[Finding]], list[Finding]] = list  # gets findings before they are told
+        self._summarized: tuple[list[str], set[str]] | None = None  # the codes of findings, and the remarks
+        started = datetime.now().astimezone().isoformat(timespec="seconds")
+        report.run = Run(started, task, torch=str(torch.__version__), id=new_run_id())
+        report.ignored_rules = list(settings.ignore)
+
+    def count_batch(self, stage: str | None) -> None:
+        name = stage or "audited"
+        self.report.batches[name] = self.report.batches.get(name, 0) + 1
+
+    def count_classes(self, split: str, counts: Mapping[int, int]) -> None:
+        """How many stored labels each class has. A later call for the same split replaces an earlier one."""
+        if counts:
+            self.report.class_counts[split] = {int(label): int(count) for label, count in sorted(counts.items())}
+
+    def count_parameters(
+        self, trainable: int, frozen: int, without_gradient: int | None = None, in_no_optimizer: int | None = None
+    ) -> None:
+        """In numbers, not tensors. The last two are among the trainable ones, and None if they are not known."""
+        if step := self.report.first_step:
+            devices, dtypes, *_ = step.model or ModelFacts()
+            step.model = ModelFacts(devices, dtypes, trainable, frozen, without_gradient, in_no_optimizer)
+            self.save()
+
+    def run_checks(self, checks: Sequence[Check], arguments: tuple[Any, ...], has_error: bool = False) -> list[Found]:
+        """Counts what is ignored, and contains a check that raises."""
+        return run_checks(checks, arguments, self.settings.ignore, self.contain, has_error, self.count_ignored)
+
+    def count_ignored(self, finding: Finding) -> None:
+        """The repeats of one cause count once."""
+        if self._ignored.new_among([finding]):
+            ignored = self.report.ignored_findings
+            ignored[finding.code] = ignored.get(finding.code, 0) + 1
+
+    def skip(self, what: str, why: str) -> None:
+        if Skipped(what, why) not in self.report.skipped:
+            self.report.skipped.append(Skipped(what, why))
+
+    def unskip(self, what: str) -> None:
+        self.report.skipped[:] = [skipped for skipped in self.report.skipped if skipped.what != what]
+
+    def contain(self, what: str, error: Exception) -> None:
+        """A check has raised. That must not end the user's run."""
+        if is_device_error(error):  # the user's own, which our read was the first to meet
+            raise error
+        if isinstance(error, UnreadableError):
+            self.skip("some value checks", f"tensors could not be read: {error}")
+        elif is_out_of_memory(error):
+            self.skip("some checks", "there was no memory left for them")
+        elif os.environ.get(STRICT_VARIABLE):
+            raise error
+        else:
+            self.skip(what, f"{OWN_BUG}: {quoted(error)}")
+
+    @contextmanager
+    def containing(self, what: str) -> Iterator[None]:
+        """Run a block of ours that no mode sees, and `contain` its error."""
+        try:
+            with torch_internals.OffTheRecord():
+                yield
+        except Exception as error:
+            self.contain(what, error)
+
+    def complain(self, text: str) -> None:
+        if text not in self._complaints:
+            self._complaints.add(text)
+            self.save(always=True)
+            for output in self._outputs:
+                output.complained(self.report, text)
+
+    def publish(self, findings: Sequence[Finding], info: StepInfo, may_raise: bool = True) -> bool:
+        """Add the findings to the report. True if the caller has to raise a SanityError."""
+        if not findings:
+            return False
+        findings = self.revise(findings)
+        new = self._add(findings, info)
+        is_fatal = may_raise and any(finding.severity in _RAISING[self.settings.fail_on] for finding in findings)
+        for output in self._outputs:
+            output.found(self.report, new, is_fatal)
+        if may_raise and not is_fatal and self._summarized is not None:
+            self.summarize()
+        self.errors_raised += is_fatal
+        return is_fatal
+
+    def retract(self, entry: Finding | Skipped) -> bool:
+        """Take it out of the report. False if it was not there."""
+        listed: list[Any] = self.report.skipped if isinstance(entry, Skipped) else self._list_of(entry)
+        if isinstance(entry, Finding):
+            self._told.forget(entry)
+            entry = replace(entry, rank=self.report.rank)
+        if was_told := entry in listed:
+            listed.remove(entry)
+        return was_told
+
+    def restate(self, entry: Finding | Skipped) -> None:
+        """Put it in the report without a warning, since the user has heard of it."""
+        if isinstance(entry, Skipped):
+            self.skip(*entry)
+        else:
+            self._add([entry], StepInfo({}))
+
+    def amended(self) -> None:
+        """Something was retracted, which a summary that has been given may have named."""
+        self.save(always=True)
+        if self._summarized is not None:
+            self.summarize()
+
+    def crashed(self, error: BaseException, findings: Sequence[Finding], info: StepInfo) -> None:
+        """The run ends with this error, which stays what it is."""
+        new = self._add(findings, info)
+        for output in self._outputs:
+            output.explained(self.report, new, error)
+
+    def _add(self, findings: Sequence[Finding], info: StepInfo) -> list[Finding]:
+        """Put those that are no repeats in the report. Gives the errors and warnings among them."""
+        new = []
+        for finding in self._told.new_among(findings):
+            if finding.stage is None:  # a finding about stored data has a stage of its own, and no batch
+                finding = replace(finding, stage=info.stage, batch=info.batch_index, dataloader=info.dataloader)
+            new.append(replace(finding, rank=self.report.rank))
+        for finding in new:
+            self._list_of(finding).append(finding)
+        self.save(always=bool(new))
+        return [finding for finding in new if finding.severity != "remark"]
+
+    def _list_of(self, finding: Finding) -> list[Finding]:
+        return self.report.remarks if finding.severity == "remark" else self.report.findings
+
+    def save(self, always: bool = False) -> None:
+        """Further batches of one stage add only counts, which can wait."""
+        report = self.report
+        model = report.first_step.model if report.first_step else None
+        state = len(report.findings), len(report.skipped), len(report.batches), report.scanned_rows, model
+        if always or state != self._saved:
+            self._saved = state
+            for output in self._outputs:
+                output.changed(report)
+
+    def summarize(self) -> None:
+        """Once, and again only if the codes have changed or a remark is new."""
+        codes, remarks = self.report.codes, {remark.message for remark in self.report.remarks}
+        said_codes, said_remarks = self._summarized or (None, set())
+        if self.report.batches and (codes != said_codes or remarks - said_remarks):
+            self._summarized = codes, remarks | said_remarks
+            for output in self._outputs:
+                output.summarized(self.report)
+
+    def close(self) -> None:
+        if isinstance(error := sys.exception(), SanityError) and error.report is self.report:
+            short_tracebacks.trim(error)
+        self.save(always=True)
+        for output in self._outputs:
+            output.closed(self.report)

@@ -1,0 +1,184 @@
+"""Collects the facts of the first step for the report. They cost one device read, for all the batch's ranges."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from sanity_callbacks.introspect import device_errors, torch_internals
+from sanity_callbacks.introspect.torch_internals import registered_tensors
+from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.ops import Op
+from sanity_callbacks.observe.origins import Field
+from sanity_callbacks.ops import values
+from sanity_callbacks.ops.losses import BINARY_LOSSES, CROSS_ENTROPIES, LOSSES
+from sanity_callbacks.ops.optimizers import is_scaled
+from sanity_callbacks.ops.values import Span
+from sanity_callbacks.report.contents import FirstStep
+from sanity_callbacks.report.facts import LossFacts, ModelFacts, TensorFacts
+from sanity_callbacks.step.followers import StepFollower
+from sanity_callbacks.step.record import Objective, SeenLoss
+from sanity_callbacks.step.reporter import Reporter
+from sanity_callbacks.step.view import Step
+
+_MOST_TENSORS = 16
+_MOST_OF_ONE_LIST = 2  # in a batch that has more than the most
+_MOST_LOSSES = 8
+_RAGGED = -1  # the size of a jagged tensor's dimension
+_MOST_MODELS_AT_ONCE = 8  # of a plain loop; further ones are counted together
+_LARGEST_COPY = 2**20  # entries, of a dtype that torch cannot reduce
+
+
+class _Unread(NamedTuple):
+    """The ends of a loss's value and labels, taken before the step could edit either, and still on their device."""
+
+    place_in_report: int
+    value: Tensor | None
+    labels: Tensor | None
+
+
+class StepFacts(StepFollower):
+    """Fills in the report's facts of one run."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._report = reporter.report
+        self._step: Step | None = None  # while it is the one to describe
+        self._facts = FirstStep()
+        self._replaced: FirstStep | None = None
+        self._unread: list[_Unread] = []
+        self._has_lazy_layer = False  # whose parameters can be counted only after the step
+        self._has_more_models = False
+
+    def step_opened(self, step: Step) -> None:
+        self._step, self._unread = None, []
+        known, stage = self._report.first_step, step.info.stage
+        if known and (known.stage == "train" or stage != "train"):
+            return
+        self._step, self._replaced = step, known
+        self._facts = self._report.first_step = FirstStep(stage)
+        self._describe_model(step)
+        # A fit's first training step takes the place of its sanity check, whose values are not worth a read.
+        self._describe_batch(step.origins.fields, may_read=not step.is_validation_of_a_fit)
+
+    def model_found(self, step: Step) -> None:
+        self._has_more_models = step is self._step and len(step.info.roots) > _MOST_MODELS_AT_ONCE
+        if step is self._step and not self._has_more_models:
+            self._describe_model(step)
+
+    def step_dropped(self, step: Step) -> None:
+        if step is self._step:
+            self._step, self._unread, self._report.first_step = None, [], self._replaced
+
+    def wants(self, op: Op) -> bool:
+        return self._step is not None and op.name in LOSSES
+
+    def after(self, call: Call) -> None:
+        listed, losses = self._facts.losses, self._step.record.losses if self._step else []
+        if not losses or losses[-1].result not in call.made or len(listed) == _MOST_LOSSES:
+            return
+        seen = losses[-1]
+        facts = LossFacts(seen.name, str(seen.site), seen.reduction, seen.classes, seen.ignore_index, _chance(seen))
+        if not any(facts == other._replace(value=None, low=None, high=None) for other in listed):
+            with torch_internals.OffTheRecord():
+                self._unread.append(_Unread(len(listed), _ends(seen.value), _ends(seen.labels, seen.ignore_index)))
+            listed.append(facts)
+
+    def loss_known(self, step: Step, objective: Objective) -> None:
+        if step is self._step and self._has_more_models and self._facts.loss is None:
+            self._describe_model(step)
+        if step is not self._step or (self._facts.loss is not None and not self._unread):
+            return
+        if span := self._read_losses(along_with=_ends(objective.value)):
+            objective.span = span  # the checks need no read of their own
+            if self._facts.loss is None and objective.value.numel() == 1 and not is_scaled(objective.origin):
+                self._facts.loss = span.low
+
+    def step_ended(self, step: Step, error: BaseException | None) -> None:
+        if step is not self._step:
+            return
+        self._step, self._facts.stage = None, step.info.stage  # a plain loop's may show only as it runs
+        model = self._facts.model
+        is_incomplete = self._has_lazy_layer or self._has_more_models
+        if model is None or (is_incomplete and model.without_gradient is None):  # else an update has counted
+            self._describe_model(step)
+        if error is None or all(pair.is_cpu for _, *pairs in self._unread for pair in pairs if pair is not None):
+            self._read_losses()
+        self._unread = []
+
+    def _describe_batch(self, fields: Sequence[Field], may_read: bool) -> None:
+        tensors = [(field, tensor) for field in _worth_listing(fields) if (tensor := field.origin.tensor()) is not None]
+        spans = _read([_ends(tensor) if may_read or tensor.is_cpu else None for _, tensor in tensors])
+        self._facts.unlisted_tensors = len(fields) - len(tensors)
+        for (field, tensor), span in zip(tensors, spans, strict=True):
+            shape = tuple(size if isinstance(size, int) else _RAGGED for size in field.origin.shape)
+            dtype = values.dtype_name(tensor.dtype)
+            self._facts.tensors.append(TensorFacts(field.name, shape, dtype, str(tensor.device), *span or ()))
+
+    def _describe_model(self, step: Step) -> None:
+        held = (tensor for _, module in step.names.registered_modules() for _, tensor in registered_tensors(module))
+        parameters = {id(tensor): tensor for tensor in held if isinstance(tensor, nn.Parameter)}.values()
+        made = [parameter for parameter in parameters if not nn.parameter.is_lazy(parameter)]
+        self._has_lazy_layer, self._has_more_models = len(made) < len(parameters), False
+        sizes: Counter[bool] = Counter()
+        for parameter in made:
+            sizes[parameter.requires_grad] += parameter.numel()
+        if parameters:
+            devices = tuple(map(str, dict.fromkeys(parameter.device for parameter in parameters)))
+            dtypes = tuple(map(values.dtype_name, dict.fromkeys(parameter.dtype for parameter in parameters)))
+            self._facts.model = ModelFacts(devices, dtypes, trainable=sizes[True], frozen=sizes[False])
+        if run := self._report.run:
+            model = torch_internals.without_compilation(step.info.roots.get(""))
+            name = None if model is None else type(model).__name__
+            self._report.run = run._replace(framework=step.adapter.name, model=name)
+
+    def _read_losses(self, along_with: Tensor | None = None) -> Span | None:
+        """Gives the span of `along_with`, which shares the read."""
+        unread, self._unread = self._unread, []
+        other, *spans = _read([along_with, *(pair for _, value, labels in unread for pair in (value, labels))])
+        losses = self._facts.losses
+        for (at, _, _), value, labels in zip(unread, spans[::2], spans[1::2], strict=True):
+            if value:
+                losses[at] = losses[at]._replace(value=value.low)
+            if labels and not labels.is_empty:
+                losses[at] = losses[at]._replace(low=labels.low, high=labels.high)
+        return other
+
+
+def _worth_listing(fields: Sequence[Field]) -> Sequence[Field]:
+    """A long list of pictures must not crowd out their targets."""
+    if len(fields) <= _MOST_TENSORS:
+        return fields
+    listed, seen = [], Counter[str]()
+    for field in fields:
+        kind = re.sub(r"(?<!^batch)\[\d+]", "[]", field.name)
+        seen[kind] += 1
+        if seen[kind] <= _MOST_OF_ONE_LIST:
+            listed.append(field)
+    return listed[:_MOST_TENSORS]
+
+
+def _chance(loss: SeenLoss) -> float | None:
+    if loss.name in BINARY_LOSSES:
+        return math.log(2)
+    return math.log(loss.classes) if loss.classes and loss.name in {*CROSS_ENTROPIES, "nll_loss"} else None
+
+
+def _ends(tensor: Tensor | None, ignore: int | None = None) -> Tensor | None:
+    """None for a tensor that has no range, or none that can be had cheaply."""
+    if tensor is None or (tensor.dtype not in values.REDUCIBLE and tensor.numel() > _LARGEST_COPY):
+        return None
+    try:
+        pair = values.ends(tensor, ignore)
+        return values.readable(pair)
+    except Exception as error:  # it is empty, quantized or unreadable, or of a subclass that has no such kernel
+        if device_errors.is_device_error(error):
+            raise
+        return None
+
+
+def _read(pairs: Sequence[Tensor | None]) -> list[Span | None]:
+    spans = iter(values.read_together([pair for pair in pairs if pair is not None]))
+    return [None if pair is None else next(spans) for pair in pairs]

@@ -1,0 +1,164 @@
+"""What a check may know about the step that it judges, and how it words a finding."""
+
+import sys
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from itertools import chain
+from types import FrameType
+from typing import Any, TypeVar
+
+from torch import nn
+
+from sanity_callbacks.config.settings import Settings
+from sanity_callbacks.crash.failures import LAYER
+from sanity_callbacks.crash.history import History
+from sanity_callbacks.introspect import source
+from sanity_callbacks.introspect.best_effort import best_effort
+from sanity_callbacks.introspect.names import Names
+from sanity_callbacks.introspect.sites import Site, locate
+from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.origins import PARAMETER, SAME_VALUES, Origin, Origins
+from sanity_callbacks.ops.losses import Loss, loss_of
+from sanity_callbacks.rehearsal import Rehearsal
+from sanity_callbacks.report import Finding, Severity
+from sanity_callbacks.step import libraries
+from sanity_callbacks.step.adapter import Adapter, StepInfo
+from sanity_callbacks.step.record import Objective, StepRecord
+
+_State = TypeVar("_State")
+
+
+@dataclass
+class Step:
+    """A check's view of a step. A check reads it, and writes only to its own `state`, `skip` and `complain`."""
+
+    settings: Settings
+    adapter: Adapter
+    info: StepInfo
+    record: StepRecord
+    skip: Callable[[str, str], None]  # lists what could not be seen, and why
+    rehearsal: Rehearsal | None = None
+    has_trained: bool = False  # earlier in this run
+    history: History = field(default_factory=History)
+    objective: Objective | None = None  # the latest, while the LOSS checks run
+    complaints: list[str] = field(default_factory=list)
+    checks: int = 0
+    _states: dict[type, Any] = field(default_factory=dict)
+
+    @property
+    def origins(self) -> Origins:
+        return self.record.origins
+
+    @property
+    def names(self) -> Names:
+        return self.record.observer.names
+
+    @property
+    def modules(self) -> Collection[nn.Module]:
+        return self.record.observer.modules
+
+    @property
+    def may_train(self) -> bool:
+        return self.info.stage in (None, "train")
+
+    @property
+    def is_validation_of_a_fit(self) -> bool:
+        return self.info.stage == "validation" and bool(self.info.optimizers)
+
+    def state(self, kind: type[_State]) -> _State:
+        """What a rule keeps between its checks of this step: one instance of a class of its own."""
+        if kind not in self._states:
+            self._states[kind] = kind()
+        state: _State = self._states[kind]
+        return state
+
+    def complain(self, text: str) -> None:
+        """An option does not fit this run."""
+        self.complaints.append(text)
+
+    def count_check(self) -> None:
+        """Something other than a call was looked at."""
+        self.checks += 1
+
+    def loss(self, call: Call) -> Loss | None:
+        return loss_of(self.origins, call)
+
+    def advice(self, edit: str, default: str, site: Site | None = None, **values: object) -> str:
+        """The words for a named edit: those of the library that made the call at `site`, or the framework's.
+
+        Empty if the library's model has no such option.
+        """
+        wording = libraries.wording(edit, site, self.modules, values) if site else None
+        wording = self.adapter.advice.get(edit) if wording is None else wording
+        return default if wording is None else wording.format(**values)
+
+    def data_advice(self, edit: str, default: str, **values: object) -> str:
+        """An edit of the data. In `default`, `{data}` stands for its name. What has been trained on is left alone."""
+        if self.info.stage == "validation" and self.has_trained:
+            return default.replace("{data}", "the validation data")
+        return self.advice(edit, default.replace("{data}", "the dataset"), None, **values)
+
+    def earlier_use(self, call: Call) -> Origin | None:
+        """The result of a call like this one that has worked in this run, by the same layer."""
+        layer = call.site.layer
+        is_torchs = type(layer).__module__.startswith("torch.")
+        for origin in chain(self.record.all_origins(), self.history.earlier_calls()):
+            if origin.parents and origin.site.layer is layer and (is_torchs or origin.site[:2] == call.site[:2]):
+                uses_a_weight = any(parent.op is PARAMETER for parent in origin.parents)
+                if origin.op.name == call.name or (call.name == LAYER and uses_a_weight):
+                    return origin
+        return None
+
+    def layer(self, module: nn.Module | None) -> str:
+        name, kind = self.names.layer(module), type(module).__name__
+        return "the model" if name is None else f"`{name}`" if name == kind else f"`{name}` ({kind})"
+
+    @best_effort(None)
+    def name_of(self, origin: Origin, frame: FrameType | None = None) -> str | None:
+        """The batch entry, attribute or variable that holds these numbers."""
+        if field := self.origins.field_behind(origin):
+            return f"`{field.name}`"
+        for candidate in (origin.maker(), *origin.lineage(SAME_VALUES)):
+            tensor = candidate.tensor()
+            if tensor is not None and (holder := self.names.holder(tensor, None if candidate.parents else frame)):
+                return str(holder)
+        return None
+
+    def describe(self, origin: Origin, fallback: str, frame: FrameType | None = None) -> str:
+        return self.name_of(origin, frame) or fallback
+
+    def made_by(self, origin: Origin) -> str:
+        """As in "`F.softmax` in `net.head` at model.py:12"."""
+        layer = origin.site.layer
+        inside = f" in {self.layer(layer)}" if layer is not None and layer is not self.info.roots.get("") else ""
+        return f"`{origin.op.label}`{inside} at {origin.site}"
+
+    def finding(
+        self,
+        code: str,
+        site: Site | None,
+        message: str,
+        help: str,
+        notes: Iterable[str | None] = (),
+        severity: Severity = "error",
+        cause: object = None,
+    ) -> Finding:
+        """Without a site, the finding points at the line that started the run."""
+        if site is None or site == Site():
+            site = locate(sys._getframe())._replace(layer_ref=None, issuer=None)
+        all_notes = [note for note in notes if note]
+        if site.issuer and site.is_in_a_library:
+            all_notes.append(f"the call is in {site}: `{source.line_text(site.issuer.file, site.issuer.line)}`")
+        layer = self.names.layer(site.layer)
+        return Finding(
+            code,
+            severity,
+            message,
+            help,
+            tuple(all_notes),
+            site.file,
+            site.line,
+            source.line_text(site.file, site.line) or None,
+            layer,
+            cause=str((site.file, site.line, layer, site.issuer) if cause is None else cause),
+        )

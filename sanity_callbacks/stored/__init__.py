@@ -1,0 +1,1 @@
+"""The scan of the stored data, and the suspect rows that it finds."""

@@ -1,0 +1,83 @@
+"""How sure a foreseen failure is. That depends on whose code lies between the stored value and the call."""
+
+from typing import Any, Literal, NamedTuple
+
+from sanity_callbacks.contract import guesses
+from sanity_callbacks.contract.requirements import Breach, Need, Requirement
+from sanity_callbacks.crash.first_steps import Term
+from sanity_callbacks.introspect import hook_internals, source
+from sanity_callbacks.introspect.sites import is_users, package_of
+from sanity_callbacks.ops.optimizers import is_stock
+from sanity_callbacks.step.adapter import LoaderInfo
+from sanity_callbacks.step.libraries import PASS_VALUES_ON
+from sanity_callbacks.step.view import Step
+
+Level = Literal["error", "warning", "remark", "skipped"]
+
+
+class Verdict(NamedTuple):
+    """The level at which a foreseen failure is told, and for the two lowest, why."""
+
+    level: Level
+    why: str = ""
+
+
+class BadRows(NamedTuple):
+    """Rows that one batch can settle together, since they hold the same value."""
+
+    breach: Breach
+    rows: Any  # a sorted array; None for the lone row of a last batch
+    place: str  # of the first
+    label: int | None = None  # that they store, where the question is whether loading renumbers it
+    overlap: bool = False  # the rows are windows on one series, so other rows and other tensors hold the value too
+
+
+class Foreseen(NamedTuple):
+    """A breach that the stored data holds."""
+
+    breach: Breach
+    term: Term
+    groups: list[BadRows]  # empty if no batch is to settle it
+    verdict: Verdict
+    scan_title: str  # under which it is listed, if it is skipped
+    place: str  # of its first row
+
+
+def verdict_on_the_step(step: Step, info: LoaderInfo, term: Term, will_arrive: bool) -> Verdict:
+    """For a value that the loader hands on. `will_arrive` says that the run's first pass is sure to bring it."""
+    if why := objection(step, info, term):
+        return Verdict("remark", why)
+    is_certain = will_arrive and info.is_frameworks_own and _has_only_library_code(step, term.requirement)
+    return Verdict("error" if is_certain else "warning")
+
+
+def objection(step: Step, info: LoaderInfo, term: Term) -> str | None:
+    """A guess at why a later batch that breaks this term may do no harm."""
+    (requirement, route), record = term, step.record
+    if why := info.objection or requirement.doubt:
+        return why
+    if requirement.need is Need.ROWS and info.may_be_left_unfinished:
+        return "the loop may end before that batch"
+    if route.crops and record.uses.has_read_batch_numbers:
+        return f"the step may slice `{route.field.name}` by a number from the batch"
+    if info.stage != step.info.stage and not requirement.is_target:
+        for kind, module in {type(module): module for module in step.modules}.items():
+            if is_users(kind) and source.branches_on_training(module):
+                return f"`{kind.__name__}` may treat it otherwise in evaluation"
+    if requirement.need is Need.FINITE and not requirement.is_enforced and info.stage == "train":
+        guard = f"`{info.gradient_hook}`" if info.gradient_hook else None
+        guard = guard or guesses.guard_of_the_update(record.observer, step.info.optimizers)
+        if guard or record.uses.gradients_asked_for:
+            return f"{guard or 'a hook on a gradient'} may keep it from the weights"
+    return guesses.changing_limit(record.observer, requirement, record.results)
+
+
+def _has_only_library_code(step: Step, requirement: Requirement) -> bool:
+    """A target passes only the functions that call the loss. Any other value may pass any layer, and so may a NaN."""
+    if not requirement.callers <= PASS_VALUES_ON or any(map(hook_internals.has_input_hooks, step.modules)):
+        return False
+    if requirement.is_target and requirement.is_enforced:
+        return True
+    layers = {package_of(type(module)) for module in step.modules}
+    has_plain_update = requirement.is_enforced or all(map(is_stock, step.info.optimizers))
+    return layers <= PASS_VALUES_ON and has_plain_update and not any(map(hook_internals.has_output_hooks, step.modules))

@@ -1,0 +1,1 @@
+"""The audit of the first backward passes and optimizer steps."""

@@ -1,0 +1,161 @@
+"""Follows a NaN from the loss to the weights, since only there does it do harm."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import Parameter, is_lazy
+from torch.optim import Optimizer
+
+from sanity_callbacks.introspect.weak import WeakList
+from sanity_callbacks.observe.update_hooks import StepCall, UpdateHooks, UpdateListener
+from sanity_callbacks.ops.gradients import norms, not_finite
+from sanity_callbacks.ops.optimizers import applies_as_given, gradients_of, parameters_of
+from sanity_callbacks.report import Finding, SanityError
+from sanity_callbacks.step.adapter import StepInfo
+from sanity_callbacks.step.followers import StepFollower
+from sanity_callbacks.step.reporter import Reporter
+from sanity_callbacks.step.view import Step
+from sanity_callbacks.update.view import parameters_in
+
+_MOST_LOOKS = 1000  # at a gradient that is neither cleared nor applied
+_TASK = "the way of a NaN to the weights"  # as it is listed if it fails
+
+
+@dataclass
+class _Case:
+    """A warning that becomes an error if a weight is hit."""
+
+    finding: Finding
+    info: StepInfo
+    parameters: WeakList[Tensor]
+    if_harmless: Callable[[], None] | None  # takes the place of the warning
+    stepped: set[int] = field(default_factory=set)  # the optimizers that have done no harm
+    looks: int = 0
+
+
+class NanWatch(StepFollower, UpdateListener):
+    """Holds one warning back until the gradients, or the weights, show whether it is an error."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._hooks = reporter, UpdateHooks(self)
+        self._case: _Case | None = None
+        self._expects_a_loss = False
+
+    def expect_step(self) -> None:
+        """A framework may run the step as the optimizer's closure, so the hook has to be there before."""
+        self._expects_a_loss = True
+        self._hooks.attach()
+
+    def step_opened(self, step: Step) -> None:
+        if step.may_train:
+            self.expect_step()
+
+    def hold(self, step: Step, finding: Finding, if_harmless: Callable[[], None] | None = None) -> None:
+        """The step is about to backpropagate. The first finding of a loss goes before one that was only foreseen."""
+        if self._case is None:
+            used = [tensor for origin in step.origins.parameters if (tensor := origin.tensor()) is not None]
+            weights = [*used, *parameters_in(step.modules)] if step.record.observer.unseen or not used else used
+            weights += self._plain_weights(step)
+            info = StepInfo({}, step.info.stage, None, step.info.batch_index, step.info.dataloader)
+            self._case = _Case(finding, info, WeakList(w for w in weights if not is_lazy(w)), if_harmless)
+            self._hooks.follow_gradients()
+        elif self._case.if_harmless and not if_harmless:
+            self._case.finding = finding
+
+    def _plain_weights(self, step: Step) -> list[Tensor]:
+        """Sound tensors that are trained without being parameters."""
+        with self._reporter.containing(_TASK):
+            alive = (origin.tensor() for origin in step.origins if origin.grad and not origin.fields)
+            leaves = {id(t): t for t in alive if t is not None and t.is_leaf and not isinstance(t, Parameter)}
+            return [leaves[key] for key in leaves.keys() - set(_not_finite(leaves))]
+        return []
+
+    def step_ended(self, step: Step, error: BaseException | None) -> None:
+        self._expects_a_loss = False
+        if self._case is None:
+            self._hooks.detach()
+
+    def step_dropped(self, step: Step) -> None:
+        self.step_ended(step, None)
+
+    def close(self, has_failed: bool, is_whole_step: bool) -> None:
+        """The run is over. `is_whole_step` says that nothing else will happen to the gradients before an update."""
+        case = self._case
+        try:
+            if case and has_failed:
+                self._case = None
+                if not case.if_harmless and case.finding.code not in self._reporter.report.codes:
+                    self._reporter.publish([case.finding], case.info, may_raise=False)
+            elif case:
+                is_harmful = self._look(case)
+                self._settle(is_whole_step if is_harmful is None else is_harmful)
+        finally:
+            self._case = None
+            self._hooks.detach()
+
+    def trains(self, parameter: Tensor) -> bool:
+        return self._case is not None and parameter in self._case.parameters
+
+    def before_backward(self, losses: Any, caller: FrameType) -> None:
+        if self._case and self._case.looks:  # an update by hand shows only in the weights
+            self.after_backward()
+
+    def after_backward(self) -> None:
+        if self._case:
+            self._settle(self._look(self._case))
+
+    def before_update(self, call: StepCall) -> object:
+        """Gives the weights to look at afterwards, where the optimizer or a hook may still mend their gradients."""
+        if self._case is None:
+            return None
+        broken, sound = [], set()
+        weights = {id(weight): weight for weight in parameters_of([call.optimizer])}
+        with self._reporter.containing(_TASK):
+            broken = _not_finite(gradients_of(call.optimizer))
+            sound = set(broken).difference(_not_finite({key: weights[key] for key in broken}))
+        if broken and call.gradients_are_final and applies_as_given(call.optimizer) and not call.is_inner:
+            self._settle(is_harmful=True)
+        elif broken:
+            return WeakList(weights[key] for key in sound)
+        elif self._case and not call.is_inner:
+            has_come_round = id(call.optimizer) in self._case.stepped
+            self._case.stepped.add(id(call.optimizer))
+            self._settle(False if has_come_round else self._look(self._case))
+        return None
+
+    def after_update(self, optimizer: Optimizer, token: WeakList[Tensor]) -> None:
+        is_harmful = False
+        with self._reporter.containing(_TASK):
+            is_harmful = bool(_not_finite({id(weight): weight for weight in token}))
+        if self._case:
+            self._settle(is_harmful or self._look(self._case))
+
+    def _look(self, case: _Case) -> bool | None:
+        """Whether harm is done. None while a gradient that is not finite waits for its update."""
+        case.looks += 1
+        with self._reporter.containing(_TASK):
+            weights = {id(weight): weight for weight in case.parameters}
+            if any(map(math.isnan, norms(weights).values())):
+                return True
+            gradients = {key: w.grad for key, w in weights.items() if w.is_leaf and w.grad is not None}
+            return None if _not_finite(gradients) and case.looks < _MOST_LOOKS else False
+        return False
+
+    def _settle(self, is_harmful: bool | None) -> None:
+        if is_harmful is None or self._case is None:
+            return
+        case, self._case = self._case, None
+        if not self._expects_a_loss:
+            self._hooks.detach()
+        if case.if_harmless and not is_harmful:
+            case.if_harmless()
+        elif self._reporter.publish([replace(case.finding, severity="error" if is_harmful else "warning")], case.info):
+            raise SanityError(self._reporter.report)
+
+
+def _not_finite(tensors: dict[int, Tensor]) -> list[int]:
+    return not_finite(tensors, norms(tensors))

@@ -1,0 +1,220 @@
+"""Turns backward passes and optimizer steps into the facts that the rules of the first update judge."""
+
+import math
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from sanity_callbacks.crash import graphs
+from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect.sites import Author, Site, author_of, locate, outward
+from sanity_callbacks.observe.calls import tensors_in
+from sanity_callbacks.observe.update_hooks import StepCall
+from sanity_callbacks.ops.gradients import Stamp, norms, not_finite, stamp
+from sanity_callbacks.ops.optimizers import applies_as_given, gradients_of, is_stock, optimized, parameters_of
+from sanity_callbacks.update.leftovers import Leftover
+from sanity_callbacks.update.view import STEPS_JUDGED, Backward, Round, Stepper, Update, Updates
+
+
+@dataclass
+class Pending:
+    """A step between the look at its gradients and its end."""
+
+    update: Update
+    lengths: dict[int, float] = field(default_factory=dict)
+    stamps: dict[int, Stamp | None] = field(default_factory=dict)
+    versions: list[int] = field(default_factory=list)  # of the weights
+    suspects: list[int] = field(default_factory=list)  # their gradient is not finite, and the optimizer may mend that
+
+
+class UpdateRecorder:
+    """The one writer of a run's `Updates`. A healthy optimizer costs it one read, at its first step."""
+
+    def __init__(self, updates: Updates, built_at: "weakref.WeakKeyDictionary[Optimizer, Site]") -> None:
+        self.updates, self._built_at = updates, built_at
+        self.backward_count = self.step_count = 0
+        self.most_steps = 0  # of one optimizer
+        self._stamps: dict[int, Stamp | None] = {}
+        self._parameters: set[int] = set()
+        self._steppers: dict[int, Stepper] = {}  # by the id of the optimizer
+        self._unfinished: list[Stepper] = []  # those that may have steps to be judged
+        self._has_seen_all_listed: bool | None = None  # None until it is asked, after each new optimizer
+        self._outside_the_graph: set[int] = set()  # of the latest backward, among those with a leftover gradient
+        self._round_noted: Round | None = None
+        self._had_length: set[int] = set()  # straight after the latest backward, once a step has found only zeros
+
+    @property
+    def has_seen_enough(self) -> bool:
+        """It is asked after every step, so it must not go through all optimizers each time."""
+        while self._unfinished:
+            if self._unfinished[-1].optimizer() is not None and len(self._unfinished[-1].steps) < STEPS_JUDGED:
+                return False
+            self._unfinished.pop()
+        living = (stepper for stepper in reversed(self.updates.steppers) if stepper.optimizer() is not None)
+        if (latest := next(living, None)) and self._has_seen_all_listed is None:
+            # A framework may list a wrapper, which shares its parameters with the optimizer that is seen to step.
+            seen = latest.held.union(*(stepper.held for stepper in living))
+            listed = (optimized([optimizer]) for optimizer in self.updates.optimizers)
+            self._has_seen_all_listed = all(not held or held & seen for held in listed)
+        return bool(latest and self._has_seen_all_listed)
+
+    def knows(self, parameter: Tensor) -> bool:
+        """Whether it is among the parameters of the backward pass that is running."""
+        return id(parameter) in self._parameters
+
+    def before_backward(self, losses: Any, caller: FrameType) -> None:
+        updates = self.updates
+        self.backward_count += 1
+        if updates.rounds[-1].steps:
+            updates.rounds.append(Round())
+        frames = (frame for frame in outward(caller) if author_of(frame) in (Author.USER, Author.LIBRARY))
+        lines = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
+        is_one_number = isinstance(losses, Tensor) and losses.numel() == 1
+        loss = losses.detach() if is_one_number and not updates.steppers else None
+        updates.rounds[-1].passes.append(Backward(locate(caller), lines, updates.rounds[-1], loss))
+        self._parameters, gradients = set(updates.parameters()), updates.gradients()
+        self._stamps = {key: stamp(gradient) for key, gradient in gradients.items()}
+        updates.leftovers.before_backward(gradients)
+        # Backward adds only to the leaves of its graph. A hook may overwrite the gradient of a master copy.
+        outside = set(updates.leftovers.entries)
+        if outside and (outside := outside - updates.model().keys()):
+            nodes = graphs.nodes_behind(loss.grad_fn for loss in tensors_in(losses))
+            outside -= {id(getattr(node, "variable", None)) for node in nodes}
+        self._outside_the_graph = outside
+
+    def after_backward(self) -> None:
+        updates, gradients = self.updates, self.updates.gradients()
+        reached = frozenset(key for key, gradient in gradients.items() if stamp(gradient) != self._stamps.get(key))
+        updates.passes[-1].reached = reached
+        updates.passes[-1].round.reached |= reached
+        updates.record.cleared_at, self._had_length = None, set()
+        updates.leftovers.forget(reached & self._outside_the_graph)
+        updates.leftovers.after_backward(gradients, reached)
+        puzzled = (stepper for stepper in updates.steppers if len(stepper.steps) == 1 and stepper.steps[0].is_zero)
+        if watched := reached & set().union(*(stepper.held for stepper in puzzled)):
+            lengths = norms({key: gradients[key] for key in watched})
+            self._had_length = {key for key, length in lengths.items() if 0 < length < math.inf}  # NaN may be scrubbed
+
+    def gradients_cleared(self, owner: Optimizer | nn.Module, site: Site) -> None:
+        if self.updates.rounds[-1].passes:
+            self.updates.record.cleared_at = site
+        if self.updates.leftovers.entries:
+            weights = nn.Module.parameters(owner) if isinstance(owner, nn.Module) else parameters_of([owner])
+            self.updates.leftovers.forget(id(weight) for weight in weights if weight.grad is None)
+
+    def before_update(self, call: StepCall) -> Pending:
+        updates, optimizer = self.updates, call.optimizer
+        stepper, round = self._stepper(optimizer), updates.rounds[-1]
+        self.step_count += 1
+        is_judged = not call.is_inner and len(stepper.judged) < STEPS_JUDGED
+        update = updates.latest = Update(stepper, call.site, round, self.step_count, call.is_inner, is_judged)
+        gradients = gradients_of(optimizer)
+        update.applied = frozenset(gradients)
+        round.steps.append(update)
+        stepper.steps.append(update)
+        _note_mover(update)
+        self.most_steps = max(self.most_steps, len(stepper.steps))
+        return Pending(update)
+
+    def look(self, call: StepCall, pending: Pending) -> None:
+        """At the gradients that a step is about to apply."""
+        update, updates, stepper = pending.update, self.updates, pending.update.stepper
+        gradients = gradients_of(call.optimizer)
+        is_first = not any(earlier.applied for earlier in stepper.steps[:-1])
+        if is_first or not gradients.keys().isdisjoint(updates.leftovers.entries.keys()):
+            pending.lengths = norms(gradients)
+            pending.stamps = {key: stamp(gradient) for key, gradient in gradients.items()}
+            pending.versions = _versions(call.optimizer)
+        if pending.lengths and not any(pending.lengths.values()):
+            update.applied, update.is_zero = frozenset(), True
+            _note_mover(update)
+        for key, entry in updates.leftovers.among(gradients, pending.lengths).items():
+            if stepper in entry.applied_by:
+                update.repeated.append(key)
+            for backward in entry.left_by:
+                if backward.round is not update.round:
+                    update.inherited.setdefault(backward, set()).add(key)
+        if not update.applied:
+            self._note_idle(update)
+        elif is_first and (broken := not_finite(gradients, pending.lengths)):
+            if call.gradients_are_final and applies_as_given(call.optimizer):
+                update.spoiled = broken
+            else:
+                pending.suspects = [
+                    key for key, length in updates.weight_lengths(broken).items() if math.isfinite(length)
+                ]
+
+    def _note_idle(self, update: Update) -> None:
+        updates, held = self.updates, update.stepper.held
+        if update.round.reached & held and (not update.is_zero or updates.record.cleared_at or self._had_length & held):
+            update.is_cleared, update.cleared_at = True, updates.record.cleared_at
+        if update.round.passes and not update.round.movers and not updates.first_lengths:
+            updates.first_lengths = updates.weight_lengths(updates.parameters())
+
+    def after_update(self, optimizer: Optimizer, pending: Pending) -> None:
+        update, updates = pending.update, self.updates
+        updates.latest = update
+        if pending.suspects:
+            weights = updates.parameters()
+            update.spoiled = not_finite(weights, updates.weight_lengths(pending.suspects))
+        if not update.is_inner and not self.has_seen_enough:
+            self._note_applied(optimizer, pending)
+            if update.round is not self._round_noted:  # its later steps only take from what is waiting
+                self._round_noted = update.round
+                self._note_unapplied(update)
+
+    def _note_applied(self, optimizer: Optimizer, pending: Pending) -> None:
+        stepper, entries = pending.update.stepper, self.updates.leftovers.entries
+        for key in stepper.held:
+            entries.pop(key, None)
+        # An optimizer that torch did not write may be accumulating, and so have applied nothing.
+        has_moved = is_stock(optimizer) or _versions(optimizer) != pending.versions
+        if len(stepper.judged) >= STEPS_JUDGED or not has_moved:
+            return
+        gradients = {key: value for key, value in gradients_of(optimizer).items() if pending.lengths.get(key)}
+        changed = {key: gradient for key, gradient in gradients.items() if stamp(gradient) != pending.stamps[key]}
+        lengths = pending.lengths | norms(changed)
+        for key, gradient in gradients.items():
+            entries[key] = Leftover(stamp(gradient), lengths[key], [stepper])
+
+    def _note_unapplied(self, update: Update) -> None:
+        """What this round's backward passes gave to parameters whose optimizer has not stepped."""
+        updates = self.updates
+        done = (stepper for stepper in updates.steppers if len(stepper.steps) >= STEPS_JUDGED)
+        waiting = update.round.reached.difference(*(step.stepper.held for step in update.round.steps))
+        waiting = waiting.difference(*(stepper.held for stepper in done))
+        if updates.optimizers:
+            waiting &= updates.held
+        for backward in update.round.passes:
+            for key in backward.reached & waiting:
+                entry = updates.leftovers.entries.setdefault(key, Leftover(None, None))
+                if backward not in entry.left_by:
+                    entry.left_by.append(backward)
+
+    def _stepper(self, optimizer: Optimizer) -> Stepper:
+        stepper = self._steppers.get(id(optimizer))
+        if stepper is None or stepper.optimizer() is not optimizer:
+            built_at = self._built_at.get(optimizer) if isinstance(optimizer, Hashable) else None
+            stepper = Stepper(weakref.ref(optimizer), type(optimizer).__name__, built_at)
+            stepper.shapes = [tuple(weight.shape) for weight in parameters_of([optimizer]) if not is_lazy(weight)]
+            self._steppers[id(optimizer)], self._has_seen_all_listed = stepper, None
+            self._unfinished.append(stepper)
+            self.updates.steppers.append(stepper)
+        stepper.held = optimized([optimizer])
+        return stepper
+
+
+def _note_mover(update: Update) -> None:
+    update.round.movers.discard(update.stepper)
+    if any(step.applied and step.round is update.round for step in update.stepper.steps):
+        update.round.movers.add(update.stepper)
+
+
+def _versions(optimizer: Optimizer) -> list[int]:
+    return [torch_internals.version_of(parameter) for parameter in parameters_of([optimizer])]

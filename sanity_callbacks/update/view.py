@@ -1,0 +1,163 @@
+"""What the first backward passes and optimizer steps of a run did. Parameters are named by their `id`.
+
+Nothing here holds a parameter or a gradient: a weak reference would keep `Module.to` from swapping it, and a strong
+one would keep each throwaway copy of a model alive.
+"""
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect.sites import Site
+from sanity_callbacks.introspect.weak import WeakList
+from sanity_callbacks.observe.origins import Origin
+from sanity_callbacks.ops.gradients import BackwardTrace, norms
+from sanity_callbacks.ops.optimizers import optimized, parameters_of
+from sanity_callbacks.step.record import StepRecord
+from sanity_callbacks.update.leftovers import Leftovers
+from sanity_callbacks.update.modes import ModeSwitches
+
+STEPS_JUDGED = 2  # of each optimizer
+
+
+@dataclass(eq=False)
+class Round:
+    """Some backward passes, and the optimizer steps that follow them."""
+
+    passes: list["Backward"] = field(default_factory=list)
+    steps: list["Update"] = field(default_factory=list)
+    reached: set[int] = field(default_factory=set)  # by any of its passes
+    movers: set["Stepper"] = field(default_factory=set)  # the optimizers that stepped with a gradient
+
+
+@dataclass(eq=False)
+class Backward:
+    """One backward pass."""
+
+    site: Site
+    lines: tuple[tuple[str, int], ...]  # of the whole stack, which tell two calls of one helper apart
+    round: Round
+    loss: Tensor | None  # detached, if it is one number
+    reached: frozenset[int] = frozenset()
+
+
+@dataclass(eq=False)
+class Stepper:
+    """An optimizer that has stepped."""
+
+    optimizer: "weakref.ref[Optimizer]"
+    kind: str
+    built_at: Site | None
+    held: set[int] = field(default_factory=set)
+    shapes: list[tuple[int, ...]] = field(default_factory=list)
+    steps: list["Update"] = field(default_factory=list)
+
+    @property
+    def judged(self) -> list["Update"]:
+        return [update for update in self.steps if update.is_judged]
+
+    @property
+    def has_had_a_gradient(self) -> bool:
+        return any(update.applied for update in self.steps)
+
+
+@dataclass(eq=False)
+class Update:
+    """One step of an optimizer."""
+
+    stepper: Stepper
+    site: Site
+    round: Round
+    number: int  # among the steps of all optimizers
+    is_inner: bool
+    is_judged: bool
+    applied: frozenset[int] = frozenset()  # the parameters with a gradient; none if all of these are zero
+    is_zero: bool = False  # there are gradients, and all of them are zero
+    is_cleared: bool = False  # the round's backward gave gradients, and they are gone
+    cleared_at: Site | None = None
+    spoiled: list[int] = field(default_factory=list)  # whose weights it makes NaN or infinite
+    repeated: list[int] = field(default_factory=list)  # whose gradient this optimizer has applied before
+    inherited: dict[Backward, set[int]] = field(default_factory=dict)  # from earlier rounds, and never applied
+
+
+class Checkpointed(NamedTuple):
+    """Parameters first used in a reentrant checkpoint none of whose inputs needs a gradient."""
+
+    site: Site
+    parameters: list[Origin]
+
+
+class Updates:
+    """A check's view of the first updates."""
+
+    def __init__(self, record: StepRecord, modes: ModeSwitches, optimizers: Iterable[Optimizer]) -> None:
+        self.modes = modes
+        self.optimizers = WeakList(optimizers)  # all of the run's, or none if the adapter cannot list them
+        self.rounds = [Round()]
+        self.steppers: list[Stepper] = []
+        self.latest: Update | None = None
+        self.leftovers, self.trace = Leftovers(), BackwardTrace()
+        self.ran: dict[int, Origin] = {}  # the parameters that the audited step used
+        self.fields: dict[str, weakref.ref[Tensor]] = {}  # the batch's floating-point tensors
+        self.checkpointed: list[Checkpointed] = []
+        self.edited_by_hand: set[int] = set()
+        self.first_lengths: dict[int, float] = {}  # of the weights, when an optimizer first stepped for nothing
+        self.has_broken_loss = False  # one that the audited step backpropagated is NaN or infinite
+        self.is_cut_short = False  # other optimizers may yet have stepped in the last round
+        self.record = record
+
+    @property
+    def passes(self) -> list[Backward]:
+        return [backward for round in self.rounds for backward in round.passes]
+
+    @property
+    def reached(self) -> set[int]:
+        return {key for round in self.rounds for key in round.reached}
+
+    @property
+    def applied(self) -> set[int]:
+        return {key for stepper in self.steppers for update in stepper.steps for key in update.applied}
+
+    @property
+    def held(self) -> set[int]:
+        return optimized(self.optimizers).union(*(stepper.held for stepper in self.steppers))
+
+    @property
+    def has_several_optimizers(self) -> bool:
+        return max(len(self.steppers), len(self.optimizers)) > 1
+
+    def model(self) -> dict[int, Tensor]:
+        """The parameters of the models that the adapter knows."""
+        return {id(parameter): parameter for parameter in parameters_in(self.record.observer.modules)}
+
+    def parameters(self) -> dict[int, Tensor]:
+        """Those of the models and the optimizers, and any other that the audited step is using."""
+        optimizers = [*self.optimizers, *(stepper.optimizer() for stepper in self.steppers)]
+        in_use = (origin.tensor() for origin in self.record.origins.parameters)
+        others = (*parameters_of(optimizers), *(tensor for tensor in in_use if tensor is not None))
+        return self.model() | {id(parameter): parameter for parameter in others}
+
+    def gradients(self) -> dict[int, Tensor]:
+        held = ((key, parameter.grad) for key, parameter in self.parameters().items() if parameter.is_leaf)
+        return {key: gradient for key, gradient in held if gradient is not None}
+
+    def weight_lengths(self, among: Iterable[int]) -> dict[int, float]:
+        parameters = self.parameters()
+        known = {key: parameters[key] for key in among if key in parameters}
+        return norms({key: weight for key, weight in known.items() if weight.requires_grad and not is_lazy(weight)})
+
+    def have_moved(self, among: set[int]) -> bool:
+        """Whether something other than an optimizer's step with a gradient has changed one of these weights."""
+        now = self.weight_lengths(among.intersection(self.first_lengths))
+        return bool(among & self.edited_by_hand) or any(now[key] != self.first_lengths[key] for key in now)
+
+
+def parameters_in(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """Each module's own, without those of the layers inside it."""
+    return [parameter for module in modules for parameter in torch_internals.own_parameters(module)]
