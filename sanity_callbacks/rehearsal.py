@@ -6,7 +6,6 @@ The foreseen device goes into `Origin.place`, where the ordinary device rules re
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
-from enum import Enum, auto
 from types import FrameType
 from typing import Any
 
@@ -22,6 +21,7 @@ from sanity_callbacks.observe.observer import DEVICE_READS, Listener
 from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.observe.origins import MOVES, Origin, Origins
 from sanity_callbacks.ops import placement
+from sanity_callbacks.step.adapter import Transfer
 
 Place = torch.device | None
 HOST, GPU = torch.device("cpu"), torch.device("cuda")
@@ -36,14 +36,6 @@ _MIXED_RESULTS = frozenset({
 _STAYS = object()
 # A model that has run before may have had its plain tensors moved in that run.
 _run_before: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
-
-class Transfer(Enum):
-    """What the framework has done to the batch by the time of the step."""
-
-    DONE = auto()  # it has moved all that it can see into
-    TO_COME = auto()
-    UNKNOWN = auto()
 
 
 def place_in_batch(holders: tuple[type, ...], transfer: Transfer) -> Place:

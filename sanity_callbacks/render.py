@@ -50,3 +50,8 @@ def short_path(file: str) -> str:
 def place(file: str, line: int | None) -> str:
     """As in "train.py:42" or "Cell In[3], line 5"."""
     return f"{cell}, line {line}" if (cell := cell_name(file)) else f"{short_path(file)}:{line}"
+
+
+def split_name(stage: str) -> str:
+    """As in "the training data"."""
+    return {"train": "training", "predict": "prediction"}.get(stage, stage)

@@ -109,7 +109,7 @@ def test_the_public_docstrings_list_the_options(framework):
 
 
 def test_a_missing_framework_names_the_extra(framework):
-    hide = "import sys; sys.modules.update(lightning=None, pytorch_lightning=None, skorch=None, numpy=None)"
+    hide = "import sys; sys.modules.update(lightning=None, pytorch_lightning=None, skorch=None)"
     done = cold_python("-c", f"{hide}; from sanity_callbacks import audit; import sanity_callbacks.{framework}")
     assert re.search(rf"ImportError: .*sanity-callbacks\[{framework}\]", done.stdout), done.stdout
 

@@ -3,13 +3,11 @@
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
+from sanity_callbacks.contract.blocks import Block
 from sanity_callbacks.contract.requirements import Interval, Need, Requirement
 from sanity_callbacks.contract.routes import Route
-from sanity_callbacks.stored.columns import Block, as_array
 
 
 def rows_outside(requirement: Requirement, route: Route, block: Block) -> NDArray[np.intp] | None:
@@ -54,23 +52,12 @@ def _lengths(requirement: Requirement, route: Route, block: Block) -> NDArray[np
 def offenders(requirement: Requirement, route: Route, block: Block) -> list[float]:
     """The distinct values that break it, sorted, in rows that were found outside."""
     if requirement.need is Need.LENGTH:
-        return _distinct_outside(requirement.allowed, _lengths(requirement, route, block))
-    found = _distinct_outside(requirement.allowed, block.cropped(route.crops).values)
-    return found or _distinct_outside(requirement.allowed, block.values)  # among longer rows, padding is cut instead
+        return distinct_outside(requirement.allowed, _lengths(requirement, route, block))
+    found = distinct_outside(requirement.allowed, block.cropped(route.crops).values)
+    return found or distinct_outside(requirement.allowed, block.values)  # among longer rows, padding is cut instead
 
 
-def offenders_in(requirement: Requirement, route: Route, tensor: Tensor) -> list[float]:
-    """The same for a host tensor of the batch, as the call gets it."""
-    try:
-        tensor = torch.atleast_1d(route.applied_to(tensor.detach()))
-        if requirement.need in (Need.LENGTH, Need.ROWS):
-            return _distinct_outside(requirement.allowed, np.array([tensor.shape[requirement.dim]]))
-    except IndexError:  # it lacks what the step slices out
-        return []
-    return _distinct_outside(requirement.allowed, as_array(tensor))
-
-
-def _distinct_outside(allowed: Interval, found: NDArray[Any]) -> list[float]:
+def distinct_outside(allowed: Interval, found: NDArray[Any]) -> list[float]:
     outside = allowed.outside(found)
     if outside is None:
         return []

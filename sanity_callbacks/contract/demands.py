@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
-from sanity_callbacks.contract import guesses
 from sanity_callbacks.contract.positions import JOINS, PositionTables
 from sanity_callbacks.contract.requirements import FINITE, Interval, Need, Requirement
+from sanity_callbacks.introspect.guesses import may_be_caught
 from sanity_callbacks.introspect.sites import Author, author_of, frames_of_step, package_of
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.observer import Observer
@@ -55,6 +55,9 @@ class Demands:
                 if lookup.is_bounded:
                     self._note_lookup(call, lookup)
 
+    def holds_labels(self, call: Call, lookup: Lookup) -> bool:
+        return lookups.holds_labels(self._origins, (known.tensor for known in self.by_need[Need.CLASSES]), call, lookup)
+
     def _note_lookup(self, call: Call, lookup: Lookup) -> None:
         origins = self._origins
         ids = origins.find(lookup.ids)
@@ -66,7 +69,7 @@ class Demands:
             return
         allowed = Interval(lookup.least, lookup.size - 1, is_whole=True)
         picks_class = call.name == "one_hot" or lookup.dim > 0
-        if picks_class and lookups.holds_labels(origins, self.by_need[Need.CLASSES], call, lookup):
+        if picks_class and self.holds_labels(call, lookup):
             self._require(call, Need.CLASSES, ids, allowed, lookups.scores(origins, lookup), is_target=True)
         elif lookup.indexed is not None and not (table := origins.of(lookup.indexed)).fields:
             self._require(call, Need.IDS, ids, allowed, table)
@@ -101,7 +104,7 @@ class Demands:
             requirement.doubt = f"the step may rewrite `{field.name}`, or branch on it"
         elif is_about_size and self._uses.branched_on:
             requirement.doubt = "the step may branch on the batch's values"
-        elif guesses.may_be_caught(call.frame, self._observer.outer_frames):
+        elif may_be_caught(call.frame, self._observer.outer_frames):
             requirement.doubt = MAY_BE_CAUGHT
         frames = list(frames_of_step(call.frame, self._observer.outer_frames))
         requirement.callers = frozenset(package_of(frame) for frame in frames if author_of(frame) <= Author.LIBRARY)

@@ -1,14 +1,17 @@
 """Tests a later batch against the contract of the first step, and says where in the dataset a bad value lies."""
 
 from collections.abc import Iterable, Iterator
-from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from sanity_callbacks.contract.blocks import Block
+from sanity_callbacks.contract.breaches import distinct_outside, first_column
 from sanity_callbacks.contract.requirements import Breach, Need
-from sanity_callbacks.crash.first_steps import Term
+from sanity_callbacks.contract.routes import Term
+from sanity_callbacks.ops.values import as_array
 from sanity_callbacks.report import Finding
 from sanity_callbacks.step import registry
 from sanity_callbacks.step.registry import When
@@ -19,18 +22,16 @@ _ABOUT_SIZES = (Need.LENGTH, Need.ROWS)
 
 
 def offenders(term: Term, tensor: Any) -> list[float]:
-    if not isinstance(tensor, Tensor) or not find_spec("numpy"):
+    """The distinct values that break the requirement, sorted, in a tensor of a batch."""
+    if not isinstance(tensor, Tensor):
         return []
-    from sanity_callbacks.contract.breaches import offenders_in  # it needs NumPy
-
-    return offenders_in(term.requirement, term.route, tensor.detach().cpu())
-
-
-def _first_column(term: Term, row: Tensor) -> int | None:
-    from sanity_callbacks.contract.breaches import first_column  # it needs NumPy
-    from sanity_callbacks.stored.columns import Block, as_array
-
-    return first_column(*term, Block(as_array(row)))
+    requirement, route = term
+    try:
+        tensor = torch.atleast_1d(route.applied_to(tensor.detach().cpu()))
+        found = np.array([tensor.shape[requirement.dim]]) if requirement.need in _ABOUT_SIZES else as_array(tensor)
+    except IndexError:  # it lacks what the step slices out
+        return []
+    return distinct_outside(requirement.allowed, found)
 
 
 def bad_positions(term: Term, tensor: Tensor) -> list[int]:
@@ -49,7 +50,7 @@ def breaches(tensors: Iterable[tuple[Term, Any]], subject: str) -> Iterator[tupl
         breach, positions = Breach(term.requirement, subject, found), bad_positions(term, tensor)
         if positions:
             count = f"{len(positions)} of its {len(tensor)} rows {'is' if len(positions) == 1 else 'are'} affected"
-            column = _first_column(term, tensor[positions[0]][None])
+            column = first_column(*term, Block(as_array(tensor[positions[0]][None])))
             place = f"position {positions[0]}" + ("" if column is None else f", in column {column}")
             breach.evidence.append(f"in `{field.name}`, {count}, first at {place}")
         if term.requirement.need is Need.CLASSES:

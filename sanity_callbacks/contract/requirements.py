@@ -6,6 +6,8 @@ from enum import Enum, auto
 from types import CodeType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.origins import Origin
 
@@ -35,8 +37,6 @@ class Interval(NamedTuple):
         if not values.size:
             return None
         if self == FINITE:
-            import numpy as np
-
             is_finite = np.isfinite(values)
             return None if is_finite.all() else ~is_finite
         if self.is_whole and self.low == 0 and values.dtype == "int64":

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sanity_callbacks.contract.requirements import Requirement
 from sanity_callbacks.observe.origins import (
     BATCH,
     CASTS,
@@ -72,3 +73,10 @@ def route_to(origins: Origins, last: Origin) -> Route | None:
 def _counts_from_the_end(part: Any) -> bool:
     start = part.start if isinstance(part, slice) else part
     return isinstance(start, int) and start < 0
+
+
+class Term(NamedTuple):
+    """A requirement of the contract, with the way from the batch to the call."""
+
+    requirement: Requirement
+    route: Route

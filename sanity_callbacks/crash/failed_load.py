@@ -10,13 +10,14 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import IterableDataset
 
 from sanity_callbacks.introspect import containers, loader_internals, sites
 from sanity_callbacks.introspect.best_effort import best_effort
+from sanity_callbacks.introspect.datasets import holder_of
 from sanity_callbacks.introspect.error_text import quoted
 from sanity_callbacks.introspect.patches import Patch
-from sanity_callbacks.introspect.samplers import is_listing
+from sanity_callbacks.introspect.samplers import row_numbers
 from sanity_callbacks.introspect.sites import Site
 
 _MOST_PARTS = 64
@@ -114,14 +115,6 @@ def _described(error: BaseException) -> FailedLoad | None:
     return load
 
 
-def row_numbers(drawn: Any) -> list[int] | None:
-    """None if the dataset takes other keys, or makes its own batches. A lazy batch of the user's is left unread."""
-    try:
-        return [int(row) for row in drawn] if is_listing(drawn) else None
-    except (TypeError, ValueError):
-        return None
-
-
 def _is_fetch(frame: FrameType) -> bool:
     return _is_torchs_loader(frame) and frame.f_code.co_name == "fetch"
 
@@ -136,7 +129,7 @@ def _row_in_frames(dataset: Any, rows: list[int], inside: list[FrameType]) -> in
     for frame in filter(_is_torchs_loader, reversed(inside)):
         if (index := row_numbers([sites.variables(frame).get("idx")])) and index[0] in rows:
             return index[0]
-    holders = [_holder_of(dataset, row) for row in rows]
+    holders = [holder_of(dataset, row) for row in rows]
     for frame in reversed(inside):
         if frame.f_code.co_name == "__getitem__" and frame.f_code.co_argcount > 1:
             owner, index = (sites.variables(frame).get(name) for name in frame.f_code.co_varnames[:2])
@@ -144,19 +137,6 @@ def _row_in_frames(dataset: Any, rows: list[int], inside: list[FrameType]) -> in
                 if owner is holder and row_numbers([index]) == [own_row]:
                     return row
     return None
-
-
-def _holder_of(dataset: Any, row: int) -> tuple[Any, int]:
-    """The dataset inside any subsets and concatenations, and its own number for the row."""
-    if isinstance(dataset, Subset) and 0 <= row < len(dataset.indices):
-        return _holder_of(dataset.dataset, int(dataset.indices[row]))
-    if isinstance(dataset, ConcatDataset):
-        for part, start, end in zip(
-            dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False
-        ):
-            if start <= row < end:
-                return _holder_of(part, row - start)
-    return dataset, row
 
 
 def parts_of(row: Any) -> Row:

@@ -1,26 +1,18 @@
 """What is kept of a loader's first step, so that a later one can be read in its light."""
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from sanity_callbacks.contract import routes
-from sanity_callbacks.contract.requirements import Requirement
-from sanity_callbacks.contract.routes import NoRouteError, Route
+from sanity_callbacks.contract.routes import NoRouteError, Term
 from sanity_callbacks.crash import history
 from sanity_callbacks.introspect import graph_internals
 from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.observe.origins import BATCH, Origin
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.view import Step
-
-
-class Term(NamedTuple):
-    """A requirement of the contract, with the way from the batch to the call."""
-
-    requirement: Requirement
-    route: Route
 
 
 class FirstStep:

@@ -1,13 +1,13 @@
 """What autograd's graph shows after a backward has failed."""
 
 import re
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect import graph_internals
+from sanity_callbacks.introspect.graph_internals import nodes_behind
 
 _NODES_OF_A_FRAMEWORK = 2  # it divides and scales the loss that the step has returned
 _OVERWRITTEN = re.compile(
@@ -34,17 +34,6 @@ def overwritten(complaint: str) -> Overwritten | None:
 def plain_name(name: str) -> str:
     """The same for a node and for the call that makes it: "LeakyReluBackward0" and "leaky_relu"."""
     return re.sub(r"backward\d*$|_", "", name.lower())
-
-
-def nodes_behind(last: Iterable[Any]) -> Iterator[Any]:
-    """These nodes and all before them, nearest first."""
-    pending = [node for node in last if node is not None]
-    seen = set(pending)
-    for node in pending:
-        yield node
-        earlier = [before for before, _ in node.next_functions if before is not None and before not in seen]
-        seen.update(earlier)
-        pending += earlier
 
 
 def node_that_saved(losses: list[Tensor], tensor: Overwritten) -> Any:

@@ -3,21 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sanity_callbacks.introspect.best_effort import best_effort
+from sanity_callbacks.introspect.datasets import file_of
 from sanity_callbacks.ops import values
-
-
-@best_effort(None)
-def file_of(dataset: Any, row: int) -> str | None:
-    from sanity_callbacks.stored import stores  # it needs NumPy
-
-    return stores.file_of(dataset, row)
-
-
-@best_effort(None)
-def length_of(dataset: Any) -> int:
-    """None for a stream."""
-    return len(dataset)
 
 
 def named_row(dataset: Any, row: int) -> str:

@@ -2,7 +2,7 @@
 
 import torch
 
-from sanity_callbacks.observe.calls import mentions
+from sanity_callbacks.introspect.error_text import mentions
 
 NO_SUCH_GPU = "invalid device ordinal"
 

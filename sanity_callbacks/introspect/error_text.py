@@ -3,6 +3,7 @@
 import dis
 import re
 
+from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.sites import entries_of, module_of
 
 _LONGEST = 200
@@ -39,3 +40,9 @@ def contradicts(text: str, advice: str) -> bool:
         return False
     named = {word for code in re.findall(r"`([^`]*)`", advice) for word in re.findall(r"[a-z_]\w{3,}", code)}
     return (named - {"torch", "tensor"}).isdisjoint(re.findall(r"\w+", text[edit.start() :]))
+
+
+@best_effort(False)
+def mentions(error: BaseException, *words: str) -> bool:
+    text = str(error).lower()
+    return any(word in text for word in words)

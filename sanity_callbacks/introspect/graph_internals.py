@@ -1,6 +1,6 @@
 """Every use of the private parts of autograd's graph."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -33,3 +33,15 @@ def complaints_about_saved_tensors(node: Any) -> Iterator[str]:
                 getattr(node, name.removeprefix("_raw"))
         except RuntimeError as error:
             yield str(error)
+
+
+def nodes_behind(last: Iterable[Any], goes_past: Callable[[Any], bool] = bool) -> Iterator[Any]:
+    """These nodes and all before them, nearest first, as far as `goes_past` allows."""
+    pending = [node for node in last if node is not None]
+    seen = set(pending)
+    for node in pending:
+        yield node
+        for before, _ in node.next_functions if goes_past(node) else ():
+            if before is not None and before not in seen:
+                seen.add(before)
+                pending.append(before)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+from torch import Tensor
 from torch.utils import data
 
 from sanity_callbacks.introspect.best_effort import best_effort
@@ -23,7 +25,7 @@ def is_a(sampler: Any, known: Any) -> bool:
 
 def is_listing(sampler: Any) -> bool:
     """Whether it is the row numbers themselves."""
-    return type(sampler) in (list, tuple, range) or type(sampler).__name__ in ("ndarray", "Tensor")
+    return type(sampler) in (list, tuple, range, np.ndarray, Tensor)
 
 
 def is_plain(sampler: Any) -> bool:
@@ -40,3 +42,11 @@ def rows_in_a_pass(loader: Any) -> int | None:
 def batches_in_a_pass(loader: Any) -> int | None:
     batches = loader.batch_sampler
     return len(batches) if is_listing(batches) or rows_in_a_pass(loader) is not None else None
+
+
+def row_numbers(drawn: Any) -> list[int] | None:
+    """None if the dataset takes other keys, or makes its own batches. A lazy batch of the user's is left unread."""
+    try:
+        return [int(row) for row in drawn] if is_listing(drawn) else None
+    except (TypeError, ValueError):
+        return None

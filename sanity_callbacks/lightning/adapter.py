@@ -13,9 +13,8 @@ from sanity_callbacks.lightning import internals, loaders
 from sanity_callbacks.lightning.loaders import overrides
 from sanity_callbacks.lightning.namespaces import namespace_of
 from sanity_callbacks.lightning.shortening import Shortener
-from sanity_callbacks.rehearsal import Transfer
 from sanity_callbacks.session.session import Session
-from sanity_callbacks.step.adapter import Adapter, LoaderInfo, StepInfo
+from sanity_callbacks.step.adapter import Adapter, LoaderInfo, StepInfo, Transfer
 
 _STEPS = {"train": "training_step", "validation": "validation_step", "test": "test_step", "predict": "predict_step"}
 _STAGES = {"sanity_check": "validation", "validate": "validation"}

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from sanity_callbacks.contract.guesses import may_return_minus_one, touches_argument
 from sanity_callbacks.introspect.containers import Path
+from sanity_callbacks.introspect.guesses import may_return_minus_one, touches_argument
 from sanity_callbacks.introspect.sites import is_frameworks
 from sanity_callbacks.lightning import internals
 from sanity_callbacks.step.adapter import LoaderInfo

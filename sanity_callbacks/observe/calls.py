@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sanity_callbacks.introspect.best_effort import best_effort
+from sanity_callbacks.introspect.error_text import mentions
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.introspect.torch_internals import MODULE_FILE
 from sanity_callbacks.observe.ops import RECURRENT, Op
@@ -102,9 +102,3 @@ class Call:
 
     def error_mentions(self, *words: str) -> bool:
         return self.error is not None and mentions(self.error, *words)
-
-
-@best_effort(False)
-def mentions(error: BaseException, *words: str) -> bool:
-    text = str(error).lower()
-    return any(word in text for word in words)

@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary, ref
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
-from sanity_callbacks.crash import failed_load
 from sanity_callbacks.introspect import loader_internals
 from sanity_callbacks.introspect.compiler_internals import never_compiled
 from sanity_callbacks.introspect.patches import Patches
+from sanity_callbacks.introspect.samplers import row_numbers
 
 BATCHES_FETCHED_AHEAD = 4  # by a framework or a wrapper, at most
 # A whole window of accumulation may be loaded before its first step, and the host may run far ahead of the device.
@@ -64,7 +64,7 @@ class Pass:
     def rows(self, batch: int) -> list[int] | None:
         """Those of one of the latest batches."""
         at = batch - self._latest[0][0] if self._latest and self.has_rows else -1
-        return failed_load.row_numbers(self._latest[at][1]) if 0 <= at < len(self._latest) else None
+        return row_numbers(self._latest[at][1]) if 0 <= at < len(self._latest) else None
 
 
 def rows_in_order(loader: Any, batch: int) -> list[int] | None:
@@ -78,7 +78,8 @@ def rows_in_order(loader: Any, batch: int) -> list[int] | None:
 class LoaderWatch:
     """The latest pass of each loader that this thread iterates between `start` and `stop`."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker_loop: Callable[..., None]) -> None:
+        self._worker_loop = worker_loop  # which the workers run in place of torch's
         self.latest: WeakKeyDictionary[DataLoader[Any], Pass] = WeakKeyDictionary()
         self.when_a_pass_begins: Callable[[Pass], None] | None = None
         self._patches = Patches()
@@ -99,7 +100,7 @@ class LoaderWatch:
         return self.latest.get(loader) if loader is not None and type(loader).__hash__ is not None else None
 
     def _make_iterator(self, make: Callable[[Any], Any], loader: Any) -> Any:
-        with loader_internals.workers_running(failed_load.describing_worker_loop):
+        with loader_internals.workers_running(self._worker_loop):
             iterator = make(loader)
         if type(iterator) is loader_internals.IN_PROCESS:
             self._follow(iterator, loader)

@@ -3,13 +3,12 @@
 import math
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sanity_callbacks.contract.requirements import Requirement
 from sanity_callbacks.introspect.source import words_of
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import EMBEDDINGS, INDEXING_ALONG_DIM
@@ -147,13 +146,13 @@ def scores(origins: Origins, lookup: Lookup) -> Origin | None:
     return origin if maker.op.name in SOFTMAXES | LOG_SOFTMAXES or maker.op.label.endswith(" code") else None
 
 
-def holds_labels(origins: Origins, known: list[Requirement], call: Call, lookup: Lookup) -> bool:
+def holds_labels(origins: Origins, labels: Iterable[Origin], call: Call, lookup: Lookup) -> bool:
     if call.name == "one_hot":
         return True
     index = origins.of(lookup.ids)
     if call.name in EMBEDDINGS or index.from_model or lookup.indexed is None:
         return False
-    if scores(origins, lookup) or any(labels.tensor.fields & index.fields for labels in known):
+    if scores(origins, lookup) or any(known.fields & index.fields for known in labels):
         return True
     maker = origins.of(lookup.indexed).maker().op.name
     if maker == "eye" or (maker in _BLANKS and lookup.dim > 0 and call.name in ("scatter", "setitem")):

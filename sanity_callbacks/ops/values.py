@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.render import number as number
@@ -168,3 +171,11 @@ def is_binary(tensor: Tensor) -> bool:
 
 def is_one_hot(tensor: Tensor, dim: int) -> bool:
     return is_binary(tensor) and holds(readable(tensor).float().sum(dim) == 1)
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    if not isinstance(values, Tensor):
+        return np.asarray(values)
+    tensor = (values.float() if values.dtype is torch.bfloat16 else values).detach().cpu().resolve_neg()
+    # Through an alias, since a tensor whose own storage NumPy has seen can never be resized again.
+    return from_dlpack(to_dlpack(tensor)).numpy()

@@ -12,6 +12,7 @@ import torch
 from sanity_callbacks.config.options import Options
 from sanity_callbacks.config.settings import Settings, settle
 from sanity_callbacks.crash.explainer import CrashExplainer
+from sanity_callbacks.crash.failed_load import describing_worker_loop
 from sanity_callbacks.introspect import sites
 from sanity_callbacks.introspect.names import Names
 from sanity_callbacks.observe.loader_watch import LoaderWatch
@@ -50,7 +51,7 @@ class Session:
         self._adapter, self._reporter, self._channel = adapter, reporter, channel
         self._thread = os.getpid(), threading.get_ident()
         self._nan_watch = NanWatch(reporter)
-        self._loaders = LoaderWatch()
+        self._loaders = LoaderWatch(describing_worker_loop)
         self.suspects = Suspects(reporter, self._loaders, self._nan_watch)
         stored_data = StoredData(reporter, self.suspects, self._loaders, may_load=channel is not None)
         self._stored_data = stored_data if settings.scan_labels else None

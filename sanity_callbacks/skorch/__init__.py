@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-# First, because without skorch there may be no NumPy either.
 try:
     from skorch import NeuralNet
     from skorch.callbacks import Callback

@@ -15,17 +15,16 @@ from skorch import NeuralNet
 from torch import nn
 
 from sanity_callbacks.config.options import Options
-from sanity_callbacks.contract.guesses import touches_argument
 from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect.guesses import touches_argument
 from sanity_callbacks.introspect.patches import Patches
 from sanity_callbacks.introspect.sites import is_frameworks
 from sanity_callbacks.introspect.weak import instances_of
-from sanity_callbacks.rehearsal import Transfer
 from sanity_callbacks.session.session import Session
 from sanity_callbacks.skorch import internals
 from sanity_callbacks.skorch.advice import advice_for
 from sanity_callbacks.skorch.shortening import FirstBatches
-from sanity_callbacks.step.adapter import LEAST_CHECKED_BATCHES, Adapter, Handover, LoaderInfo, StepInfo
+from sanity_callbacks.step.adapter import LEAST_CHECKED_BATCHES, Adapter, Handover, LoaderInfo, StepInfo, Transfer
 from sanity_callbacks.step.audit import StepAudit
 
 _BATCH_HOOKS = ("on_batch_begin", "on_grad_computed", "on_batch_end")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
@@ -11,9 +12,16 @@ from torch import nn
 
 from sanity_callbacks.introspect.containers import Path
 from sanity_callbacks.introspect.weak import WeakList, weak_values
-from sanity_callbacks.rehearsal import Transfer
 
 LEAST_CHECKED_BATCHES = 2  # of training under `check`: a graph that is carried over fails only in the second
+
+
+class Transfer(Enum):
+    """What the framework has done to the batch by the time of the step."""
+
+    DONE = auto()  # it has moved all that it can see into
+    TO_COME = auto()
+    UNKNOWN = auto()
 
 
 @dataclass

@@ -1,12 +1,11 @@
 """What is known of particular libraries."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from sanity_callbacks.crash.failed_load import Row
 from sanity_callbacks.introspect.sites import Site
 
 _WITH_NUM_CLASSES = {"widen-head": "give {head} {count} outputs, as building the model with `num_classes={count}` does"}
@@ -71,7 +70,7 @@ def task_at(site: Site | None, modules: Collection[nn.Module]) -> str | None:
     return next((task for name in names for task, ending in _TASKS.items() if re.search(ending, name)), None)
 
 
-def collator_for(rows: list[Row], way: str, modules: Collection[nn.Module]) -> str | None:
+def collator_for(rows: Sequence[Mapping[str, object]], way: str, modules: Collection[nn.Module]) -> str | None:
     """That of transformers which pads this field of a tokenizer's output, and the labels if they need it."""
     ids, labels = ([row.get(f'["{key}"]') for row in rows] for key in ("input_ids", "labels"))
     if not all(ids) or way[2:-2] not in ("input_ids", "attention_mask", "token_type_ids", "labels"):

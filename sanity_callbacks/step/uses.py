@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sanity_callbacks.contract import guesses
+from sanity_callbacks.introspect.guesses import has_branch_after_call
 from sanity_callbacks.introspect.names import Names
 from sanity_callbacks.introspect.sites import Author, Site, author_of, layer_under_construction
 from sanity_callbacks.observe import blind_spots
@@ -95,7 +95,7 @@ class TensorUses(Listener):
 
 
 def _may_decide_a_branch(call: Call) -> bool:
-    return call.name == "bool" or (call.name in ("item", "float", "int") and guesses.has_branch_after_call(call.frame))
+    return call.name == "bool" or (call.name in ("item", "float", "int") and has_branch_after_call(call.frame))
 
 
 def _reads_values(call: Call) -> bool:

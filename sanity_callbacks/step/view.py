@@ -162,3 +162,8 @@ class Step:
             layer,
             cause=str((site.file, site.line, layer, site.issuer) if cause is None else cause),
         )
+
+
+def audit_every_batch(step: Step, gain: str) -> str:
+    """Empty where this run has done so."""
+    return "" if step.settings.batches < 0 else f"rerun with `batches=-1`, which {gain}"

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from sanity_callbacks.contract import late_batches
 from sanity_callbacks.contract.requirements import Breach, Need, Requirement
@@ -16,11 +14,9 @@ from sanity_callbacks.step.registry import When
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
 from sanity_callbacks.stored.foresight import Foreseen
+from sanity_callbacks.stored.loader_scan import Comparisons, LoaderScan, ScanHistory
 from sanity_callbacks.stored.suspect_rows import Suspect, SuspectRows
 from sanity_callbacks.stored.suspects import Suspects, entry_for
-
-if TYPE_CHECKING:
-    from sanity_callbacks.stored.loader_scan import Comparisons, ScanHistory
 
 _Key = tuple[str, Path]  # a loader's stage, and its place among several
 
@@ -47,7 +43,7 @@ class StoredData:
             step.skip("the label scan", "no loss was seen")
         by_cause: dict[tuple[str, str], Finding] = {}
         comparisons: Comparisons = {}
-        for info in loaders if new and find_spec("numpy") else ():
+        for info in loaders if new else ():
             for key, foreseen in self._foreseen(step, info, new, comparisons):
                 if finding := self._told(step, key, foreseen):
                     if first := by_cause.get((finding.code, finding.cause)):  # the other side of a split
@@ -88,10 +84,8 @@ class StoredData:
         return [requirement for requirement in new if is_wanted(requirement.need)]
 
     def _foreseen(
-        self, step: Step, info: LoaderInfo, requirements: list[Requirement], comparisons: "Comparisons"
+        self, step: Step, info: LoaderInfo, requirements: list[Requirement], comparisons: Comparisons
     ) -> Iterator[tuple[_Key, Foreseen]]:
-        from sanity_callbacks.stored.loader_scan import LoaderScan, ScanHistory  # it needs NumPy
-
         key, is_the_steps = (info.stage, info.key), info.stage == step.info.stage
         history = self._scans.setdefault(key, ScanHistory())
         scan = LoaderScan(self._reporter, step, info, history, self._may_load)

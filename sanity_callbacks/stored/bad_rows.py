@@ -8,7 +8,7 @@ import numpy as np
 from sanity_callbacks import render
 from sanity_callbacks.contract import breaches, late_batches
 from sanity_callbacks.contract.requirements import Breach, Need, Requirement
-from sanity_callbacks.crash.first_steps import Term
+from sanity_callbacks.contract.routes import Term
 from sanity_callbacks.introspect import containers, samplers
 from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.containers import Path

@@ -1,7 +1,6 @@
 """Reads stored numbers in blocks, whatever holds them."""
 
 import numbers
-import sys
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -13,64 +12,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
+from sanity_callbacks.contract.blocks import Block
 from sanity_callbacks.introspect.containers import attributes
+from sanity_callbacks.introspect.datasets import is_array, is_arrow, is_pandas
 from sanity_callbacks.introspect.sites import is_users
+from sanity_callbacks.ops.values import as_array
 
 Rows = slice | NDArray[np.int64]
 
 UNREADABLE = (TypeError, ValueError, LookupError, RuntimeError, OSError, AttributeError)  # raised by `Column.read`
 _BLOCK_ENTRIES = 1 << 17  # a block fits the cache, so that a second pass over it is cheap
-
-
-class Block(NamedTuple):
-    """Some rows of a column."""
-
-    values: NDArray[Any]
-    ends: NDArray[np.int64] | None = None  # for rows of different lengths, laid end to end
-    outer_lengths: NDArray[np.int64] | None = None  # of such rows, if they have further dimensions
-
-    @property
-    def row_count(self) -> int:
-        return len(self.values if self.ends is None else self.ends)
-
-    @property
-    def entries_per_row(self) -> Any:
-        return self.values.size // max(1, len(self.values)) if self.ends is None else np.diff(self.ends, prepend=0)
-
-    @property
-    def lengths(self) -> NDArray[np.int64]:
-        """Along each row's first dimension."""
-        if self.ends is None:
-            return np.full(len(self.values), self.values.shape[1] if self.values.ndim > 1 else 1)
-        return np.diff(self.ends, prepend=0) if self.outer_lengths is None else self.outer_lengths
-
-    def rows_with(self, entries: NDArray[np.bool_]) -> NDArray[np.intp]:
-        if self.ends is None:
-            return np.flatnonzero(entries.reshape(len(entries), -1).any(axis=1))
-        return np.searchsorted(self.ends, np.flatnonzero(entries), side="right")
-
-    def cropped(self, crops: tuple[Any, ...]) -> "Block":
-        """As the step slices the batch. Where that cannot be copied, loading the row has the last word."""
-        if self.ends is not None:
-            return self._cut(crops[0], self.ends) if crops else self
-        values = self.values
-        try:
-            for crop in crops if values.ndim > 1 else ():
-                values = values[crop]
-        except IndexError:
-            return self
-        return self._replace(values=values)
-
-    def _cut(self, crop: tuple[Any, ...], ends: NDArray[np.int64]) -> "Block":
-        """Where a row of its own length ends in the batch depends on the padding, so only the start is cut off."""
-        start = crop[1].start if len(crop) == 2 and isinstance(crop[1], slice) else None
-        lengths = self.entries_per_row
-        if not start or start < 0 or (lengths != self.lengths).any():
-            return self
-        places = np.arange(len(self.values)) - np.repeat(ends - lengths, lengths)
-        return Block(self.values[places >= start], np.cumsum(np.maximum(lengths - start, 0)))
 
 
 @dataclass
@@ -119,27 +71,6 @@ class ArrowColumn(NamedTuple):
 
     dataset: Any
     name: str
-
-
-def is_pandas(value: Any) -> bool:
-    return _is_instance(value, "pandas.core.base", "PandasObject")
-
-
-def is_arrow(value: Any) -> bool:
-    return _is_instance(value, "datasets.arrow_dataset", "Dataset")
-
-
-def is_hdf5_group(value: Any) -> bool:
-    return _is_instance(value, "h5py", "Group") and bool(value)  # a closed file is false
-
-
-def is_array(value: Any) -> bool:
-    return issubclass(type(value), np.ndarray | Tensor) or (_is_instance(value, "h5py", "Dataset") and bool(value))
-
-
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    """A library that nobody has imported has no instances."""
-    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
 
 
 def of_table(table: Any, key: Any) -> Any:
@@ -226,14 +157,6 @@ def _extension_column(name: str, array: Any) -> Column:
         return _block_of(values) if values.dtype.kind == "O" else Block(values)
 
     return Column(name, len(array), read, is_of_table=True)
-
-
-def as_array(values: Any) -> NDArray[Any]:
-    if not isinstance(values, Tensor):
-        return np.asarray(values)
-    tensor = (values.float() if values.dtype is torch.bfloat16 else values).detach().cpu().resolve_neg()
-    # Through an alias, since a tensor whose own storage NumPy has seen can never be resized again.
-    return from_dlpack(to_dlpack(tensor)).numpy()
 
 
 def _array_column(name: str, array: Any) -> Column:

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sanity_callbacks.contract.routes import ROUTE_CALLS
-from sanity_callbacks.crash.first_steps import Term
+from sanity_callbacks.contract.routes import ROUTE_CALLS, Term
 from sanity_callbacks.ops import values
-from sanity_callbacks.stored.columns import UNREADABLE, Column, as_array
+from sanity_callbacks.ops.values import as_array
+from sanity_callbacks.stored.columns import UNREADABLE, Column
 from sanity_callbacks.stored.parts import Part
 
 _MOST_VALUES = 1 << 18

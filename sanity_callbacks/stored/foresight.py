@@ -2,11 +2,11 @@
 
 from typing import Any, Literal, NamedTuple
 
-from sanity_callbacks.contract import guesses
-from sanity_callbacks.contract.requirements import Breach, Need, Requirement
-from sanity_callbacks.crash.first_steps import Term
-from sanity_callbacks.introspect import hook_internals, source
-from sanity_callbacks.introspect.sites import is_users, package_of
+from sanity_callbacks.contract.objections import objection
+from sanity_callbacks.contract.requirements import Breach, Requirement
+from sanity_callbacks.contract.routes import Term
+from sanity_callbacks.introspect import hook_internals
+from sanity_callbacks.introspect.sites import package_of
 from sanity_callbacks.ops.optimizers import is_stock
 from sanity_callbacks.step.adapter import LoaderInfo
 from sanity_callbacks.step.libraries import PASS_VALUES_ON
@@ -49,27 +49,6 @@ def verdict_on_the_step(step: Step, info: LoaderInfo, term: Term, will_arrive: b
         return Verdict("remark", why)
     is_certain = will_arrive and info.is_frameworks_own and _has_only_library_code(step, term.requirement)
     return Verdict("error" if is_certain else "warning")
-
-
-def objection(step: Step, info: LoaderInfo, term: Term) -> str | None:
-    """A guess at why a later batch that breaks this term may do no harm."""
-    (requirement, route), record = term, step.record
-    if why := info.objection or requirement.doubt:
-        return why
-    if requirement.need is Need.ROWS and info.may_be_left_unfinished:
-        return "the loop may end before that batch"
-    if route.crops and record.uses.has_read_batch_numbers:
-        return f"the step may slice `{route.field.name}` by a number from the batch"
-    if info.stage != step.info.stage and not requirement.is_target:
-        for kind, module in {type(module): module for module in step.modules}.items():
-            if is_users(kind) and source.branches_on_training(module):
-                return f"`{kind.__name__}` may treat it otherwise in evaluation"
-    if requirement.need is Need.FINITE and not requirement.is_enforced and info.stage == "train":
-        guard = f"`{info.gradient_hook}`" if info.gradient_hook else None
-        guard = guard or guesses.guard_of_the_update(record.observer, step.info.optimizers)
-        if guard or record.uses.gradients_asked_for:
-            return f"{guard or 'a hook on a gradient'} may keep it from the weights"
-    return guesses.changing_limit(record.observer, requirement, record.results)
 
 
 def _has_only_library_code(step: Step, requirement: Requirement) -> bool:

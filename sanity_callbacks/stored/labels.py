@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sanity_callbacks.contract.breaches import rows_holding
 from sanity_callbacks.contract.requirements import Breach, Need
-from sanity_callbacks.crash.first_steps import Term
+from sanity_callbacks.contract.routes import Term
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.heads import head_of
 from sanity_callbacks.render import counted

@@ -6,10 +6,9 @@ from functools import partial
 
 from sanity_callbacks.contract import breaches, routes
 from sanity_callbacks.contract.requirements import Need, Requirement
-from sanity_callbacks.contract.routes import NoRouteError
-from sanity_callbacks.crash.first_steps import Term
+from sanity_callbacks.contract.routes import NoRouteError, Term
 from sanity_callbacks.introspect.containers import Path
-from sanity_callbacks.rules.common.wording import split_name
+from sanity_callbacks.render import split_name
 from sanity_callbacks.step.adapter import LoaderInfo
 from sanity_callbacks.step.libraries import PASS_VALUES_ON
 from sanity_callbacks.step.reporter import Reporter

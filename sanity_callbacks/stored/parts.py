@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from sanity_callbacks.introspect.containers import attributes
-from sanity_callbacks.stored.columns import is_arrow
+from sanity_callbacks.introspect.datasets import is_arrow
 
 Indices = NDArray[np.int64]
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sanity_callbacks.stored.columns import UNREADABLE, Block, Column, Rows
+from sanity_callbacks.contract.blocks import Block
+from sanity_callbacks.stored.columns import UNREADABLE, Column, Rows
 from sanity_callbacks.stored.parts import Indices, Part, View, parts_of
 from sanity_callbacks.stored.stores import Stores, Wanted
 

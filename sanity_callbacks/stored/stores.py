@@ -1,7 +1,6 @@
 """Finds where a dataset keeps a tensor of the batch. A wrong guess is harmless: only a real batch confirms a match."""
 
 import math
-import os
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
@@ -10,23 +9,17 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import TensorDataset
 
 from sanity_callbacks.introspect.containers import Path, attributes
+from sanity_callbacks.introspect.datasets import file_of, is_array, is_arrow, is_hdf5_group, is_pandas
 from sanity_callbacks.introspect.sites import is_frameworks, is_users
 from sanity_callbacks.introspect.source import words_in
 from sanity_callbacks.stored import columns
-from sanity_callbacks.stored.columns import Column, Picked, is_arrow, is_hdf5_group, is_pandas
-from sanity_callbacks.stored.parts import parts_of
+from sanity_callbacks.stored.columns import Column, Picked
 
 LABEL_NAMES = ("targets", "labels", "y", "masks", "target", "label", "tags", "ner_tags", "ys", "mask", "class")
-FILE_NAMES = ("files", "paths", "filenames", "image_paths", "image_files", "images", "file", "path", "filename")
 _LABEL_WORD = re.compile(r"label|target|class|(^|_)tag|annot|(^|_)(y|gt)($|_)", re.IGNORECASE)
-_DATA_SUFFIX = re.compile(
-    r"\.(png|jpe?g|gif|bmp|tiff?|webp|p[gp]m|dcm|nii|gz|wav|flac|mp[34]|ogg|avi|mkv|np[yz]|pth?|h5|mat|txt|csv|json)$",
-    re.IGNORECASE,
-)
 _MOST_COLUMNS = 2048
 
 
@@ -161,7 +154,7 @@ def _stores(dataset: Any, held: dict[str, Any]) -> Iterator[_Store]:
         used = words_in(dataset, "__getitem__")
         words = {*used, *_strings_in(held.values())}
         whole = _Store(kind, dataset, "", False, path=() if type(dataset) in (list, tuple) else None)
-        if whole.path == () or _is_table(dataset) or columns.is_array(dataset):
+        if whole.path == () or _is_table(dataset) or is_array(dataset):
             yield from _stores_in(dataset, whole, ())
             return
         for attribute, value in held.items():
@@ -217,7 +210,7 @@ def _keys_of_record(row: Any) -> Iterable[Any]:
 def _is_bundle(value: Any, size: int) -> bool:
     """As in `self.arrays = (x, y)`."""
     is_short = isinstance(value, list | tuple) and 0 < len(value) < min(size, _MOST_COLUMNS)
-    return is_short and all(columns.is_array(part) and part.shape[:1] == (size,) for part in value)
+    return is_short and all(is_array(part) and part.shape[:1] == (size,) for part in value)
 
 
 def _is_label_name(name: str) -> bool:
@@ -227,28 +220,3 @@ def _is_label_name(name: str) -> bool:
 def _is_table(value: Any) -> bool:
     is_frame = is_pandas(value) and hasattr(value, "columns")
     return columns.as_dict(value) is not None or is_frame or is_arrow(value) or is_hdf5_group(value)
-
-
-def file_of(dataset: Any, row: int) -> str | None:
-    """The file of a row, where the dataset that holds the row lists files."""
-    if isinstance(dataset, Subset | ConcatDataset):
-        for part in parts_of(dataset, lambda holder: True):
-            outer, own = part.view.shown
-            if (is_it := outer == row).any():
-                return file_of(part.dataset, int(own[is_it][0]))
-        return None
-    for attribute, value in attributes(dataset).items():
-        if is_pandas(value) and hasattr(value, "columns"):
-            value = next((value[name].to_numpy() for name in FILE_NAMES if name in value.columns), ())
-        if isinstance(value, list | tuple | np.ndarray) and row < len(value) == len(dataset):
-            entry = value[row][0] if isinstance(value[row], tuple | list) and value[row] else value[row]
-            if _is_file(entry, is_listed=attribute.lstrip("_") in FILE_NAMES):
-                return str(os.fspath(entry))
-    return None
-
-
-def _is_file(entry: Any, is_listed: bool) -> bool:
-    """A row's free text, such as a sentence or an address, must not pass for one."""
-    if not isinstance(entry, str):
-        return isinstance(entry, os.PathLike)
-    return os.path.isfile(entry) or (bool(_DATA_SUFFIX.search(entry)) and (is_listed or len(entry.split()) == 1))

@@ -21,7 +21,6 @@ from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.observe.origins import PARAMETER
 from sanity_callbacks.observe.update_hooks import StepCall, UpdateHooks, UpdateListener
-from sanity_callbacks.ops.gradients import BackwardTrace
 from sanity_callbacks.ops.optimizers import is_called_off, optimized_anywhere
 from sanity_callbacks.report import SanityError
 from sanity_callbacks.step import registry
@@ -31,6 +30,7 @@ from sanity_callbacks.step.record import Objective
 from sanity_callbacks.step.registry import When
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
+from sanity_callbacks.update.backward_trace import BackwardTrace
 from sanity_callbacks.update.modes import ModeSwitches
 from sanity_callbacks.update.recorder import Pending, UpdateRecorder
 from sanity_callbacks.update.view import STEPS_JUDGED, Checkpointed, Updates

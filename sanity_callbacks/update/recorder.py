@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from sanity_callbacks.crash import graphs
 from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect.graph_internals import nodes_behind
 from sanity_callbacks.introspect.sites import Author, Site, author_of, locate, outward
 from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.update_hooks import StepCall
@@ -84,7 +84,7 @@ class UpdateRecorder:
         # Backward adds only to the leaves of its graph. A hook may overwrite the gradient of a master copy.
         outside = set(updates.leftovers.entries)
         if outside and (outside := outside - updates.model().keys()):
-            nodes = graphs.nodes_behind(loss.grad_fn for loss in tensors_in(losses))
+            nodes = nodes_behind(loss.grad_fn for loss in tensors_in(losses))
             outside -= {id(getattr(node, "variable", None)) for node in nodes}
         self._outside_the_graph = outside
 

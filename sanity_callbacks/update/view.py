@@ -17,9 +17,10 @@ from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.introspect.weak import WeakList
 from sanity_callbacks.observe.origins import Origin
-from sanity_callbacks.ops.gradients import BackwardTrace, norms
+from sanity_callbacks.ops.gradients import norms
 from sanity_callbacks.ops.optimizers import optimized, parameters_of
 from sanity_callbacks.step.record import StepRecord
+from sanity_callbacks.update.backward_trace import BackwardTrace
 from sanity_callbacks.update.leftovers import Leftovers
 from sanity_callbacks.update.modes import ModeSwitches
 

@@ -6,22 +6,21 @@ from typing import Any
 
 from sanity_callbacks import render
 from sanity_callbacks.contract import late_batches
+from sanity_callbacks.contract.routes import Term
 from sanity_callbacks.crash import failures, rows
 from sanity_callbacks.crash.asserts import asserting
 from sanity_callbacks.crash.asserts.late_asserts import LateAsserts, StepKey, Tested
-from sanity_callbacks.crash.first_steps import Term
 from sanity_callbacks.introspect import device_errors
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.loader_watch import BATCHES_FETCHED_AHEAD
 from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.ops import values
 from sanity_callbacks.report import Finding
-from sanity_callbacks.rules.common.wording import audit_every_batch
 from sanity_callbacks.step import registry
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.registry import When
 from sanity_callbacks.step.reporter import Reporter
-from sanity_callbacks.step.view import Step
+from sanity_callbacks.step.view import Step, audit_every_batch
 
 StepFor = Callable[[StepKey], Step]
 

@@ -9,17 +9,18 @@ from torch.utils.data import DataLoader
 
 from sanity_callbacks.contract import late_batches
 from sanity_callbacks.contract.demands import MAY_BE_CAUGHT
+from sanity_callbacks.contract.objections import objection
 from sanity_callbacks.contract.requirements import Need, Requirement
+from sanity_callbacks.contract.routes import Term
 from sanity_callbacks.crash.asserts import asserting
 from sanity_callbacks.crash.asserts.host_batches import HostBatch, HostBatches, Place
-from sanity_callbacks.crash.first_steps import FirstStep, Term
+from sanity_callbacks.crash.first_steps import FirstStep
 from sanity_callbacks.introspect.containers import Path
 from sanity_callbacks.observe.loader_watch import LoaderWatch, Pass
 from sanity_callbacks.observe.origins import Field
 from sanity_callbacks.ops.heads import head_of
 from sanity_callbacks.step.adapter import LoaderInfo, StepInfo
 from sanity_callbacks.step.view import Step
-from sanity_callbacks.stored import foresight
 
 StepKey = tuple[str | None, int]  # the stage and the index of its loader
 
@@ -123,7 +124,7 @@ class LateAsserts:
                 field, prefix = term.route.field, info.prefix
                 if _is_kept(term, may_assert_on_nan) and field.path[: len(prefix)] == prefix:
                     path = _path_as_loaded(field, prefix, self.batches.places)
-                    yield _KeptTerm(term, prefix, path, foresight.objection(step, info, term))
+                    yield _KeptTerm(term, prefix, path, objection(step, info, term))
 
     def terms(self, key: StepKey) -> list[Term]:
         return [kept.term for kept in self._terms.get(key, ())]

@@ -33,11 +33,6 @@ def non_finite_advice(has_nan: bool, is_target: bool) -> str:
     return "drop the rows whose target is missing, or mask them out before the loss" if is_target else FILL_OR_DROP
 
 
-def audit_every_batch(step: Step, gain: str) -> str:
-    """Empty where this run has done so."""
-    return "" if step.settings.batches < 0 else f"rerun with `batches=-1`, which {gain}"
-
-
 def before_training(edit: str) -> str:
     """For a validation that comes first: only the training data can tell whether the model or this data is off."""
     return f"if the training data has this shape too, {edit}; otherwise prepare the validation data as that is"
@@ -46,11 +41,6 @@ def before_training(edit: str) -> str:
 def edit_at(site: Site, advice: str) -> str:
     """An edit of this very call, which the user cannot make in a library or the framework."""
     return advice if site.is_editable else ""
-
-
-def split_name(stage: str) -> str:
-    """As in "the training data"."""
-    return {"train": "training", "predict": "prediction"}.get(stage, stage)
 
 
 def target_name(step: Step, loss: Loss) -> str:

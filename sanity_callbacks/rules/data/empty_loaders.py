@@ -5,12 +5,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from sanity_callbacks.crash import failures, rows
+from sanity_callbacks.crash import failures
 from sanity_callbacks.introspect import samplers
+from sanity_callbacks.introspect.datasets import length_of
 from sanity_callbacks.observe.calls import Call
-from sanity_callbacks.render import counted
+from sanity_callbacks.render import counted, split_name
 from sanity_callbacks.report import Finding
-from sanity_callbacks.rules.common.wording import split_name
 from sanity_callbacks.step.registry import Rule, When, on_call, register
 from sanity_callbacks.step.view import Step
 
@@ -46,7 +46,7 @@ def explain_empty_loader(step: Step, call: Call) -> Iterator[Finding]:
     in_frames = failures.variables_on_the_way(call.error)
     if call.error_mentions("num_samples=0"):
         dataset = next((value for name, value in in_frames if name in ("data_source", "dataset")), None)
-        if dataset is not None and rows.length_of(dataset) == 0:
+        if dataset is not None and length_of(dataset) == 0:
             yield _no_rows(step, call, dataset, "so there is nothing to shuffle")
         return
     is_from_nothing = isinstance(call.error, StopIteration | ZeroDivisionError) or call.error_mentions(*_FROM_NOTHING)
@@ -66,7 +66,7 @@ def _no_rows(step: Step, call: Call, dataset: Any, effect: str) -> Finding:
 
 
 def _no_batch(step: Step, call: Call, name: str, loader: DataLoader[Any]) -> Finding:
-    size = rows.length_of(loader.dataset)
+    size = length_of(loader.dataset)
     if not size:
         return _no_rows(step, call, loader.dataset, f"so {name} has no batch")
     message, advice = f"{name} has no batch, although its dataset has {counted(size, 'row')}", "check its sampler"

@@ -8,6 +8,7 @@ from torch.utils.data import Subset
 
 from sanity_callbacks.crash import failed_load, rows
 from sanity_callbacks.crash.failed_load import FailedLoad, Part
+from sanity_callbacks.introspect.datasets import length_of
 from sanity_callbacks.introspect.error_text import contradicts
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.report import Finding
@@ -111,7 +112,7 @@ def _unreadable_advice(step: Step, load: FailedLoad, first_row: int) -> str:
         return ""
     mend = "mend that row or its file, or leave it out of the dataset"
     if kind == "IndexError" and is_own_code:
-        size = rows.length_of(load.dataset)
+        size = length_of(load.dataset)
         return f"if `__len__` counts more rows than there are (it gives {size}), correct it; otherwise {mend}"
     if step.info.batch_index == 0 and load.bad_row in (None, first_row):
         edit = f"this is the first row that was asked for, so check `__getitem__` and its paths; if others load, {mend}"

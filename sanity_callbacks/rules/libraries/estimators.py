@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from sanity_callbacks.crash import failed_load
@@ -110,12 +111,8 @@ def explain_data(step: Step, call: Call) -> Iterator[Finding]:
     not_convertible = not_convertible or bool(is_tables_load)
     if features is None or not (handover.is_checking_data or not_convertible):
         return
-    import numpy  # the framework has brought it
-
     y = labels.detach().cpu().numpy() if isinstance(labels, Tensor) else labels
-    y = numpy.asarray(
-        y if hasattr(y, "dtype") or hasattr(y, "columns") or isinstance(y, list | tuple) else [], order="K"
-    )
+    y = np.asarray(y if hasattr(y, "dtype") or hasattr(y, "columns") or isinstance(y, list | tuple) else [], order="K")
     if call.error_mentions("to a numpy array") and y.dtype.kind in "biuf" and y.size:
         message = f"`y` is a {type(labels).__name__}, but this net needs an array"
         yield step.finding("target-dtype", call.site, message, "fit on `np.asarray(y)`")

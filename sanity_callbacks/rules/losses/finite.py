@@ -15,10 +15,9 @@ from sanity_callbacks.ops.optimizers import is_scaled
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common import tracing
 from sanity_callbacks.rules.common.tracing import non_finite
-from sanity_callbacks.rules.common.wording import audit_every_batch
 from sanity_callbacks.step.record import SeenLoss
 from sanity_callbacks.step.registry import ErrorIfApplied, Rule, When, on_call, on_step, register
-from sanity_callbacks.step.view import Step
+from sanity_callbacks.step.view import Step, audit_every_batch
 
 NON_FINITE = register(
     Rule(

@@ -57,13 +57,9 @@ def check_indices(step: Step, call: Call) -> Iterator[Finding]:
         if found := values.outliers(lookup.ids, low, lookup.size, within=span):
             yield (
                 _bad_labels(step, call, lookup, found)
-                if _holds_labels(step, call, lookup)
+                if step.record.demands.holds_labels(call, lookup)
                 else _bad_ids(step, call, lookup, found)
             )
-
-
-def _holds_labels(step: Step, call: Call, lookup: Lookup) -> bool:
-    return lookups.holds_labels(step.origins, step.record.class_requirements, call, lookup)
 
 
 def _bad_labels(step: Step, call: Call, lookup: Lookup, found: Outliers) -> Finding:
@@ -123,7 +119,7 @@ def _too_long_advice(step: Step, call: Call, size: int, length: int) -> str:
 def explain_unusable_labels(step: Step, call: Call) -> Iterator[Finding]:
     for lookup in lookups.of_call(call):
         is_refused = call.error_mentions("int64", "long", "int32") and lookup.ids.dtype is not torch.int64
-        if not _holds_labels(step, call, lookup):
+        if not step.record.demands.holds_labels(call, lookup):
             continue
         name = step.describe(step.origins.of(lookup.ids), "the target", call.frame)
         if call.error_mentions("same number of dimensions") and lookup.indexed is not None:

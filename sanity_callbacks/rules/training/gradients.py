@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
 from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect.graph_internals import nodes_behind
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.origins import OUTSIDE, Origin, ancestry
@@ -80,20 +80,12 @@ def _loose_ends(loss: Tensor) -> set[int] | None:
     if loss.grad_fn is None:
         return None if isinstance(loss, nn.Parameter) else {id(loss)}
     ends: set[int] = set()
-    pending: list[Any] = [loss.grad_fn]
-    seen = set(pending)
-    for node in pending:
+    for node in nodes_behind([loss.grad_fn], lambda node: not node.name().startswith(_STEP_FUNCTION_NODES)):
         leaf = getattr(node, "variable", None)
         if isinstance(leaf, nn.Parameter) or torch_internals.is_custom_backward(node):
             return None
         if leaf is not None:
             ends.add(id(leaf))
-        if node.name().startswith(_STEP_FUNCTION_NODES):
-            continue
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                pending.append(following)
     return ends
 
 

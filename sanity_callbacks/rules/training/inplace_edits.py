@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from sanity_callbacks.crash import graphs
 from sanity_callbacks.crash.graphs import Overwritten
 from sanity_callbacks.introspect import source, torch_internals
+from sanity_callbacks.introspect.graph_internals import nodes_behind
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.origins import PARAMETER, SAME_VALUES, Edit, ancestry
 from sanity_callbacks.ops.optimizers import optimized
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.operands import operands_of
-from sanity_callbacks.rules.common.wording import audit_every_batch
 from sanity_callbacks.step.registry import Rule, When, on_call, register
-from sanity_callbacks.step.view import Step
+from sanity_callbacks.step.view import Step, audit_every_batch
 
 INPLACE_EDIT = register(
     Rule(
@@ -47,9 +47,9 @@ def explain_overwritten_tensor(step: Step, call: Call) -> Iterator[Finding]:
         return
     losses = tensors_in(call.args[:1])
     node = graphs.node_that_saved(losses, saved)
-    nearby = (getattr(one, "variable", None) for one in islice(graphs.nodes_behind([node]), _NODES_TO_A_WEIGHT))
+    nearby = (getattr(one, "variable", None) for one in islice(nodes_behind([node]), _NODES_TO_A_WEIGHT))
     if node is None:  # an older torch does not show what a node has saved
-        nearby = (getattr(one, "variable", None) for one in graphs.nodes_behind(loss.grad_fn for loss in losses))
+        nearby = (getattr(one, "variable", None) for one in nodes_behind(loss.grad_fn for loss in losses))
     weight = next((tensor for tensor in nearby if isinstance(tensor, nn.Parameter) and _is_it(tensor, saved)), None)
     if weight is not None:
         yield _overwritten_weight(step, call, weight)

@@ -1,26 +1,17 @@
-"""Guesses that a step may treat a later batch differently from the first. They come from source text and bytecode.
-
-Each can only lower a foreseen failure to a remark, which saves a healthy run from a warning. None is ever a proof.
-"""
+"""Guesses from source text and bytecode at what code may do in a later batch. None is ever a proof."""
 
 import ast
 import contextlib
 import dis
 import inspect
 import re
-import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
-
-from sanity_callbacks.contract.requirements import Need, Requirement
 from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.expressions import Scope, syntax_of
-from sanity_callbacks.introspect.hook_internals import has_gradient_hook, step_hooks
 from sanity_callbacks.introspect.sites import (
     Author,
     FrameKey,
@@ -30,95 +21,15 @@ from sanity_callbacks.introspect.sites import (
     module_of,
     variables,
 )
-from sanity_callbacks.observe.observer import Observer
-from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, SAME_VALUES, Origin, Origins, ancestry
-from sanity_callbacks.ops.cuts import may_drop_values, parts_of
-from sanity_callbacks.ops.heads import head_of, head_width
 
 _NAN_WORD = re.compile(r"is_?(nan|inf|finite)|nan_to_num_?")
 _LAST_BATCH_WORD = re.compile(r"is_last_batch|num_training_batches|end_of_dataloader")
 _ERRORS = (IndexError, RuntimeError, ValueError)  # what a bad value makes torch raise
 _LEAVES_A_HANDLER = (ast.Return, ast.Continue, ast.Break)
 
-# The limit may differ in another batch
-
-
-def changing_limit(observer: Observer, requirement: Requirement, results: list[Origin]) -> str | None:
-    """Why the call may allow more in a later batch. `results` are the step's losses."""
-    if requirement.need is Need.CLASSES and (why := _changing_classes(observer.origins, requirement)):
-        return why
-    if requirement.need is not Need.CLASSES and requirement.table and not _is_fixed_table(observer, requirement):
-        return "the table may be made anew for each batch"
-    for code in requirement.size_readers:
-        if _tests_a_size(code, only_rows=requirement.need is Need.ROWS):
-            return f"`{code.co_qualname}` may test the batch's size"
-    wider = _wider_idle_layer(observer, requirement, results)
-    return wider and f"its row may go to `{wider}`, which this batch did not use"
-
-
-def _is_fixed_table(observer: Observer, requirement: Requirement) -> bool:
-    """It is an embedding's, or its length is that of a tensor which the model holds."""
-    table = requirement.table
-    if table is None or hasattr(requirement.site.layer, "num_embeddings"):
-        return True
-    for origin in ancestry([table], lambda origin: not may_drop_values(origin)):
-        is_held = origin.op is PARAMETER or (origin.op is OUTSIDE and id(origin.tensor()) in observer.names.holders)
-        if is_held and (origin is table.maker(SAME_VALUES) or origin.shape[:1] == table.shape[:1]):
-            return True
-    return False
-
-
-def _changing_classes(origins: Origins, requirement: Requirement) -> str | None:
-    """A pointer network scores each position, and a sliced head each class seen so far: more in a later batch."""
-    classes, scores = requirement.size, requirement.table
-    if scores and (head := head_of(scores)):
-        after_head = ancestry([scores], lambda origin: origin is not head)
-        slices = [origin for origin in after_head if origin.op.name == "getitem"]
-        if head_width(head) == classes and not any(map(_picks_one_output, slices)):
-            return None
-        if any(classes in origin.shape and classes not in origin.parents[0].shape for origin in slices):
-            return "the step slices the scores, so their width may differ in other batches"
-    lengths = {size + spare for field in origins.fields for size in field.origin.shape[1:] for spare in (0, 1)}
-    is_a_weights_size = any(classes in parameter.shape[:1] for parameter in origins.parameters)
-    if classes in lengths and not (is_a_weights_size and scores is None):
-        return "the number of classes may follow the batch's shape"
-    return None
-
-
-def _picks_one_output(sliced: Origin) -> bool:
-    parts = parts_of(sliced)
-    return isinstance(parts[-1], int) and (... in parts or len(parts) == len(sliced.parents[0].shape))
-
-
-def _wider_idle_layer(observer: Observer, requirement: Requirement, results: list[Origin]) -> str | None:
-    """The name of a larger head or table that `results` do not depend on."""
-    head = head_of(requirement.table) if requirement.need is Need.CLASSES else None
-    layer = head.site.layer if head else requirement.site.layer if requirement.need is Need.IDS else None
-    weight = _own_weight(layer)
-    if weight is None:
-        return None
-    used = set(ancestry([*results, requirement.tensor]))
-    depth = str(observer.names.layer(layer)).count(".")
-    for name, other_layer in observer.names.registered_modules():
-        other = _own_weight(other_layer)
-        if other is None or observer.origins.find(other) in used or name.count(".") != depth:
-            continue
-        is_alike = other.shape[1:] == weight.shape[1:] and (head is not None or type(other_layer) is type(layer))
-        if is_alike and len(other) > requirement.size:
-            return name
-    return None
-
-
-def _own_weight(layer: nn.Module | None) -> Tensor | None:
-    weight = None if layer is None else dict(layer.named_parameters(recurse=False)).get("weight")
-    return None if weight is None or is_lazy(weight) or not weight.ndim else weight
-
-
-# The step may test a size
-
 
 @best_effort(True)
-def _tests_a_size(code: CodeType, only_rows: bool) -> bool:
+def tests_a_size(code: CodeType, only_rows: bool) -> bool:
     """Whether the function does more with a tensor's size than to build shapes from it, or to refuse it."""
     tree = syntax_of(code)
     if tree is None or (only_rows and any(map(_LAST_BATCH_WORD.fullmatch, code.co_names))):
@@ -207,9 +118,6 @@ class _Sizes:
         return isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) in self._names
 
 
-# The step may branch on a value, or keep a NaN from the weights
-
-
 def has_branch_after_call(frame: FrameType | None) -> bool:
     """Whether the function has a branch after the call that it is making, or a caller that may have one."""
     if frame is None:
@@ -225,19 +133,7 @@ def _last_branch(code: CodeType) -> int:
     )
 
 
-def guard_of_the_update(observer: Observer, optimizers: Iterable[Any]) -> str | None:
-    """What may keep a gradient that is not finite from the weights. To be asked within the step."""
-    for frame in frames_of_step(sys._getframe(), observer.outer_frames):
-        if _mentions_nan(frame):
-            return f"`{frame.f_code.co_qualname}`"
-    for optimizer in optimizers:
-        if is_users(type(optimizer)) or any(map(is_users, step_hooks(optimizer))):
-            return f"your code in `{type(optimizer).__name__}.step`"
-    weights = (origin.tensor() for origin in observer.origins.parameters)
-    return "a hook on a gradient" if any(w is not None and has_gradient_hook(w) for w in weights) else None
-
-
-def _mentions_nan(frame: FrameType) -> bool:
+def mentions_nan(frame: FrameType) -> bool:
     """Whether the user's function does, or a function or a method of theirs that it names."""
     if author_of(frame) is not Author.USER:
         return False
@@ -245,9 +141,6 @@ def _mentions_nan(frame: FrameType) -> bool:
     named = [*map(frame.f_globals.get, names), *(inspect.getattr_static(owner, name, None) for name in names)]
     helpers = [value.__code__ for value in named if type(value) is FunctionType and is_users(value)]
     return any(_NAN_WORD.fullmatch(name) for code in (frame.f_code, *helpers) for name in code.co_names)
-
-
-# The step may catch the call's error
 
 
 @best_effort(True)
@@ -312,9 +205,6 @@ def _try_swallows(block: ast.Try | ast.TryStar, scope: Scope) -> bool:
 
 def _leaves(statements: list[ast.stmt]) -> bool:
     return any(isinstance(node, _LEAVES_A_HANDLER) for statement in statements for node in ast.walk(statement))
-
-
-# A hook may rewrite the batch, or end the epoch
 
 
 @best_effort(True)

@@ -1,0 +1,80 @@
+"""Reads what a dataset holds for a row, without loading the row."""
+
+import os
+import re
+import sys
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
+
+from sanity_callbacks.introspect.best_effort import best_effort
+from sanity_callbacks.introspect.containers import attributes
+
+FILE_NAMES = ("files", "paths", "filenames", "image_paths", "image_files", "images", "file", "path", "filename")
+_DATA_SUFFIX = re.compile(
+    r"\.(png|jpe?g|gif|bmp|tiff?|webp|p[gp]m|dcm|nii|gz|wav|flac|mp[34]|ogg|avi|mkv|np[yz]|pth?|h5|mat|txt|csv|json)$",
+    re.IGNORECASE,
+)
+
+
+def is_pandas(value: Any) -> bool:
+    return _is_instance(value, "pandas.core.base", "PandasObject")
+
+
+def is_arrow(value: Any) -> bool:
+    return _is_instance(value, "datasets.arrow_dataset", "Dataset")
+
+
+def is_hdf5_group(value: Any) -> bool:
+    return _is_instance(value, "h5py", "Group") and bool(value)  # a closed file is false
+
+
+def is_array(value: Any) -> bool:
+    return issubclass(type(value), np.ndarray | Tensor) or (_is_instance(value, "h5py", "Dataset") and bool(value))
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """A library that nobody has imported has no instances."""
+    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
+
+
+@best_effort(None)
+def length_of(dataset: Any) -> int:
+    """None for a stream."""
+    return len(dataset)
+
+
+def holder_of(dataset: Any, row: int) -> tuple[Any, int]:
+    """The dataset inside any subsets and concatenations, and its own number for the row."""
+    if isinstance(dataset, Subset) and 0 <= row < len(dataset.indices):
+        return holder_of(dataset.dataset, int(dataset.indices[row]))
+    if isinstance(dataset, ConcatDataset):
+        for part, start, end in zip(
+            dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False
+        ):
+            if start <= row < end:
+                return holder_of(part, row - start)
+    return dataset, row
+
+
+@best_effort(None)
+def file_of(dataset: Any, row: int) -> str | None:
+    """The file of a row, where the dataset that holds the row lists files."""
+    dataset, row = holder_of(dataset, row)
+    for attribute, value in attributes(dataset).items():
+        if is_pandas(value) and hasattr(value, "columns"):
+            value = next((value[name].to_numpy() for name in FILE_NAMES if name in value.columns), ())
+        if isinstance(value, list | tuple | np.ndarray) and row < len(value) == len(dataset):
+            entry = value[row][0] if isinstance(value[row], tuple | list) and value[row] else value[row]
+            if _is_file(entry, is_listed=attribute.lstrip("_") in FILE_NAMES):
+                return str(os.fspath(entry))
+    return None
+
+
+def _is_file(entry: Any, is_listed: bool) -> bool:
+    """A row's free text, such as a sentence or an address, must not pass for one."""
+    if not isinstance(entry, str):
+        return isinstance(entry, os.PathLike)
+    return os.path.isfile(entry) or (bool(_DATA_SUFFIX.search(entry)) and (is_listed or len(entry.split()) == 1))
