@@ -88,9 +88,10 @@ def _say_if_nothing_was_audited(process: int, marker: str) -> None:
         return
     try:
         os.unlink(marker)
-    except OSError:
+        from sanity_callbacks.render import NO_RUN_SEEN
+    except (OSError, ImportError):
         return
-    _remark("nothing was audited: no Trainer, skorch net or training loop ran a batch with the audit enabled")
+    _remark(NO_RUN_SEEN)
 
 
 def _remark(text: str) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sanity_callbacks.authors import Author, author_of, is_frameworks
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.names import Holder, Keeping, Names
-from sanity_callbacks.introspect.sites import Author, author_of, is_frameworks
 from sanity_callbacks.introspect.weak import WeakList
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.observer import DEVICE_READS, Listener

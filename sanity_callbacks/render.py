@@ -6,6 +6,9 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+NOTHING_AUDITED = "nothing was audited"
+NO_RUN_SEEN = f"{NOTHING_AUDITED}: no Trainer, skorch net or training loop ran a batch with the audit enabled"
+
 
 def printable(text: str) -> str:
     """Escape control characters, so that a key or a file name can neither forge a line nor drive the terminal."""

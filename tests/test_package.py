@@ -31,7 +31,7 @@ from torch import nn
 
 from sanity_callbacks import Report, SanityWarning, audit, watch
 from sanity_callbacks.config.options import DEFINITIONS
-from sanity_callbacks.rules import RULES, pages
+from sanity_callbacks.rules import RULES, TOPICS, pages
 from sanity_callbacks.skorch import SanityCallback
 from sanity_callbacks.step.registry import all_checks
 
@@ -80,12 +80,10 @@ def test_links_in_the_docs_lead_somewhere():
     assert links and [link for link in links if not link.exists()] == []
 
 
-def test_each_rule_file_has_its_test_file():
-    topics = {path.relative_to(PACKAGE) for path in PACKAGE.glob("rules/*/[a-z]*.py") if path.parent.name != "common"}
-    assert (
-        topics
-        and [path for path in topics if not (ROOT / "tests" / path.with_stem(f"test_{path.stem}")).exists()] == []
-    )
+def test_each_rule_file_has_a_place_in_the_order_and_a_test_file():
+    files = [path for path in PACKAGE.glob("rules/*/[a-z]*.py") if path.parent.name != "common"]
+    assert sorted(f"{path.parent.name}.{path.stem}" for path in files) == sorted(TOPICS)
+    assert [topic for topic in TOPICS if not (ROOT / f"tests/rules/{topic.replace('.', '/test_')}.py").exists()] == []
 
 
 def test_each_code_is_tested_beside_its_rule_or_the_scan():

@@ -13,7 +13,7 @@ from typing import Any
 
 from sanity_callbacks.cli import github
 from sanity_callbacks.outputs import check_channel
-from sanity_callbacks.render import printable
+from sanity_callbacks.render import NO_RUN_SEEN, printable
 from sanity_callbacks.report import OWN_BUG, Report
 
 CLEAN, FINDINGS, NOT_AUDITED = 0, 1, 2
@@ -94,10 +94,7 @@ def _verdict(entries: list[dict[str, Any]], exit_code: int | None) -> int:
     elif bugs := [entry for report in reports for entry in report.skipped if entry.why.startswith(OWN_BUG)]:
         problem = printable(f"the audit could not be completed: {bugs[0]}")
     elif not audited:
-        problem = (
-            "nothing was audited: no Lightning or Hugging Face Trainer, skorch net or plain training loop "
-            "ran a batch with the audit enabled"
-        )
+        problem = NO_RUN_SEEN
     else:
         print(max(audited, key=lambda report: "train" in report.batches))
         if exit_code is None:  # the script was ended, and may have had more to do

@@ -9,6 +9,7 @@ from contextlib import suppress
 from sanity_callbacks.config.search import SWITCH_VARIABLE
 from sanity_callbacks.config.settings import FLAGS_VARIABLE
 from sanity_callbacks.outputs.run_marker import MARKER_VARIABLE
+from sanity_callbacks.render import NO_RUN_SEEN
 
 _HOOK = "_sanity_callbacks_hook"
 
@@ -33,7 +34,7 @@ def run(command: list[str], environment: dict[str, str]) -> int:
     finally:  # reached only where the script got a process of its own
         with suppress(OSError, KeyError):
             os.unlink(environment[MARKER_VARIABLE].partition(":")[2])
-            print("sanity-callbacks: nothing was audited", file=sys.stderr)
+            print(f"sanity-callbacks: {NO_RUN_SEEN}", file=sys.stderr)
 
 
 def replace_process(command: list[str], environment: dict[str, str]) -> int:

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from typing import Any
 
+from sanity_callbacks.authors import Author, author_of, is_users, package_of
 from sanity_callbacks.contract.positions import JOINS, PositionTables
 from sanity_callbacks.contract.requirements import FINITE, Interval, Need, Requirement
 from sanity_callbacks.introspect.guesses import may_be_caught
-from sanity_callbacks.introspect.sites import Author, author_of, frames_of_step, package_of
+from sanity_callbacks.introspect.sites import frames_of_step
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.observer import Observer
 from sanity_callbacks.observe.origins import Origin
@@ -109,7 +110,7 @@ class Demands:
         frames = list(frames_of_step(call.frame, self._observer.outer_frames))
         requirement.callers = frozenset(package_of(frame) for frame in frames if author_of(frame) <= Author.LIBRARY)
         if is_about_size:  # the user's code may count a list in the batch, while a library's takes tensors
-            users = (frame.f_code for frame in frames if author_of(frame) is Author.USER)
+            users = (frame.f_code for frame in frames if is_users(frame))
             requirement.size_readers = (*self._uses.size_readers, *users)
         self.contract.append(requirement)
         self.by_need[need].append(requirement)

@@ -7,15 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from sanity_callbacks.authors import is_users
 from sanity_callbacks.contract.requirements import Need, Requirement
 from sanity_callbacks.contract.routes import Term
 from sanity_callbacks.introspect import source
 from sanity_callbacks.introspect.guesses import mentions_nan, tests_a_size
 from sanity_callbacks.introspect.hook_internals import has_gradient_hook, step_hooks
-from sanity_callbacks.introspect.sites import (
-    frames_of_step,
-    is_users,
-)
+from sanity_callbacks.introspect.sites import frames_of_step
 from sanity_callbacks.observe.observer import Observer
 from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, SAME_VALUES, Origin, Origins, ancestry
 from sanity_callbacks.ops.cuts import may_drop_values, parts_of

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sanity_callbacks.authors import comes_from, is_within
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.expressions import UNKNOWN, Scope, Unknown, parent_of, stored_attribute
@@ -62,8 +63,7 @@ def is_known(value: Any) -> bool:
 
 
 def is_torchs(function: Any) -> bool:
-    owner = getattr(function, "__objclass__", function)
-    return callable(function) and str(getattr(owner, "__module__", "")).partition(".")[0] == "torch"
+    return callable(function) and comes_from(getattr(function, "__objclass__", function), "torch")
 
 
 class Evaluation(Scope):
@@ -129,7 +129,7 @@ class Evaluation(Scope):
             return UNKNOWN
         if isinstance(owner, Tensor) and name in _TENSOR_ATTRIBUTES:
             return self._noted(getattr(owner, name), getattr(Tensor, name).__get__, [owner])
-        is_torchs_module = isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] == "torch"
+        is_torchs_module = isinstance(owner, ModuleType) and is_within(owner.__name__, "torch")
         if is_torchs_module or (isinstance(owner, tuple) and hasattr(type(owner), name)):
             return getattr(owner, name)
         if isinstance(owner, nn.Module) and name == "device":  # a framework's property

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from sanity_callbacks.authors import comes_from, is_users
 from sanity_callbacks.introspect import containers, loader_internals, sites
 from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.datasets import holder_of
@@ -58,7 +59,7 @@ def _iterator_of(error: BaseException) -> Any:
 
 
 def _is_torchs_loader(frame: FrameType) -> bool:
-    return sites.module_of(frame).startswith("torch.utils.data.")
+    return comes_from(frame, "torch.utils.data")
 
 
 def batch_number(error: BaseException) -> int | None:
@@ -105,7 +106,7 @@ def _described(error: BaseException) -> FailedLoad | None:
     text = f"{type(error).__name__}: {error}"
     load = FailedLoad(text, quoted(error), sites.locate_in(inside, lines).in_layer(None), is_loaded)
     load.rows = row_numbers(fetch.get("possibly_batched_index")) if has_rows else None
-    load.has_own_collation = sites.is_users(collate) or (is_loaded and load.site.file is not None)
+    load.has_own_collation = is_users(collate) or (is_loaded and load.site.file is not None)
     owners = (type(sites.variables(frame).get("self")).__name__ for frame in inside if is_loaded)
     load.collator = next((name for name in owners if name.startswith("DataCollator")), None)
     if is_loaded and isinstance(loaded, list):

@@ -9,19 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from sanity_callbacks.authors import comes_from, is_users, module_of
 from sanity_callbacks.crash import failed_load
 from sanity_callbacks.introspect.device_errors import is_device_error, is_out_of_memory
 from sanity_callbacks.introspect.expressions import expression_at
-from sanity_callbacks.introspect.sites import (
-    Author,
-    author_of,
-    entries_of,
-    frames_of,
-    locate_in,
-    module_of,
-    traceback_lines,
-    variables,
-)
+from sanity_callbacks.introspect.sites import entries_of, frames_of, locate_in, traceback_lines, variables
 from sanity_callbacks.introspect.torch_internals import MODULE_CALL_CODE
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.observer import BLIND_SPOT_CODE, OBSERVE_CODE
@@ -64,14 +56,14 @@ def failed_expression(error: BaseException) -> tuple[FrameType, ast.AST | None]:
 
 def users_expression(error: BaseException) -> tuple[FrameType, ast.AST | None] | None:
     """The user's innermost frame that the error has left, and the piece of its source that was running."""
-    entries = [entry for entry in entries_of(error.__traceback__) if author_of(entry.tb_frame) is Author.USER]
+    entries = [entry for entry in entries_of(error.__traceback__) if is_users(entry.tb_frame)]
     return next(((last.tb_frame, expression_at(last.tb_frame.f_code, last.tb_lasti)) for last in entries[-1:]), None)
 
 
 def variables_on_the_way(error: BaseException) -> Iterator[tuple[str, Any]]:
     """Those of the frames that the error has passed through and of their callers, innermost first."""
     for frame in frames_of(error):
-        if not _is_ours(frame):
+        if not comes_from(frame, "sanity_callbacks"):
             yield from variables(frame).items()
 
 
@@ -81,8 +73,8 @@ def is_of_a_backward(error: BaseException) -> bool:
 
 def reworded_cause(error: BaseException) -> BaseException | None:
     """The error that a library has raised this one for. A loader's is judged by the rows, which only it leads to."""
-    is_users = any(author_of(frame) is Author.USER for frame in frames_of(error)[:1])
-    return None if is_users or failed_load.batch_number(error) is not None else error.__cause__
+    is_the_users = any(map(is_users, frames_of(error)[:1]))
+    return None if is_the_users or failed_load.batch_number(error) is not None else error.__cause__
 
 
 def failed_call(error: BaseException) -> Call:
@@ -101,7 +93,9 @@ def failed_call(error: BaseException) -> Call:
             call = Call(Op(method, method, ("input",)), (tensor,), {}, locate_in(frames[1:], lines), frames[1])
         elif layer_frame := _failed_layer(frames):
             call = _as_call(layer_frame, call)
-        elif in_torch := [frame for frame in takewhile(_is_torchs, frames) if not _is_ours(frame)]:
+        elif in_torch := [
+            frame for frame in takewhile(_is_torchs, frames) if not comes_from(frame, "sanity_callbacks")
+        ]:
             # a check in torch's Python, as distributions make
             entry = in_torch[-1]
             call = Call(Op(PYTHON, entry.f_code.co_qualname), (), dict(entry.f_locals), call.site, call.frame)
@@ -110,11 +104,7 @@ def failed_call(error: BaseException) -> Call:
 
 
 def _is_torchs(frame: FrameType) -> bool:
-    return module_of(frame).partition(".")[0] in ("torch", "sanity_callbacks")
-
-
-def _is_ours(frame: FrameType) -> bool:
-    return module_of(frame).partition(".")[0] == "sanity_callbacks"
+    return comes_from(frame, "torch", "sanity_callbacks")
 
 
 def _failed_layer(frames: list[FrameType]) -> FrameType | None:

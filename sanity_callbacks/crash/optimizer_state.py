@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sanity_callbacks.introspect.sites import Author, Site, author_of, frames_of, locate_in, traceback_lines, variables
+from sanity_callbacks.authors import Author, author_of
+from sanity_callbacks.introspect.sites import Site, frames_of, locate_in, traceback_lines, variables
 from sanity_callbacks.introspect.torch_internals import MODULE_CALL_CODE
 
 # These have their parameter's shape. Others need not: Adafactor's, or a quantised optimizer's.

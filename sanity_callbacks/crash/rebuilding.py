@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sanity_callbacks.authors import Author, author_of, module_of
 from sanity_callbacks.crash import failures
 from sanity_callbacks.crash.evaluation import OPERATORS, Evaluation, is_torchs
 from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.expressions import Unknown
-from sanity_callbacks.introspect.sites import Author, Site, author_of, locate_in, module_of, traceback_lines
+from sanity_callbacks.introspect.sites import Site, locate_in, traceback_lines
 from sanity_callbacks.introspect.torch_internals import MODULE_CALL_CODE
 from sanity_callbacks.observe.calls import AUTOCAST_DTYPES, Call
 from sanity_callbacks.observe.ops import op_of

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from sanity_callbacks.introspect.sites import is_frameworks
+from sanity_callbacks.authors import is_frameworks
 
 Path = tuple[Any, ...]
 

@@ -3,8 +3,9 @@
 import dis
 import re
 
+from sanity_callbacks.authors import comes_from, module_of
 from sanity_callbacks.introspect.best_effort import best_effort
-from sanity_callbacks.introspect.sites import entries_of, module_of
+from sanity_callbacks.introspect.sites import entries_of
 
 _LONGEST = 200
 _OWN_EDIT = re.compile(
@@ -20,10 +21,10 @@ def words_of_torch(error: BaseException) -> str | None:
         return None
     code = last.tb_frame.f_code
     is_raise_statement = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    is_another_librarys = type(error).__module__.partition(".")[0] not in ("builtins", "torch")
+    is_another_librarys = not comes_from(type(error), "builtins", "torch")
     if is_another_librarys or code.co_filename.endswith((".pyx", ".pxi")):  # Cython's frames have no instructions
         return None
-    if is_raise_statement and not module_of(last.tb_frame).startswith("torch."):
+    if is_raise_statement and not module_of(last.tb_frame).startswith("torch."):  # `torch._check` quotes its caller
         return None
     line = str(error).strip().partition("\n")[0]
     return (line if isinstance(error, RuntimeError | OSError) else _QUOTED_WORDS.sub("...", line))[:_LONGEST]

@@ -4,6 +4,7 @@ import ast
 import builtins
 import inspect
 import linecache
+import tokenize
 from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, MethodType
@@ -23,25 +24,28 @@ class Unknown:
 UNKNOWN: Any = Unknown()
 
 
-@best_effort(None)
 def syntax_of(code: CodeType) -> ast.AST | None:
-    """The tree of the code's function or file, with that file's lines and columns."""
-    lines = linecache.getlines(code.co_filename)
-    if code.co_name.startswith("<"):
-        return _parsed("".join(lines), 1) if lines else None
-    return _parsed(_first_block(tuple(lines[code.co_firstlineno - 1 :])), code.co_firstlineno)
+    """The tree of the code's function or file, with that file's lines and columns. None if there is no source."""
+    lines = tuple(linecache.getlines(code.co_filename))
+    return _parsed(lines, None if code.co_name.startswith("<") else code.co_firstlineno)
+
+
+def syntax_of_file(file: str) -> ast.AST:
+    """The file's tree, which is empty if there is no source."""
+    return _parsed(tuple(linecache.getlines(file)), None) or ast.parse("")
 
 
 @lru_cache(maxsize=16)
-def _first_block(lines: tuple[str, ...]) -> str:
-    return "".join(inspect.getblock(list(lines)))
-
-
-@lru_cache(maxsize=16)
-def _parsed(text: str, first_line: int) -> ast.AST:
-    if text[:1].isspace():  # a method keeps its indentation
-        text, first_line = f"if True:\n{text}", first_line - 1
-    return ast.increment_lineno(ast.parse(text), first_line - 1)
+def _parsed(lines: tuple[str, ...], block_at: int | None) -> ast.AST | None:
+    """Parse the file, or only the block at one line, since a library's whole file would slow the first step."""
+    first_line = block_at or 1
+    try:
+        text = "".join(inspect.getblock(list(lines[first_line - 1 :])) if block_at else lines)
+        if block_at and text[:1].isspace():  # a method keeps its indentation
+            text, first_line = f"if True:\n{text}", first_line - 1
+        return ast.increment_lineno(ast.parse(text), first_line - 1) if lines else None
+    except (SyntaxError, ValueError, tokenize.TokenError):  # the file has changed since it was loaded
+        return None
 
 
 @best_effort(None)

@@ -10,17 +10,11 @@ from functools import lru_cache
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from sanity_callbacks.authors import Author, author_of, is_users, module_of
 from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.expressions import Scope, syntax_of
-from sanity_callbacks.introspect.sites import (
-    Author,
-    FrameKey,
-    author_of,
-    frames_of_step,
-    is_users,
-    module_of,
-    variables,
-)
+from sanity_callbacks.introspect.sites import FrameKey, frames_of_step, variables
+from sanity_callbacks.introspect.source import spans
 
 _NAN_WORD = re.compile(r"is_?(nan|inf|finite)|nan_to_num_?")
 _LAST_BATCH_WORD = re.compile(r"is_last_batch|num_training_batches|end_of_dataloader")
@@ -122,7 +116,7 @@ def has_branch_after_call(frame: FrameType | None) -> bool:
     """Whether the function has a branch after the call that it is making, or a caller that may have one."""
     if frame is None:
         return True
-    is_a_users_helper = frame.f_back is not None and author_of(frame.f_back) is Author.USER
+    is_a_users_helper = frame.f_back is not None and is_users(frame.f_back)
     return frame.f_lasti < _last_branch(frame.f_code) or (is_a_users_helper and has_branch_after_call(frame.f_back))
 
 
@@ -135,7 +129,7 @@ def _last_branch(code: CodeType) -> int:
 
 def mentions_nan(frame: FrameType) -> bool:
     """Whether the user's function does, or a function or a method of theirs that it names."""
-    if author_of(frame) is not Author.USER:
+    if not is_users(frame):
         return False
     owner, names = type(variables(frame).get("self")), frame.f_code.co_names
     named = [*map(frame.f_globals.get, names), *(inspect.getattr_static(owner, name, None) for name in names)]
@@ -173,7 +167,7 @@ def _has_handler(code: CodeType, offset: int) -> bool:
 def _may_swallow(frame: FrameType, is_the_loop: bool) -> bool:
     tree, line = syntax_of(frame.f_code), frame.f_lineno
     blocks = ast.walk(tree) if tree else ()
-    around = [node for node in blocks if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)]
+    around = [node for node in blocks if isinstance(node, ast.stmt) and spans(node, line)]
     if not any(isinstance(node, ast.Try | ast.TryStar | ast.With) for node in around):
         return True  # the source is gone, or is no longer the code that runs
     if is_the_loop:  # a handler around the loop ends the training as well

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from sanity_callbacks.authors import is_users
 from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.containers import leaves
-from sanity_callbacks.introspect.sites import Author, author_of, outward, variables_in_use
+from sanity_callbacks.introspect.sites import outward, variables_in_use
 from sanity_callbacks.introspect.torch_internals import plain_attributes, registered_tensors, without_wrappers
 
 
@@ -78,7 +79,7 @@ class Names:
     def variables(self, frame: FrameType | None) -> Iterator[Holder]:
         """The tensors and layers that the user's variables hold, from `frame` outward."""
         for caller in outward(frame):
-            if author_of(caller) is Author.USER:
+            if is_users(caller):
                 found: dict[int, Holder] = {}
                 for name, variable in variables_in_use(caller).items():
                     if id(variable) not in self.holders:

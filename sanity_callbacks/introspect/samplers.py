@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils import data
 
+from sanity_callbacks.authors import comes_from
 from sanity_callbacks.introspect.best_effort import best_effort
 
 _PLAIN_SAMPLERS = (
@@ -17,7 +18,7 @@ _PLAIN_SAMPLERS = (
 def is_a(sampler: Any, known: Any) -> bool:
     """Whether it draws and counts its rows with the code of this class."""
     kind = type(sampler)
-    if kind.__name__ == "SeedableRandomSampler" and kind.__module__.startswith("accelerate."):
+    if kind.__name__ == "SeedableRandomSampler" and comes_from(kind, "accelerate"):
         kind = data.RandomSampler
     methods = ("__iter__", "__len__", "num_samples")
     return issubclass(kind, known) and all(getattr(kind, name, None) is getattr(known, name, None) for name in methods)

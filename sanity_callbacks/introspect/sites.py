@@ -1,11 +1,8 @@
 """Reads the user's line and the running layer off the Python stack, so that no module needs a hook."""
 
-import os
 import sys
-import sysconfig
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from enum import IntEnum
 from inspect import CO_OPTIMIZED
 from itertools import islice
 from types import CodeType, FrameType, TracebackType
@@ -13,22 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from sanity_callbacks.authors import AUTHORS_BY_FILE, Author, author_of, comes_from, is_within, module_of
 from sanity_callbacks.introspect.torch_internals import MODULE_CALL_CODE
 from sanity_callbacks.render import place
-
-SCALER_MODULE = "torch.amp.grad_scaler"
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-
-
-class Author(IntEnum):
-    """Who wrote a file."""
-
-    USER = 1
-    LIBRARY = 2
-    FRAMEWORK = 3
-    PLUMBING = 4  # torch, the standard library and this package
-
 
 # `locate` runs for every frame of every call, and looking a member up on its enum is slow.
 _USER, _FRAMEWORK, _PLUMBING = Author.USER, Author.FRAMEWORK, Author.PLUMBING
@@ -75,69 +59,12 @@ class Site(NamedTuple):
         return self.issuer is None or (self.by_framework and self.layer is not None)
 
     def is_within(self, package: str) -> bool:
-        return self.issuer is not None and f"{self.issuer.module}.".startswith(f"{package}.")
+        return self.issuer is not None and is_within(self.issuer.module, package)
 
     def __str__(self) -> str:
         if self.issuer and (self.is_in_a_library or not self.file):
             return place(self.issuer.file, self.issuer.line)
         return place(self.file, self.line) if self.file else "an unknown line"
-
-
-_authors: dict[str, Author] = {}
-_framework_prefixes: tuple[str, ...] = ()
-
-
-def add_framework(packages: Iterable[str]) -> None:
-    """Code in these packages or modules runs the loop, and is neither the user's nor a model library's."""
-    global _framework_prefixes
-    if new := {f"{package}." for package in packages}.difference(_framework_prefixes):
-        _framework_prefixes += tuple(new)
-        _authors.clear()
-
-
-def author(file: str, module: str) -> Author:
-    if (known := _authors.get(file)) is None:
-        known = _authors[file] = _judge_author(file, module)
-    return known
-
-
-def author_of(frame: FrameType) -> Author:
-    return _authors.get(frame.f_code.co_filename) or author(frame.f_code.co_filename, module_of(frame))
-
-
-def is_users(definition: Any) -> bool:
-    """Whether the user wrote this class or function."""
-    module = str(getattr(definition, "__module__", ""))
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return module == "__main__" or (file is not None and author(file, module) is Author.USER)
-
-
-def package_of(definition: Any) -> str:
-    """The installed package that this class, function or frame comes from. Empty if the user wrote it."""
-    if isinstance(definition, FrameType):
-        return "" if author_of(definition) is Author.USER else module_of(definition).partition(".")[0]
-    return "" if is_users(definition) else str(getattr(definition, "__module__", "")).partition(".")[0]
-
-
-def is_frameworks(definition: Any) -> bool:
-    return f"{getattr(definition, '__module__', '')}.".startswith(_framework_prefixes)
-
-
-def module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", ""))
-
-
-def _judge_author(file: str, module: str) -> Author:
-    package = module.partition(".")[0]
-    if f"{module}.".startswith(_framework_prefixes):
-        return Author.FRAMEWORK
-    if package in ("torch", "sanity_callbacks") and module != SCALER_MODULE:
-        return Author.PLUMBING
-    # A library may write code into the temp folder, so the home of its package counts too.
-    home = getattr(sys.modules.get(package), "__file__", None) if "." in module else None
-    if f"-packages{os.sep}" in f"{file} {home}" or module == SCALER_MODULE:
-        return Author.LIBRARY
-    return Author.PLUMBING if file.startswith((_STANDARD_LIBRARY, "<frozen", "<eval_with_key")) else Author.USER
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:
@@ -180,7 +107,7 @@ def variables_in_use(frame: FrameType) -> dict[str, Any]:
 def method_owners(frame: FrameType | None) -> Iterator[Any]:
     """The `self` of each running method but ours, from `frame` outward."""
     for caller in outward(frame):
-        if caller.f_code.co_varnames[:1] == ("self",) and not module_of(caller).startswith("sanity_callbacks."):
+        if caller.f_code.co_varnames[:1] == ("self",) and not comes_from(caller, "sanity_callbacks"):
             yield variables(caller).get("self")
 
 
@@ -231,7 +158,7 @@ def locate(
                 if file:
                     break
             continue
-        written_by = _authors.get(code.co_filename) or author_of(frame)
+        written_by = AUTHORS_BY_FILE.get(code.co_filename) or author_of(frame)
         if written_by is _PLUMBING:
             continue
         if written_by is _FRAMEWORK:

@@ -12,9 +12,11 @@ from typing import Any
 
 from torch import nn
 
+from sanity_callbacks.authors import is_users
 from sanity_callbacks.config.options import rule_code
 from sanity_callbacks.introspect.best_effort import best_effort
-from sanity_callbacks.introspect.sites import Site, is_users
+from sanity_callbacks.introspect.expressions import syntax_of_file
+from sanity_callbacks.introspect.sites import Site
 
 _IGNORE_COMMENT = re.compile(r"#\s*sanity:\s*ignore\s*\[([^]]*)]", re.IGNORECASE)
 _UNSEEN_CONSTRUCTOR = re.compile(r"(from_numpy|Tensor)\(")
@@ -43,19 +45,12 @@ def words_of(text: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)]
 
 
-def _tree(file: str) -> ast.AST:
-    try:
-        return ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return ast.parse("")
-
-
-def _spans(node: ast.stmt, line: int) -> bool:
+def spans(node: ast.stmt, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or node.lineno)
 
 
 def _function_around(tree: ast.AST, line: int) -> ast.AST:
-    around = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and _spans(node, line)]
+    around = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and spans(node, line)]
     return around[-1] if around else tree
 
 
@@ -64,7 +59,7 @@ def constructor_before(site: Site, anywhere_in_file: bool) -> Site | None:
     """The nearest call of `from_numpy` or a legacy constructor, neither of which reaches a torch function mode."""
     if not site.file or not site.line:
         return None
-    first = getattr(_function_around(_tree(site.file), site.line), "lineno", 1)
+    first = getattr(_function_around(syntax_of_file(site.file), site.line), "lineno", 1)
     calls = [at for at, text in enumerate(linecache.getlines(site.file), 1) if _UNSEEN_CONSTRUCTOR.search(text)]
     nearby = [at for at in calls if first <= at <= site.line] or (calls if anywhere_in_file and len(calls) == 1 else [])
     return Site(site.file, nearby[-1]) if nearby else None
@@ -75,7 +70,7 @@ def edits_in_place_after(site: Site) -> tuple[Site, ...]:
     """The later lines of the same function that may overwrite a tensor."""
     if not site.file or not site.line:
         return ()
-    nodes = ast.walk(_function_around(_tree(site.file), site.line))
+    nodes = ast.walk(_function_around(syntax_of_file(site.file), site.line))
     lines = {node.lineno for node in nodes if isinstance(node, ast.stmt | ast.expr) and _may_edit_in_place(node)}
     return tuple(Site(site.file, line) for line in sorted(lines) if line > site.line)
 
@@ -104,7 +99,7 @@ def moved_behind_device_test(sites: Iterable[Site], attribute: str | None) -> bo
     for file, line in {(site.file, site.line) for site in sites}:
         if not file or not line:
             continue
-        tree, text = _tree(file), line_text(file, line)
+        tree, text = syntax_of_file(file), line_text(file, line)
         if "Tensor" in text and re.search(r"cuda\.\w*Tensor", ast.unparse(tree)):
             return True
         if attribute and attribute in set(_guarded_names(tree)):
@@ -150,13 +145,13 @@ def is_used_under_a_condition(site: Site) -> bool:
     """Whether a branch of the same function adds, returns or backpropagates the variable that this line assigns."""
     if not site.file or not site.line:
         return False
-    function = _function_around(_tree(site.file), site.line)
-    assignments = (node for node in ast.walk(function) if isinstance(node, ast.Assign) and _spans(node, site.line))
+    function = _function_around(syntax_of_file(site.file), site.line)
+    assignments = (node for node in ast.walk(function) if isinstance(node, ast.Assign) and spans(node, site.line))
     names = {name for node in assignments for target in node.targets for name in _names_in(target)} - {"self"}
     for branch in ast.walk(function):
         if isinstance(branch, ast.IfExp | ast.BoolOp) and names & _names_in(branch):
             return True
-        if isinstance(branch, ast.If) and not _spans(branch, site.line):
+        if isinstance(branch, ast.If) and not spans(branch, site.line):
             uses = (
                 node
                 for node in ast.walk(branch)

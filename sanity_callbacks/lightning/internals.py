@@ -4,6 +4,8 @@ from traceback import walk_tb
 from types import FrameType
 from typing import Any
 
+from sanity_callbacks.authors import module_of
+
 RUN_STAGE = "_run_stage"  # the Trainer's method around all loops, in every process
 TEAR_DOWN = "_teardown"  # the Trainer's method that moves the model to the host, after an error too
 
@@ -40,7 +42,7 @@ def takes_loaders_in_turn(trainer: Any, stage: str) -> bool:
 def failed_batch(trainer: Any, error: BaseException) -> tuple[Any, int | None, int]:
     """The batch, its index and its loader's, if the error has left one of this Trainer's steps or their hooks."""
     for frame, _ in walk_tb(error.__traceback__):
-        place = str(frame.f_globals.get("__name__")).rpartition(".")[2], frame.f_code.co_name
+        place = module_of(frame).rpartition(".")[2], frame.f_code.co_name
         if place in _STEP_RUNNERS and getattr((known := frame.f_locals)["self"], "trainer", None) is trainer:
             return known.get("batch"), known.get("batch_idx"), known.get("dataloader_idx") or 0
     return None, None, 0

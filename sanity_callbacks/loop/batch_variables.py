@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from sanity_callbacks.authors import is_users
 from sanity_callbacks.introspect.containers import Path, leaves
-from sanity_callbacks.introspect.sites import Author, author_of, frames_of, variables
+from sanity_callbacks.introspect.sites import frames_of, variables
 from sanity_callbacks.loop import stack
 from sanity_callbacks.observe.origins import MOVES, Origins
 
@@ -45,12 +46,12 @@ class BatchVariables:
 
     def original_at(self, error: BaseException, origins: Origins) -> Any:
         """The very object that the loader gave, if a frame of the error still holds it."""
-        held = (variables(frame).values() for frame in frames_of(error) if author_of(frame) is Author.USER)
+        held = (variables(frame).values() for frame in frames_of(error) if is_users(frame))
         return next((value for values in held for value in values if self._is_the_batch(value, origins)), None)
 
     def batch_at(self, error: BaseException) -> Any:
         """None unless the frames still hold all of it."""
-        known = {frame.f_code: variables(frame) for frame in frames_of(error) if author_of(frame) is Author.USER}
+        known = {frame.f_code: variables(frame) for frame in frames_of(error) if is_users(frame)}
         parts = {path: known[code][name] for path, (code, name) in self._holders.items() if name in known.get(code, ())}
         if () in parts or not self._paths or any(len(path) != 1 or path not in parts for path in self._paths):
             return parts.get(())
@@ -62,5 +63,5 @@ class BatchVariables:
 
 def epoch_at(error: BaseException) -> int | None:
     """As the loop counts it, if it has a variable of that name."""
-    epochs = (variables(frame).get("epoch") for frame in frames_of(error) if author_of(frame) is Author.USER)
+    epochs = (variables(frame).get("epoch") for frame in frames_of(error) if is_users(frame))
     return next((epoch for epoch in epochs if type(epoch) is int), None)

@@ -11,6 +11,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from sanity_callbacks import render
+from sanity_callbacks.authors import comes_from
 from sanity_callbacks.config.options import Options
 from sanity_callbacks.introspect.patches import Patch
 from sanity_callbacks.loop.watcher import Watcher
@@ -100,7 +101,7 @@ class Script:
 
 def _as_far_as_the_script(named: TracebackType | None, original: TracebackType | None) -> TracebackType | None:
     """An error raised in the hook has the hook's frames, and none of the script's unless it was given them."""
-    while named is not None and named.tb_frame.f_globals.get("__name__", "").startswith("sanity_callbacks."):
+    while named is not None and comes_from(named.tb_frame, "sanity_callbacks"):
         named = named.tb_next
     return named or original
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sanity_callbacks.authors import Author, author_of, is_users
 from sanity_callbacks.introspect.containers import leaves
-from sanity_callbacks.introspect.sites import Author, author_of, method_owners, outward, variables_in_use
+from sanity_callbacks.introspect.sites import method_owners, outward, variables_in_use
 from sanity_callbacks.loop import internals
 
 # The instruction that each frame is at. A loop has come round when it is at the same place again.
@@ -25,7 +26,7 @@ def place() -> Place:
 
 def users_frames() -> list[FrameType]:
     """Innermost first."""
-    return list(islice((frame for frame in outward(sys._getframe(1)) if author_of(frame) is Author.USER), _MOST_FRAMES))
+    return list(islice((frame for frame in outward(sys._getframe(1)) if is_users(frame)), _MOST_FRAMES))
 
 
 def _users_variables() -> Iterator[tuple[str, Any]]:

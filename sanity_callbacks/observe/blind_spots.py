@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from sanity_callbacks.authors import comes_from, is_users
 from sanity_callbacks.introspect import torch_internals
-from sanity_callbacks.introspect.sites import is_users
 
 ATTENTION, COMPILED, SCRIPTED = "attention", "compiled", "scripted"
 
@@ -50,7 +50,7 @@ def compiled_in(modules: list[nn.Module]) -> list[BlindSpot]:
 
 
 def _users_classes(modules: Iterable[nn.Module]) -> set[type]:
-    classes = (cls for cls in set(map(type, modules)) if not cls.__module__.startswith("torch.nn.modules."))
+    classes = (cls for cls in set(map(type, modules)) if not comes_from(cls, "torch.nn.modules"))
     return {base for cls in classes for base in cls.__mro__ if is_users(base)}
 
 

@@ -18,21 +18,13 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from sanity_callbacks.authors import Author, author_of, module_of
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.compiler_internals import never_compiled
 from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.introspect.names import Names
 from sanity_callbacks.introspect.patches import Patches
-from sanity_callbacks.introspect.sites import (
-    Author,
-    FrameKey,
-    Site,
-    author_of,
-    locate,
-    module_of,
-    outward,
-    running_frames,
-)
+from sanity_callbacks.introspect.sites import FrameKey, Site, locate, outward, running_frames
 from sanity_callbacks.introspect.weak import WeakList
 from sanity_callbacks.observe import blind_spots
 from sanity_callbacks.observe.calls import Call, tensors_in

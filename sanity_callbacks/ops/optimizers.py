@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer, Rprop
 
+from sanity_callbacks.authors import SCALER_MODULE, comes_from
 from sanity_callbacks.introspect import torch_internals
-from sanity_callbacks.introspect.sites import SCALER_MODULE
 from sanity_callbacks.introspect.weak import instances_of
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops import values
@@ -32,7 +32,7 @@ def gradients_of(optimizer: Optimizer) -> dict[int, Tensor]:
 
 
 def is_stock(optimizer: Optimizer) -> bool:
-    return type(optimizer).__module__.startswith("torch.optim.")
+    return comes_from(type(optimizer), "torch.optim")
 
 
 def applies_as_given(optimizer: Optimizer) -> bool:

@@ -9,8 +9,9 @@ from types import FrameType
 from typing import Any
 
 from sanity_callbacks import render
+from sanity_callbacks.authors import module_of
 from sanity_callbacks.introspect.patches import Patches
-from sanity_callbacks.introspect.sites import module_of, outward
+from sanity_callbacks.introspect.sites import outward
 from sanity_callbacks.outputs import saving
 
 # What these replace is a cache, a lock or our own report.

@@ -17,28 +17,18 @@ def cleared() -> Iterator[None]:
 
 @contextmanager
 def _tqdm_cleared() -> Iterator[None]:
-    """`tqdm.external_write_mode` would make a lock even with no bar, and so fix multiprocessing's start method."""
-    tqdm = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
-    bars = []
-    with suppress(RuntimeError):  # another thread has just opened one
-        bars = [bar for bar in getattr(tqdm, "_instances", ()) if _is_drawn_as_text(bar)]
-    with suppress(*_STREAM_ERRORS):
-        for bar in bars:
-            bar.clear()
-        if bars and not bars[0].fp.isatty():  # in a log file, a carriage return begins no line
-            print(file=bars[0].fp, flush=True)
-    try:
+    """Clear tqdm's bars for the block. Its lock is left alone: to make one fixes multiprocessing's start method."""
+    with ExitStack() as stack:
+        if tqdm := getattr(sys.modules.get("tqdm.std"), "tqdm", None):
+            with suppress(*_STREAM_ERRORS, RuntimeError):  # the last if another thread has just opened a bar
+                stack.enter_context(tqdm.external_write_mode(nolock=True))
+                stack.callback(sys.stdout.flush)
+                bar = next((bar for bar in tqdm._instances if hasattr(bar, "sp")), None)
+                if bar is not None and not bar.fp.isatty():  # in a log file, a carriage return begins no line
+                    print(file=bar.fp, flush=True)
         yield
-    finally:
         with suppress(*_STREAM_ERRORS):
-            for bar in bars:
-                sys.stdout.flush()
-                bar.refresh()
-
-
-def _is_drawn_as_text(bar: Any) -> bool:
-    """A bar that has no `start_t` is still being made. A notebook's is a widget, in a `container`."""
-    return hasattr(bar, "start_t") and not bar.disable and not hasattr(bar, "container")
+            stack.close()
 
 
 @contextmanager

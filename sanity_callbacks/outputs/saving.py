@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from sanity_callbacks.authors import is_frameworks, package_of
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.containers import attributes, children
 from sanity_callbacks.introspect.patches import Patches
-from sanity_callbacks.introspect.sites import is_frameworks, outward, package_of, variables
+from sanity_callbacks.introspect.sites import outward, variables
 
 _SAVER = re.compile(r"save|dump|export")
 _PARAMETER_NAME = re.compile(r"[._](weight|bias)(_\w+)?$")

@@ -1,9 +1,9 @@
 """Cuts a SanityError's traceback down to the frames that the user can act on."""
 
-from collections.abc import Iterator
 from types import TracebackType
 
-from sanity_callbacks.introspect.sites import Author, author_of, running_frames
+from sanity_callbacks.authors import Author, author_of
+from sanity_callbacks.introspect.sites import entries_of, running_frames
 from sanity_callbacks.report import SanityError
 
 
@@ -13,7 +13,7 @@ def trim(error: SanityError) -> None:
     The frames that the error has yet to pass through are added by Python, as they are to any error.
     """
     cause = error.__cause__
-    entries = [*_entries(error), *(_entries(cause) if cause else ())]
+    entries = [*entries_of(error.__traceback__), *entries_of(cause.__traceback__ if cause else None)]
     by_frame = {entry.tb_frame: entry for entry in entries if author_of(entry.tb_frame) <= Author.LIBRARY}
     kept, running = list(by_frame.values()), running_frames()
     if all((id(frame), frame.f_code) in running for frame in by_frame):
@@ -24,10 +24,3 @@ def trim(error: SanityError) -> None:
     error.__traceback__ = traceback
     if cause:
         cause.__traceback__ = None
-
-
-def _entries(error: BaseException) -> Iterator[TracebackType]:
-    entry = error.__traceback__
-    while entry is not None:
-        yield entry
-        entry = entry.tb_next

@@ -64,7 +64,7 @@ def _outcome(report: Contents, step: FirstStep, codes: list[str]) -> str:
     if report.findings:
         outcome = f"{render.counted(len(report.findings), 'finding')} ({', '.join(codes)})"
     else:
-        outcome = "no findings" if report.batches or report.scanned_rows else "nothing was audited"
+        outcome = "no findings" if report.batches or report.scanned_rows else render.NOTHING_AUDITED
     devices = step.devices
     if len(devices) > 2:
         return f"{outcome} on {devices[0]} and {len(devices) - 1} more devices"

@@ -1,12 +1,11 @@
 """An error as a notebook shows it: the user's own frames, torch's words, and the findings."""
 
 import linecache
-import os
-import sys
 import traceback
 from types import FrameType
 
 from sanity_callbacks import render
+from sanity_callbacks.authors import is_users
 
 _RED, _GREEN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[0m"
 
@@ -14,16 +13,11 @@ _RED, _GREEN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[0m"
 def for_notebook(error: BaseException) -> list[str]:
     lines = ["Traceback (most recent call last), without the frames of libraries"]
     for frame, line in dict(traceback.walk_tb(error.__traceback__)).items():  # each frame once
-        if _is_users(frame):
+        if is_users(frame):
             lines += _frame_lines(frame, line)
     if cause := error.__cause__:
         lines += ["", *map(render.printable, f"{type(cause).__name__}: {cause}".splitlines())]
     return [*lines, "", f"{_RED}{type(error).__name__}{_PLAIN}: {error}", *getattr(error, "__notes__", ())]
-
-
-def _is_users(frame: FrameType) -> bool:
-    file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
-    return f"-packages{os.sep}" not in file and package not in {"sanity_callbacks", *sys.stdlib_module_names}
 
 
 def _frame_lines(frame: FrameType, line: int) -> list[str]:

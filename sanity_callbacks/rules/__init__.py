@@ -1,12 +1,24 @@
-"""The rules, one file a topic. A file in this folder registers its own codes and checks when it is imported."""
+"""The built-in rules, one file a topic. A file registers its codes and checks when it is imported."""
 
-import pkgutil
 from importlib import import_module
 
 from sanity_callbacks.step.registry import RULES
 
 __all__ = ["RULES"]
 
-_topics = [module.name for module in pkgutil.walk_packages(__path__, f"{__name__}.") if not module.ispkg]
-for _topic in sorted(_topics, key=lambda name: name.rpartition(".")[2]):
-    import_module(_topic)
+# Checks run, and their findings are told, in this order: that in which data passes through a step.
+TOPICS = (
+    *("data.batch_structure", "data.empty_loaders", "data.loading", "data.last_batch", "data.contract"),
+    *("tensors.absent_devices", "tensors.devices", "tensors.indices", "tensors.kernels"),
+    *("tensors.layer_dtypes", "tensors.layer_shapes"),
+    *("losses.activations", "losses.classes", "losses.declared", "losses.finite", "losses.labels"),
+    *("losses.loss_arguments", "losses.loss_values", "losses.target_shapes", "losses.target_values"),
+    *("training.gradients", "training.registration", "training.inplace_edits", "training.stale_graphs"),
+    *("training.finite_gradients", "training.optimizer_states", "training.idle_optimizers", "training.modes"),
+    *("training.stale_gradients", "training.unused"),
+    *("libraries.ddp", "libraries.estimators", "libraries.metrics", "libraries.scalers"),
+    *("tensors.tensor_dtypes", "tensors.tensor_shapes"),  # which fit any call, and so say the least
+)
+
+for _topic in TOPICS:
+    import_module(f"{__name__}.{_topic}")

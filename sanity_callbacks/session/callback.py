@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from sanity_callbacks.authors import module_of
 from sanity_callbacks.config.options import DEFINITIONS, Options, given_options, is_off
 from sanity_callbacks.report import Report
 
@@ -38,7 +39,7 @@ class AuditingCallback(CheckedOptions):
 
     def __getattr__(self, name: str) -> Any:
         """Every framework's callback is called SanityCallback, so say which to import when another one asks."""
-        caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0].removeprefix("pytorch_")
+        caller = module_of(sys._getframe(1)).partition(".")[0].removeprefix("pytorch_")
         text = f"{type(self).__name__!r} object has no attribute {name!r}"
         adapter = f"sanity_callbacks.{caller}"
         if caller in _FRAMEWORKS and not any(cls.__module__ == adapter for cls in type(self).__mro__):

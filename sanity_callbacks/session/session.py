@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from sanity_callbacks.authors import add_framework
 from sanity_callbacks.config.options import Options
 from sanity_callbacks.config.settings import Settings, settle
 from sanity_callbacks.crash.explainer import CrashExplainer
 from sanity_callbacks.crash.failed_load import describing_worker_loop
-from sanity_callbacks.introspect import sites
 from sanity_callbacks.introspect.names import Names
 from sanity_callbacks.observe.loader_watch import LoaderWatch
 from sanity_callbacks.observe.observer import Observer
@@ -76,7 +76,7 @@ class Session:
             if channel and task == "fit":
                 channel.stop(Report())
             return None
-        sites.add_framework(adapter.packages)
+        add_framework(adapter.packages)
         outputs: list[Output] = [ReportFile(settings.report_path)] if settings.report_path else []
         outputs += [RunMarker(), channel or Console(adapter.say)]
         report = Report(rank=distributed_rank() if rank is None else rank)

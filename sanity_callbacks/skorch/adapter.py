@@ -14,11 +14,11 @@ import torch
 from skorch import NeuralNet
 from torch import nn
 
+from sanity_callbacks.authors import is_frameworks
 from sanity_callbacks.config.options import Options
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.guesses import touches_argument
 from sanity_callbacks.introspect.patches import Patches
-from sanity_callbacks.introspect.sites import is_frameworks
 from sanity_callbacks.introspect.weak import instances_of
 from sanity_callbacks.session.session import Session
 from sanity_callbacks.skorch import internals

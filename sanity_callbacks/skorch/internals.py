@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from sanity_callbacks.introspect.sites import frames_of, module_of
+from sanity_callbacks.authors import comes_from
+from sanity_callbacks.introspect.sites import frames_of
 from sanity_callbacks.step.adapter import Handover
 
 
@@ -29,7 +30,7 @@ def _parts(net: Any, names: Any) -> dict[str, Any]:
 
 def variables_of(error: BaseException, function: str, net: Any = None) -> dict[str, Any]:
     """Of the innermost function of skorch's with this name that the error has passed through."""
-    frames = (frame for frame in frames_of(error) if module_of(frame).startswith("skorch."))
+    frames = (frame for frame in frames_of(error) if comes_from(frame, "skorch"))
     named = (frame.f_locals for frame in frames if frame.f_code.co_name == function)
     return next((known for known in named if net is None or known["self"] is net), {})
 
@@ -55,7 +56,7 @@ def failed_prediction(net: Any, error: BaseException) -> tuple[Any, Any, Any]:
 def handover(error: BaseException) -> Handover:
     infer, innermost = variables_of(error, "infer"), frames_of(error)[0]
     output = None
-    if module_of(innermost).startswith("skorch."):
+    if comes_from(innermost, "skorch"):
         output = innermost.f_locals.get("y_pred" if innermost.f_code.co_name == "get_loss" else "y_infer")
     return Handover(
         keywords=infer.get("x_dict", infer["x"]) if isinstance(infer.get("x"), Mapping) else None,

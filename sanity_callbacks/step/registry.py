@@ -142,7 +142,7 @@ def all_checks() -> list[Check]:
 
 @cache
 def checks_for(when: When, subject: object = None, ignored: tuple[str, ...] = ()) -> tuple[Check, ...]:
-    """In the order of their files, with the fallbacks last."""
+    """In the order in which they were registered, with the fallbacks last."""
     due = [check for check in _checks if check.when is when and (not check.subjects or subject in check.subjects)]
     wanted = [check for check in due if not check.codes.issubset(ignored)]
     return tuple(sorted(wanted, key=lambda check: check.is_fallback))

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sanity_callbacks.authors import Author, author_of
 from sanity_callbacks.introspect.guesses import has_branch_after_call
 from sanity_callbacks.introspect.names import Names
-from sanity_callbacks.introspect.sites import Author, Site, author_of, layer_under_construction
+from sanity_callbacks.introspect.sites import Site, layer_under_construction
 from sanity_callbacks.observe import blind_spots
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.observer import SIZE_READS, Listener

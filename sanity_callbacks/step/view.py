@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from sanity_callbacks.authors import comes_from
 from sanity_callbacks.config.settings import Settings
 from sanity_callbacks.crash.failures import LAYER
 from sanity_callbacks.crash.history import History
@@ -101,7 +102,7 @@ class Step:
     def earlier_use(self, call: Call) -> Origin | None:
         """The result of a call like this one that has worked in this run, by the same layer."""
         layer = call.site.layer
-        is_torchs = type(layer).__module__.startswith("torch.")
+        is_torchs = comes_from(type(layer), "torch")
         for origin in chain(self.record.all_origins(), self.history.earlier_calls()):
             if origin.parents and origin.site.layer is layer and (is_torchs or origin.site[:2] == call.site[:2]):
                 uses_a_weight = any(parent.op is PARAMETER for parent in origin.parents)

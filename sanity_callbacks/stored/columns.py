@@ -13,10 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sanity_callbacks.authors import is_users
 from sanity_callbacks.contract.blocks import Block
 from sanity_callbacks.introspect.containers import attributes
 from sanity_callbacks.introspect.datasets import is_array, is_arrow, is_pandas
-from sanity_callbacks.introspect.sites import is_users
 from sanity_callbacks.ops.values import as_array
 
 Rows = slice | NDArray[np.int64]

@@ -2,11 +2,11 @@
 
 from typing import Any, Literal, NamedTuple
 
+from sanity_callbacks.authors import package_of
 from sanity_callbacks.contract.objections import objection
 from sanity_callbacks.contract.requirements import Breach, Requirement
 from sanity_callbacks.contract.routes import Term
 from sanity_callbacks.introspect import hook_internals
-from sanity_callbacks.introspect.sites import package_of
 from sanity_callbacks.ops.optimizers import is_stock
 from sanity_callbacks.step.adapter import LoaderInfo
 from sanity_callbacks.step.libraries import PASS_VALUES_ON

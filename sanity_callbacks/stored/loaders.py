@@ -13,10 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch.utils import data
 
+from sanity_callbacks.authors import package_of
 from sanity_callbacks.introspect import samplers, torch_internals
 from sanity_callbacks.introspect.containers import attributes, leaves
 from sanity_callbacks.introspect.samplers import is_a, is_listing
-from sanity_callbacks.introspect.sites import package_of
 from sanity_callbacks.ops.values import as_array
 from sanity_callbacks.stored.columns import Column
 from sanity_callbacks.stored.parts import Indices, Part, as_indices

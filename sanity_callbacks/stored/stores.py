@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import TensorDataset
 
+from sanity_callbacks.authors import is_frameworks, is_users
 from sanity_callbacks.introspect.containers import Path, attributes
 from sanity_callbacks.introspect.datasets import file_of, is_array, is_arrow, is_hdf5_group, is_pandas
-from sanity_callbacks.introspect.sites import is_frameworks, is_users
 from sanity_callbacks.introspect.source import words_in
 from sanity_callbacks.stored import columns
 from sanity_callbacks.stored.columns import Column, Picked

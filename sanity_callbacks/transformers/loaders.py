@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from sanity_callbacks.authors import is_frameworks, package_of
 from sanity_callbacks.introspect.best_effort import best_effort
-from sanity_callbacks.introspect.sites import is_frameworks, package_of
 from sanity_callbacks.step.adapter import LoaderInfo
 from sanity_callbacks.transformers import internals
 from sanity_callbacks.transformers.internals import Evaluation

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from sanity_callbacks.authors import Author, author_of
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.graph_internals import nodes_behind
-from sanity_callbacks.introspect.sites import Author, Site, author_of, locate, outward
+from sanity_callbacks.introspect.sites import Site, locate, outward
 from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.update_hooks import StepCall
 from sanity_callbacks.ops.gradients import Stamp, norms, not_finite, stamp

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from sanity_callbacks.authors import comes_from
 from sanity_callbacks.crash.failures import LAYER
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.ops import EMBEDDINGS, NORMS, WEIGHTED
@@ -24,7 +25,7 @@ def weight_of(step: Step, call: Call) -> Tensor | None:
 
 def subject_of(step: Step, call: Call) -> str:
     layer = call.site.layer
-    is_torch_layer = type(layer).__module__.startswith("torch.") or call.name == LAYER
+    is_torch_layer = comes_from(type(layer), "torch") or call.name == LAYER
     if layer is not None and is_torch_layer:
         return step.layer(layer)
     return f"`{call.op.label}`" + (f" in {step.layer(layer)}" if layer is not None else "")

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from sanity_callbacks.authors import module_of
 from sanity_callbacks.contract.requirements import Breach
-from sanity_callbacks.introspect.sites import Site, module_of, outward
+from sanity_callbacks.introspect.sites import Site, outward
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.ops import values

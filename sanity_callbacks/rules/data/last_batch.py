@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sanity_callbacks.authors import comes_from
 from sanity_callbacks.crash import history
 from sanity_callbacks.crash.failures import LAYER, PYTHON, SHAPE_WORDS
 from sanity_callbacks.introspect import samplers, source
@@ -57,7 +58,7 @@ def explain_short_batch(step: Step, call: Call) -> Iterator[Finding]:
     if not (squeeze or _is_about_rows(call, short)):
         return
     layer = call.site.layer
-    is_layers = call.name == LAYER or type(layer).__module__.startswith("torch.nn.modules.")
+    is_layers = call.name == LAYER or comes_from(type(layer), "torch.nn.modules")
     subject = step.layer(layer) if is_layers else "this line" if call.name == PYTHON else failed_in(step, call)
     problem, mend = f"{subject} works only on {short.full}", "take the size from the batch, as `x.size(0)`"
     if call.error_mentions(_ONE_VALUE):

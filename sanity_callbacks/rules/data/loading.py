@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from torch.utils.data import Subset
 
+from sanity_callbacks.authors import comes_from
 from sanity_callbacks.crash import failed_load, rows
 from sanity_callbacks.crash.failed_load import FailedLoad, Part
 from sanity_callbacks.introspect.datasets import length_of
@@ -106,7 +107,7 @@ def _unreadable_advice(step: Step, load: FailedLoad, first_row: int) -> str:
     if kind == "KeyError" and load.site.is_within("pandas") and re.search(r": (np\.int64\()?\d+\)?$", load.text):
         return "take a row of a DataFrame or a Series by its position, with `.iloc`"
     if kind == "KeyError" and step.info.batch_index == 0 and (edit := step.advice("keep-transformed-column", "")):
-        return edit if type(dataset).__module__.startswith("datasets.") else ""
+        return edit if comes_from(type(dataset), "datasets") else ""
     is_own_code = load.site.file is not None
     if kind in _NOT_OF_ONE_ROW or "open files" in load.text or isinstance(dataset, Mapping):
         return ""

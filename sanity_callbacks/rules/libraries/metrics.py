@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sanity_callbacks.introspect.sites import module_of, outward
+from sanity_callbacks.authors import comes_from, module_of
+from sanity_callbacks.introspect.sites import outward
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.values import dtype_name
@@ -23,7 +24,7 @@ def _metric_arguments(call: Call) -> dict[str, Any] | None:
     """The variables of the outermost torchmetrics function that takes a prediction and a target."""
     found = None
     for frame in outward(call.frame):
-        if module_of(frame).startswith("torchmetrics."):
+        if comes_from(frame, "torchmetrics"):
             given = frame.f_locals
             if isinstance(given.get("preds"), Tensor) and isinstance(given.get("target"), Tensor):
                 found = (vars(given["self"]) if "self" in given else {}) | dict(given) | {"<module>": module_of(frame)}

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from torch.optim import Optimizer
 
+from sanity_callbacks.authors import SCALER_MODULE, module_of
 from sanity_callbacks.introspect import torch_internals
-from sanity_callbacks.introspect.sites import SCALER_MODULE, frames_of, module_of, variables
+from sanity_callbacks.introspect.sites import frames_of, variables
 from sanity_callbacks.introspect.weak import instances_of
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import PARAMETER

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from sanity_callbacks.authors import comes_from
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES, SAME_VALUES, Origin, ancestry
@@ -88,12 +89,10 @@ def _finding(
         advice,
         [f"they come from {step.made_by(maker)}" if maker.parents else None, note],
         severity,
-        cause=step.names.layer(layer) if step.names.holder(layer) and _is_torchs(layer) else str(maker.site),
+        cause=step.names.layer(layer)
+        if step.names.holder(layer) and comes_from(type(layer), "torch")
+        else str(maker.site),
     )
-
-
-def _is_torchs(layer: object) -> bool:
-    return type(layer).__module__.startswith("torch.")
 
 
 def _unless_only_logged(step: Step, finding: Finding) -> Finding | IfTrained:

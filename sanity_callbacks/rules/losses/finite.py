@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
+from sanity_callbacks.authors import SCALER_MODULE
 from sanity_callbacks.crash import failures
 from sanity_callbacks.crash.asserts import asserting
-from sanity_callbacks.introspect.sites import SCALER_MODULE
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.origins import BATCH, Origin, ancestry
 from sanity_callbacks.ops import values

@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sanity_callbacks.authors import comes_from, is_users
 from sanity_callbacks.crash import failures
 from sanity_callbacks.crash.evaluation import Evaluation
 from sanity_callbacks.introspect.expressions import Unknown
-from sanity_callbacks.introspect.sites import Site, is_users
+from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops.losses import LOSSES
@@ -166,7 +167,7 @@ def _is_output(step: Step, value: Any) -> bool:
 
 def _model(step: Step) -> nn.Module | None:
     """The outermost that takes its labels by name, or else that has a configuration, as a library's models do."""
-    own = (module for module in step.modules if not type(module).__module__.startswith("torch."))
+    own = (module for module in step.modules if not comes_from(type(module), "torch"))
     ranked = (module for module in own if _label_arguments(module))
     configured = (module for module in step.modules if "config" in vars(module))
     return next(ranked, None) or next(configured, None) or step.info.roots.get("")

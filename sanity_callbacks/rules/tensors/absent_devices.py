@@ -7,8 +7,9 @@ from itertools import takewhile
 
 import torch
 
+from sanity_callbacks.authors import Author, author_of
 from sanity_callbacks.introspect import device_errors
-from sanity_callbacks.introspect.sites import Author, author_of, frames_of, variables
+from sanity_callbacks.introspect.sites import frames_of, variables
 from sanity_callbacks.introspect.torch_internals import is_module_move
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.render import counted

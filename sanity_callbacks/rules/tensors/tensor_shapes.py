@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sanity_callbacks.authors import comes_from
 from sanity_callbacks.crash import failures
 from sanity_callbacks.crash.evaluation import Evaluation
 from sanity_callbacks.crash.failures import DTYPE_WORDS, LAYER, PYTHON, SHAPE_WORDS
@@ -69,7 +70,7 @@ def explain_shapes(step: Step, call: Call) -> Iterator[Finding]:
         return
     operands, subject = operands_of(step, call), failed_in(step, call)
     layer = call.site.layer
-    if operands and type(layer).__module__.startswith("torch.nn.modules."):
+    if operands and comes_from(type(layer), "torch.nn.modules"):
         message, notes = f"{step.layer(layer)} cannot take its input's shape", [shape_note(step, operands[0])]
         if call.error_mentions("too small"):  # larger inputs are an edit for a library's model too
             is_settled = step.earlier_use(call) or call.site.is_in_a_library

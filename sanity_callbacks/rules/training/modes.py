@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from sanity_callbacks.authors import comes_from
 from sanity_callbacks.introspect import source, torch_internals
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.calls import Call
@@ -137,7 +138,7 @@ def _is_whole_block(step: Step, uses: _Uses) -> bool:
 def _needs_train_mode(step: Step, uses: _Uses) -> bool:
     """A detector returns its loss, or the raw scores for one, only in train mode."""
     training = [module for module in step.modules if id(module) in (uses.training or ())]
-    kinds = {type(module): module for module in training if not type(module).__module__.startswith("torch.")}
+    kinds = {type(module): module for module in training if not comes_from(type(module), "torch")}
     return any(map(source.branches_on_training, kinds.values()))
 
 
