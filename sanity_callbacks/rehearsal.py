@@ -4,7 +4,7 @@ The foreseen device goes into `Origin.place`, where the ordinary device rules re
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import is_dataclass
 from types import FrameType
 from typing import Any
@@ -17,11 +17,16 @@ from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.names import Holder, Keeping, Names
 from sanity_callbacks.introspect.weak import WeakList
 from sanity_callbacks.observe.calls import Call, tensors_in
-from sanity_callbacks.observe.observer import DEVICE_READS, Listener
+from sanity_callbacks.observe.observer import DEVICE_READS, Observer
 from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.observe.origins import MOVES, Origin, Origins
 from sanity_callbacks.ops import placement
-from sanity_callbacks.step.adapter import Transfer
+from sanity_callbacks.step.adapter import Adapter, Transfer
+from sanity_callbacks.step.findings import HeldFindings
+from sanity_callbacks.step.followers import Follower
+from sanity_callbacks.step.registry import Codes, adding_check
+from sanity_callbacks.step.reporter import Reporter
+from sanity_callbacks.step.view import Step
 
 Place = torch.device | None
 HOST, GPU = torch.device("cpu"), torch.device("cuda")
@@ -34,11 +39,12 @@ _MIXED_RESULTS = frozenset({
     "broadcast_tensors", "atleast_1d", "atleast_2d", "atleast_3d", "_pack_padded_sequence", "_pad_packed_sequence",
 })  # fmt: skip
 _STAYS = object()
+_REHEARSED = "rehearsed"  # the moment after a call
 # A model that has run before may have had its plain tensors moved in that run.
 _run_before: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def place_in_batch(holders: tuple[type, ...], transfer: Transfer) -> Place:
+def _place_in_batch(holders: tuple[type, ...], transfer: Transfer) -> Place:
     """Where a tensor would be that sits inside containers of these types."""
     if transfer is not Transfer.DONE:
         return HOST if transfer is Transfer.TO_COME else None
@@ -50,15 +56,20 @@ def place_in_batch(holders: tuple[type, ...], transfer: Transfer) -> Place:
     return GPU
 
 
-class Rehearsal(Listener):
-    """Follows each tensor's foreseen device through the steps of one run."""
+def on_rehearsal(*, codes: Codes) -> Callable[[Any], Any]:
+    """Register `check(step, call, rehearsal)` for each call that has succeeded in a rehearsal."""
+    return adding_check(_REHEARSED, codes)
 
-    def __init__(self, run_devices: Callable[[], Iterable[Any]], placed_elsewhere: Iterable[nn.Module] = ()) -> None:
-        """`run_devices` gives the very objects, such as `self.device`, that stand for the run's device.
 
-        `placed_elsewhere` are models that the framework has put on a device outside this run.
-        """
-        self._run_devices, self._placed_elsewhere = run_devices, WeakList(placed_elsewhere)
+class Rehearsal(Follower):
+    """Follows each tensor's foreseen device through the steps of one run, and through the hooks before training."""
+
+    def __init__(self, reporter: Reporter, adapter: Adapter) -> None:
+        self._reporter, self._run_devices = reporter, adapter.run_devices
+        self._placed_elsewhere = WeakList(adapter.other_models())
+        self._roots: Mapping[str, Any] = {}
+        self._step: Step | None = None
+        self._hook_observer: Observer | None = None
         self._origins = Origins()
         self._lasting: dict[int, tuple[Callable[[], Tensor | None], Place]] = {}
         self._devices: dict[int, tuple[Any, Origin]] = {}
@@ -67,18 +78,47 @@ class Rehearsal(Listener):
         self._first_look = True
         self._saw_transform = self._has_missed_a_run = False
         self._graphs_at_start = torch_internals.compiled_graph_count()
-        self.saw_everything = True  # false once the run has gone on unwatched
+        self._saw_everything = True  # false once the run has gone on unwatched
         self.clash: list[placement.Placed] = []  # of the latest call, as things stood before it
+
+    def observe_hooks(self, roots: Mapping[str, Any]) -> None:
+        """Follow the moves that hooks make, until a step opens."""
+        self._roots = roots
+        if self._hook_observer is None:
+            self._hook_observer = Observer(Names(roots), self._reporter.contain)
+            self._hook_observer.attach([self])
+
+    def stop_observing_hooks(self) -> None:
+        observer, self._hook_observer = self._hook_observer, None
+        if observer:
+            observer.detach()
+            observer.origins.forget_all()
+
+    def step_opened(self, step: Step) -> None:
+        self.stop_observing_hooks()
+        self._step = step
+        for field in step.origins.fields:
+            field.origin.place = _place_in_batch(field.holders, step.info.transfer)
+
+    def model_found(self, step: Step) -> None:
+        self.attached(step.origins, step.names)
+
+    def step_ended(self, step: Step, error: BaseException | None) -> None:
+        if error is None and step.info.stage == "validation" and not step.has_trained:
+            self.observe_hooks(self._roots)
+        else:  # the run goes on unwatched, and may move anything
+            self._saw_everything, self._has_missed_a_run = False, True
+            self._lasting.clear()
 
     def attached(self, origins: Origins, names: Names) -> None:
         self._origins, origins.on_entry = origins, self._enter
         if self._first_look:
             models = [root for root in names.roots.values() if isinstance(root, nn.Module)]
-            self.saw_everything = not any(model in _run_before for model in models[:1])
-            self._has_missed_a_run = not self.saw_everything
+            self._saw_everything = not any(model in _run_before for model in models[:1])
+            self._has_missed_a_run = not self._saw_everything
             _run_before.update(models[:1])
             self._first_look = False
-        if not self.saw_everything:
+        if not self._saw_everything:
             self._lasting.clear()
             self._storages.clear()
         for holder in names.holders.values():
@@ -96,7 +136,7 @@ class Rehearsal(Listener):
                 self._remember(tensor, self._place(origin))
         self._origins.on_entry = None
         self._devices.clear()
-        self.clash = []
+        self._step, self.clash = None, []
 
     def wants(self, op: Op) -> bool:
         return self._origins.is_complete
@@ -149,6 +189,11 @@ class Rehearsal(Listener):
                 origin.place = place
                 if (storage := _storage(origin.tensor())) is not None:
                     self._storages[storage] = place
+        if step := self._step:
+            if found := self._reporter.run_checks(self._reporter.due(_REHEARSED, step, call, self)):
+                step.state(HeldFindings).hold(found, None)
+                step.names.refresh()
+            self.clash = []  # it holds the operands
 
     def _inherited_place(self, call: Call, made: Sequence[Origin]) -> Place:
         if isinstance(call.kwargs.get("out"), Tensor) and made[0].parents:
@@ -190,10 +235,10 @@ class Rehearsal(Listener):
 
     def _place_at_rest(self, holder: Holder) -> Place:
         if holder.keeping is Keeping.REGISTERED:
-            return GPU if self.saw_everything or isinstance(holder.value, nn.Parameter) else None
+            return GPU if self._saw_everything or isinstance(holder.value, nn.Parameter) else None
         owner = holder.module
         is_direct = owner is not None and holder.name.count(".") == 1
-        return None if not self.saw_everything or (is_direct and owner and _moves_itself(owner)) else HOST
+        return None if not self._saw_everything or (is_direct and owner and _moves_itself(owner)) else HOST
 
     def _enter(self, tensor: Tensor, origin: Origin) -> None:
         """Place a tensor that no observed call made: `from_numpy` and the legacy constructors reach no mode."""
@@ -218,11 +263,6 @@ class Rehearsal(Listener):
 
     def let_go(self, tensor: Any) -> None:
         self._lasting.pop(id(tensor), None)
-
-    def lose_sight(self) -> None:
-        """The run goes on unwatched, and may move anything."""
-        self.saw_everything, self._has_missed_a_run = False, True
-        self._lasting.clear()
 
     def _remembered(self, tensor: Tensor) -> Any:
         reference, place = self._lasting.get(id(tensor), (lambda: None, None))

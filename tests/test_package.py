@@ -33,7 +33,7 @@ from sanity_callbacks import Report, SanityWarning, audit, watch
 from sanity_callbacks.config.options import DEFINITIONS
 from sanity_callbacks.rules import RULES, TOPICS, pages
 from sanity_callbacks.skorch import SanityCallback
-from sanity_callbacks.step.registry import all_checks
+from sanity_callbacks.step.registry import CHECKS
 
 PACKAGE, STORED = ROOT / "sanity_callbacks", ROOT / "tests/stored"
 
@@ -92,7 +92,7 @@ def test_each_code_is_tested_beside_its_rule_or_the_scan():
 
 
 def test_checks_declare_only_codes_that_exist():
-    assert {code for check in all_checks() for code in check.codes | check.hides} == set(RULES)
+    assert {code for check in CHECKS for code in check.codes | check.hides} == set(RULES)
 
 
 def test_each_class_says_what_it_is():

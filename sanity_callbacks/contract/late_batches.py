@@ -12,11 +12,6 @@ from sanity_callbacks.contract.breaches import distinct_outside, first_column
 from sanity_callbacks.contract.requirements import Breach, Need
 from sanity_callbacks.contract.routes import Term
 from sanity_callbacks.ops.values import as_array
-from sanity_callbacks.report import Finding
-from sanity_callbacks.step import registry
-from sanity_callbacks.step.registry import When
-from sanity_callbacks.step.reporter import Reporter
-from sanity_callbacks.step.view import Step
 
 _ABOUT_SIZES = (Need.LENGTH, Need.ROWS)
 
@@ -58,8 +53,3 @@ def breaches(tensors: Iterable[tuple[Term, Any]], subject: str) -> Iterator[tupl
             breach.least, breach.total = float(labels.clamp(min=0).min()), labels.numel()
             breach.greatest = float(labels.max())
         yield breach, positions
-
-
-def findings_of(step: Step, breach: Breach, reporter: Reporter) -> list[Finding]:
-    checks = registry.checks_for(When.BREACH, breach.requirement.need, step.settings.ignore)
-    return [found.finding for found in reporter.run_checks(checks, (step, breach))]

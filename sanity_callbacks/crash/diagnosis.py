@@ -5,18 +5,16 @@ from sanity_callbacks.crash import failures
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.ops.values import dtype_name
 from sanity_callbacks.report import Finding
-from sanity_callbacks.step import registry
 from sanity_callbacks.step.registry import When
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
 
+REFUSED, ASSERTED = "refused", "asserted"
+
 
 def findings_for(step: Step, call: Call, reporter: Reporter, with_fallbacks: bool = True) -> list[Finding]:
-    moments = (When.FAILED, When.GUARD)
-    checks = [check for when in moments for check in registry.checks_for(when, call.name, step.settings.ignore)]
-    due = [check for check in checks if check.only_if is None or check.only_if(call)]
-    due.sort(key=lambda check: check.is_fallback)
-    return [found.finding for found in reporter.run_checks(due, (step, call), has_error=not with_fallbacks)]
+    due = [pair for when in (When.FAILED, When.GUARD) for pair in reporter.due(when, step, call, subject=call.name)]
+    return reporter.findings(sorted(due, key=lambda pair: pair[0].is_fallback), has_error=not with_fallbacks)
 
 
 def diagnose(step: Step, error: BaseException, reporter: Reporter) -> list[Finding]:

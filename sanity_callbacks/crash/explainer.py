@@ -1,15 +1,18 @@
 """Explains an exception that ends a run outside the audited step."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from sanity_callbacks.contract.view import Contract
 from sanity_callbacks.crash import failed_load, failures, late_steps
 from sanity_callbacks.crash.asserts import assert_causes
 from sanity_callbacks.crash.asserts.late_asserts import LateAsserts, StepKey
+from sanity_callbacks.crash.diagnosis import REFUSED, diagnose
 from sanity_callbacks.crash.first_steps import FirstStep
 from sanity_callbacks.crash.history import History, Served, layouts_of
 from sanity_callbacks.introspect import device_errors, graph_internals, torch_internals
@@ -18,16 +21,14 @@ from sanity_callbacks.observe.loader_watch import LoaderWatch, rows_in_order
 from sanity_callbacks.observe.observer import Observer
 from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.report import Finding, SanityError
-from sanity_callbacks.step import registry
 from sanity_callbacks.step.adapter import Adapter, StepInfo
-from sanity_callbacks.step.followers import StepFollower
+from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.record import StepRecord
-from sanity_callbacks.step.registry import When
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
 
 
-class CrashExplainer(StepFollower):
+class CrashExplainer(Follower):
     """Keeps what the first steps showed, for the crash that may come."""
 
     def __init__(self, reporter: Reporter, adapter: Adapter, loaders: LoaderWatch) -> None:
@@ -63,8 +64,15 @@ class CrashExplainer(StepFollower):
             self._asserts.batches.stop()
 
     def step_opened(self, step: Step) -> None:
-        step.history = self._history(step.info)
-        step.history.first_node = graph_internals.nodes_made()
+        step.states[History] = replace(self._history(step.info), first_node=graph_internals.nodes_made())
+
+    def step_failed(self, step: Step, error: BaseException) -> list[Finding]:
+        if failures.passes_untouched(error):
+            return []
+        step.count_check()
+        with suppress(RuntimeError):  # the device has died since, and the error at hand came first
+            return diagnose(step, error, self._reporter)
+        return []
 
     def step_ended(self, step: Step, error: BaseException | None) -> None:
         key = step.info.stage, step.info.dataloader
@@ -79,7 +87,9 @@ class CrashExplainer(StepFollower):
                 self._asserts.learn(step, first)
         elif error is not None and not failures.passes_untouched(error):
             self._explained = error
-        step.history = History()  # it leads to the batch
+            if not isinstance(error, SanityError):
+                self._reporter.crashed(error, [], step.info)
+        step.states[History] = History()  # it leads to the batch
 
     def explain(self, error: BaseException, info: StepInfo) -> None:
         """The error keeps its type, and gains each finding as a note."""
@@ -109,11 +119,7 @@ class CrashExplainer(StepFollower):
         """Arrays that the framework cannot even batch are a fault of the first step."""
         if self._first_steps or info.data[0] is None or info.stage == "predict":
             return []
-        checks = registry.checks_for(When.REFUSED, None, self._reporter.settings.ignore)
-        return [
-            found.finding
-            for found in self._reporter.run_checks(checks, (self._step(info), failures.failed_call(error)))
-        ]
+        return self._reporter.findings(self._reporter.due(REFUSED, self._step(info), failures.failed_call(error)))
 
     def _findings(self, error: BaseException, info: StepInfo) -> list[Finding]:
         if device_errors.is_device_error(error):
@@ -147,10 +153,9 @@ class CrashExplainer(StepFollower):
     def _step(self, info: StepInfo) -> Step:
         reporter, first = self._reporter, self._first_step(info)
         record = first.record if first else StepRecord(Observer(Names(info.roots), reporter.contain))
+        states: dict[type, Any] = {History: self._history(info), Contract: first.contract if first else Contract()}
         has_trained = ("train", 0) in self._first_steps
-        return Step(
-            reporter.settings, self._adapter, info, record, reporter.skip, None, has_trained, self._history(info)
-        )
+        return Step(reporter.settings, self._adapter, info, record, reporter.skip, has_trained, states=states)
 
     def _history(self, info: StepInfo) -> History:
         first = self._first_step(info)
@@ -189,8 +194,8 @@ class CrashExplainer(StepFollower):
 
 
 def _is_on_an_accelerator(step: Step) -> bool:
-    places = () if step.rehearsal else (weight.place for weight in step.origins.parameters)
-    return any(place is not None and place.type != "cpu" for place in places)
+    weights = (origin.tensor() for origin in step.origins.parameters)
+    return any(weight is not None and not weight.is_cpu for weight in weights)
 
 
 def _has_a_finding(error: BaseException) -> bool:

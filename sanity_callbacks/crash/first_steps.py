@@ -7,7 +7,9 @@ from torch import Tensor
 
 from sanity_callbacks.contract import routes
 from sanity_callbacks.contract.routes import NoRouteError, Term
+from sanity_callbacks.contract.view import Contract
 from sanity_callbacks.crash import history
+from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect import graph_internals
 from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.observe.origins import BATCH, Origin
@@ -19,10 +21,10 @@ class FirstStep:
     """The record of a step that has worked. It holds no tensor."""
 
     def __init__(self, step: Step) -> None:
-        self.record = step.record
+        self.record, self.contract = step.record, step.state(Contract)
         self._moment = step.info.stage, step.info.epoch, step.info.batch_index
         self.batch = history.layouts_of(step.info.batch)
-        self.nodes = range(step.history.first_node or 0, graph_internals.nodes_made())
+        self.nodes = range(step.state(History).first_node or 0, graph_internals.nodes_made())
         given = (origin for origin in step.origins if not origin.parents and origin.op is not BATCH)
         self._origin_by_id = {id(tensor): origin for origin in given if (tensor := origin.tensor()) is not None}
 
@@ -33,7 +35,7 @@ class FirstStep:
     @cached_property
     def terms(self) -> list[Term]:
         found = []
-        for requirement in self.record.contract:
+        for requirement in self.contract.requirements(self.record):
             try:
                 route = routes.route_to(self.record.origins, requirement.tensor)
             except NoRouteError:

@@ -6,8 +6,10 @@ from torch import Tensor
 
 from sanity_callbacks.contract import late_batches
 from sanity_callbacks.contract.requirements import Breach, Need
+from sanity_callbacks.contract.view import findings_of
 from sanity_callbacks.crash import diagnosis, history, rebuilding, rows
 from sanity_callbacks.crash.first_steps import FirstStep
+from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.report import Finding
@@ -41,7 +43,7 @@ def explain(step: Step, first: FirstStep | None, error: BaseException, reporter:
     breaches = list(late_batches.breaches(((term, tensors.get(term.route.field.path)) for term in terms), "this batch"))
     for breach, _ in breaches:
         if not findings and _has_failed_on(breach, call):
-            findings = late_batches.findings_of(step, breach, reporter)
+            findings = findings_of(step, breach, reporter)
     findings = findings or diagnosis.findings_for(step, call, reporter)
     return [replace(finding, notes=(*finding.notes, *_evidence(step, finding, breaches))) for finding in findings]
 
@@ -67,12 +69,12 @@ def _evidence(step: Step, finding: Finding, breaches: list[tuple[Breach, list[in
     if step.info.batch is None or step.info.batch_index == 0 or finding.code in _NOT_ABOUT_THE_BATCH:
         return []
     notes = []
-    changes = history.differences(step.history.first_batch, history.layouts_of(step.info.batch))
-    if changes and step.history.is_of_this_loader and finding.code != "last-batch":
+    changes = history.differences(step.state(History).first_batch, history.layouts_of(step.info.batch))
+    if changes and step.state(History).is_of_this_loader and finding.code != "last-batch":
         notes.append(f"the first batch worked; in this one {'; '.join(changes[:_MOST_DIFFERENCES])}")
     blamed = [
         at for breach, positions in breaches for at in positions if _SIGNS[breach.requirement.need][0] == finding.code
     ]
-    if served := step.history.served():
+    if served := step.state(History).served():
         notes.append(rows.whereabouts(served.loader.dataset, served.rows, min(blamed, default=None)))
     return notes

@@ -18,7 +18,7 @@ from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.observe.origins import CASTS, MOVES, Origin, ancestry
 from sanity_callbacks.session.session import Session
 from sanity_callbacks.step.adapter import StepInfo
-from sanity_callbacks.step.followers import StepFollower
+from sanity_callbacks.step.followers import Follower
 
 _MOST_ROUNDS = 6  # of an inner loop on one batch, such as a critic's five before its generator's turn
 _MOST_NAMED = 16  # models, since each takes a search of the user's variables
@@ -53,7 +53,7 @@ def is_learning(model: nn.Module) -> bool:
     return torch.is_grad_enabled() and any(weight.requires_grad for weight in nn.Module.parameters(model))
 
 
-class Candidate(StepFollower):
+class Candidate(Follower):
     """One audit that is open, and what the loop has done since it opened."""
 
     def __init__(self, session: Session, info: StepInfo, batches: Sequence[Batch], reason: Hashable) -> None:
@@ -74,8 +74,7 @@ class Candidate(StepFollower):
         self._calls: set[tuple[int, stack.Place]] = set()
         self._calls_before_backward: set[tuple[int, stack.Place]] = set()
         self._backwards: Counter[stack.Place] = Counter()
-        self._audit = session.possible_step(info)
-        self._audit.followers = [*self._audit.followers, self]
+        self._audit = session.possible_step(info, self)
         self._record = self._audit.step.record
 
     def open(self) -> None:

@@ -2,14 +2,12 @@
 
 import math
 import numbers
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sanity_callbacks.introspect.source import words_of
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import EMBEDDINGS, INDEXING_ALONG_DIM
 from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, SAME_VALUES, Origin, Origins
@@ -21,9 +19,7 @@ _UNPOOLING = frozenset({"max_unpool1d", "max_unpool2d", "max_unpool3d"})
 INDEXING = EMBEDDINGS | BRACKETS | _UNPOOLING | {"one_hot", "take", "put", "take_along_dim", *INDEXING_ALONG_DIM}
 
 _WRAPPING = BRACKETS | {"take", "put", "index_fill"}
-_LABEL_WORD = re.compile(r"(label|target|tag)s?|class(es)?|y")
 _ELEMENTWISE = frozenset({"getitem", "log", "exp", "neg", "add", "sub", "rsub", "mul", "div", "pow", "clamp"})
-_BLANKS = frozenset({"zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "empty_like", "zero", "fill"})
 
 
 class Lookup(NamedTuple):
@@ -144,20 +140,3 @@ def scores(origins: Origins, lookup: Lookup) -> Origin | None:
     if head := head_of(maker):
         return origin if head_width(head) == lookup.size else None
     return origin if maker.op.name in SOFTMAXES | LOG_SOFTMAXES or maker.op.label.endswith(" code") else None
-
-
-def holds_labels(origins: Origins, labels: Iterable[Origin], call: Call, lookup: Lookup) -> bool:
-    if call.name == "one_hot":
-        return True
-    index = origins.of(lookup.ids)
-    if call.name in EMBEDDINGS or index.from_model or lookup.indexed is None:
-        return False
-    if scores(origins, lookup) or any(known.fields & index.fields for known in labels):
-        return True
-    maker = origins.of(lookup.indexed).maker().op.name
-    if maker == "eye" or (maker in _BLANKS and lookup.dim > 0 and call.name in ("scatter", "setitem")):
-        return True
-    field = origins.field_of(index)
-    is_last_of_pair = field is not None and field.path == (1,) and len(origins.fields) == 2
-    is_label_field = field is not None and (is_last_of_pair or any(map(_LABEL_WORD.fullmatch, words_of(field.name))))
-    return is_label_field and (lookup.indexed.ndim == 1 or lookup.dim == lookup.indexed.ndim - 1)

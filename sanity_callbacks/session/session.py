@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ import torch
 from sanity_callbacks.authors import add_framework
 from sanity_callbacks.config.options import Options
 from sanity_callbacks.config.settings import Settings, settle
+from sanity_callbacks.contract.writer import ContractWriter
 from sanity_callbacks.crash.explainer import CrashExplainer
 from sanity_callbacks.crash.failed_load import describing_worker_loop
 from sanity_callbacks.introspect.names import Names
@@ -28,8 +28,11 @@ from sanity_callbacks.rules import RULES
 from sanity_callbacks.session.precedence import STANDBYS
 from sanity_callbacks.step.adapter import Adapter, StepInfo
 from sanity_callbacks.step.audit import StepAudit
+from sanity_callbacks.step.followers import Follower
+from sanity_callbacks.step.record import StepRecord
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.summary_facts import StepFacts
+from sanity_callbacks.step.view import Step
 from sanity_callbacks.stored.audit import StoredData
 from sanity_callbacks.stored.suspects import Suspects
 from sanity_callbacks.update.audit import UpdateAudit
@@ -53,18 +56,23 @@ class Session:
         self._nan_watch = NanWatch(reporter)
         self._loaders = LoaderWatch(describing_worker_loop)
         self.suspects = Suspects(reporter, self._loaders, self._nan_watch)
-        stored_data = StoredData(reporter, self.suspects, self._loaders, may_load=channel is not None)
-        self._stored_data = stored_data if settings.scan_labels else None
         self.crashes = CrashExplainer(reporter, adapter, self._loaders)
         self._updates = UpdateAudit(reporter, lists_optimizers=task == "fit", when_over=self._summarize_if_asked)
-        self._followers = [StepFacts(reporter), self.crashes, self._updates, self.suspects, self._nan_watch]
+        self._followers = [
+            ContractWriter(),
+            StepFacts(reporter),
+            self.crashes,
+            self._updates,
+            self.suspects,
+            self._nan_watch,
+        ]
+        if settings.scan_labels:
+            self._followers.append(StoredData(reporter, self.suspects, self._loaders, may_load=channel is not None))
         self._is_one_step = task == "audit"
         self._may_train = task in ("fit", "watch")
         self._owes_summary = False
         self._audited: Counter[tuple[str | None, int]] = Counter()
         self._rehearsal: Rehearsal | None = None
-        self._hook_observer: Observer | None = None
-        self._roots: Mapping[str, Any] = {}
 
     @classmethod
     def start(cls, options: Options, adapter: Adapter, task: str, rank: int | None = None) -> "Session | None":
@@ -90,13 +98,14 @@ class Session:
         """The model is known, and the framework's hooks are about to run."""
         is_on_host = info.device is not None and info.device.type == "cpu"
         if self.settings.rehearse_gpu and is_on_host and self._rehearsal is None:
-            self._rehearsal = Rehearsal(self._adapter.run_devices, self._adapter.other_models())
-        self._roots = info.roots
+            self._rehearsal = Rehearsal(self._reporter, self._adapter)
+            self._followers.append(self._rehearsal)
         self._loaders.start()
         self.crashes.begin(info)
         if self._may_train:
             self._updates.expect_training()
-        self._observe_hooks()
+        if self._rehearsal and not self.audited("train"):
+            self._rehearsal.observe_hooks(info.roots)
 
     @property
     def errors_raised(self) -> int:
@@ -135,16 +144,13 @@ class Session:
         self.count(info)
         return audit
 
-    def possible_step(self, info: StepInfo) -> StepAudit:
+    def possible_step(self, info: StepInfo, *followers: Follower) -> StepAudit:
         """The audit of what may turn out to be a step. The adapter will `count` it, or `drop` it."""
-        self._stop_observing_hooks()
-        is_first = not self.audited(info.stage, info.dataloader)
-        has_trained = bool(self.audited("train"))
-        audit = StepAudit(self._reporter, self._adapter, info, self._nan_watch, self._rehearsal, has_trained)
-        audit.stored_data = self._stored_data if is_first else None
-        audit.followers = self._followers
-        audit.when_closed = self._step_closed
-        return audit
+        reporter = self._reporter
+        record = StepRecord(Observer(Names(info.roots), reporter.contain, self.settings.eager_audit))
+        step = Step(self.settings, self._adapter, info, record, reporter.skip)
+        step.has_trained, step.is_first = bool(self.audited("train")), not self.audited(info.stage, info.dataloader)
+        return StepAudit(reporter, step, [*self._followers, *followers])
 
     def count(self, info: StepInfo) -> None:
         self._audited[info.stage, info.dataloader] += 1
@@ -207,20 +213,6 @@ class Session:
         if self._channel:
             self._channel.interrupt(self.report, None if is_complete else harm)
 
-    def _step_closed(self, audit: StepAudit, is_clean: bool) -> None:
-        if is_clean and audit.step.info.stage == "validation" and not self.audited("train"):
-            self._observe_hooks()
-        elif self._rehearsal:
-            self._rehearsal.lose_sight()
-
-    def _observe_hooks(self) -> None:
-        """A rehearsal follows the moves that hooks make before the first training step."""
-        if self._rehearsal and self._hook_observer is None and not self.audited("train"):
-            self._hook_observer = Observer(Names(self._roots), self._reporter.contain)
-            self._hook_observer.attach([self._rehearsal])
-
     def _stop_observing_hooks(self) -> None:
-        observer, self._hook_observer = self._hook_observer, None
-        if observer:
-            observer.detach()
-            observer.origins.forget_all()
+        if self._rehearsal:
+            self._rehearsal.stop_observing_hooks()

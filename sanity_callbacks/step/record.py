@@ -1,4 +1,4 @@
-"""What one step has shown so far: its losses, and what its calls require of the batch."""
+"""What one step has shown so far: its losses, and the bounds and slices of its tensors."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,9 +7,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sanity_callbacks.contract import non_finite
-from sanity_callbacks.contract.demands import DEMANDING, Demands
-from sanity_callbacks.contract.requirements import Need, Requirement
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.calls import Call
@@ -21,7 +18,6 @@ from sanity_callbacks.ops.losses import CLASS_LOSSES, LOSSES, Loss, loss_of
 from sanity_callbacks.step.uses import TensorUses
 
 _MOST_KEPT = 1000  # losses, so that a loop of any length takes bounded memory
-_MOST_LOSSES_FOLLOWED = 8  # of a step that calls `backward` in a loop
 
 
 class SeenLoss(NamedTuple):
@@ -62,26 +58,6 @@ class StepRecord(Listener):
         self.trained_losses: list[Origin] = []
         self.returned: Origin | None = None  # for the framework to backpropagate
         self.cleared_at: Site | None = None  # a `zero_grad` since the latest backward, while updates are followed
-        self.demands = Demands(observer, self.uses)
-        self._finite_for: dict[tuple[tuple[Origin, ...], bool], list[Requirement]] = {}
-
-    @property
-    def contract(self) -> list[Requirement]:
-        """What the calls enforce, in their order, and then what has to be finite for the losses so far."""
-        if not any(field.origin.dtype.is_floating_point for field in self.origins.fields):
-            return self.demands.contract
-        trained: list[tuple[Origin, ...]] = [(loss,) for loss in self.trained_losses[:_MOST_LOSSES_FOLLOWED]]
-        contract = list(self.demands.contract)
-        for losses in trained or [tuple(self.results)]:
-            key = losses, bool(trained)
-            if key not in self._finite_for:
-                self._finite_for[key] = list(non_finite.requirements(self.uses, *key))
-            contract += self._finite_for[key]
-        return contract
-
-    @property
-    def class_requirements(self) -> list[Requirement]:
-        return self.demands.by_need[Need.CLASSES]
 
     @property
     def results(self) -> list[Origin]:
@@ -98,17 +74,17 @@ class StepRecord(Listener):
     def wants(self, op: Op) -> bool:
         if op.name in LOSSES or not self.origins.is_complete:
             return op.name in LOSSES
-        return op.name in bounds.MAKERS or op.name in cuts.SPELT or op.name in DEMANDING
+        return op.name in bounds.MAKERS or op.name in cuts.SPELT
 
     def after(self, call: Call) -> None:
         if call.made and not call.made[-1].dtype.is_floating_point and call.name in bounds.MAKERS:
             bounds.follow(self.origins, call)
         if loss := loss_of(self.origins, call):
             self._note_loss(loss)
-        elif call.sources and not call.op.is_slice:
-            if call.name in cuts.SPELT and self.origins.field_of(call.sources[0]):
-                cuts.note_indices(call)
-            self.demands.note_call(call)
+        elif (
+            call.name in cuts.SPELT and not call.op.is_slice and call.sources and self.origins.field_of(call.sources[0])
+        ):
+            cuts.note_indices(call)
 
     def release_tensors(self) -> None:
         """What is left holds no tensor and no layer, and can stay for as long as the run does."""
@@ -128,4 +104,3 @@ class StepRecord(Listener):
         self.losses.append(
             SeenLoss(loss.name, call.site, classes, ignore_index, loss.reduction, loss.predicted, result, labels, value)
         )
-        self.demands.note_loss(loss)

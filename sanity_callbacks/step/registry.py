@@ -1,16 +1,14 @@
 """What a rule is, and when its checks run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
-from sanity_callbacks.contract.requirements import Breach, Need
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.report import Finding
 from sanity_callbacks.step.view import Step
-from sanity_callbacks.update.view import Updates
 
 
 @dataclass(frozen=True)
@@ -50,21 +48,15 @@ class ErrorIfApplied(NamedTuple):
 
 
 class When(IntEnum):
-    """The moment at which a check runs."""
+    """The moments of a step at which a check can run."""
 
     START = auto()  # the batch has arrived
     BEFORE = auto()  # a call is about to run
     GUARD = auto()  # before a kernel on an accelerator, whose assert would be fatal; on the host, once torch has raised
     AFTER = auto()  # a call has succeeded
-    REHEARSED = auto()  # a call has succeeded, and would not on a GPU
-    FAILED = auto()  # an exception has ended the step, or the run
-    REFUSED = auto()  # the framework has raised on the arrays that it was given, before any step
-    ASSERTED = auto()  # a kernel has asserted, and only one call can have; the device cannot be read
+    FAILED = auto()  # a call has raised, and its error has ended the step
     LOSS = auto()  # the step's loss is known, and no weight has been updated from it
-    BREACH = auto()  # stored data or a later batch breaks the contract
     END = auto()
-    UPDATE = auto()  # an optimizer's step is certain to make weights NaN or infinite, or has done so
-    UPDATES_SEEN = auto()  # each optimizer has stepped twice, or the wait for that is over
 
 
 @dataclass(frozen=True)
@@ -72,59 +64,39 @@ class Check:
     """A function that looks for mistakes, with what it has declared."""
 
     function: Callable[..., Iterable[Finding | IfTrained | ErrorIfApplied] | None]
-    when: When
-    subjects: frozenset[object]  # the names of calls, or the needs of breaches; empty for all
+    moment: Hashable  # a `When`, or a moment that a follower defines
+    subjects: frozenset[object]  # such as the names of calls; empty for all
     codes: frozenset[str]  # it never runs if all of them are ignored
     hides: frozenset[str]  # codes that its findings make needless at the same moment
     is_fallback: bool  # it runs only while no error has been found, of which its finding could be the consequence
-    only_if: Callable[[Call], bool] | None  # a quick test, for a call that most steps make often
 
 
-_checks: list[Check] = []
+CHECKS: list[Check] = []
 
 Codes = str | Iterable[str]
 _CallCheck = TypeVar("_CallCheck", bound=Callable[[Step, Call], Iterable[Finding | IfTrained] | None])
 _StepCheck = TypeVar("_StepCheck", bound=Callable[[Step], Iterable[Finding | ErrorIfApplied] | None])
-_UpdateCheck = TypeVar("_UpdateCheck", bound=Callable[[Step, Updates], Iterable[Finding]])
-_BreachCheck = TypeVar("_BreachCheck", bound=Callable[[Step, Breach], Iterable[Finding]])
 
 
 def on_call(
-    when: When,
-    names: Iterable[str] = (),
-    *,
-    codes: Codes,
-    hides: Codes = (),
-    is_fallback: bool = False,
-    only_if: Callable[[Call], bool] | None = None,
+    when: When, names: Iterable[str] = (), *, codes: Codes, hides: Codes = (), is_fallback: bool = False
 ) -> Callable[[_CallCheck], _CallCheck]:
-    """Run the check for the calls with these names, or for all. A check that only takes notes returns None."""
-    return _adding(when, names, codes, hides, is_fallback, only_if)
+    """Register `check(step, call)` for the torch calls with these names, or for all."""
+    return adding_check(when, codes, names, hides, is_fallback)
 
 
 def on_step(when: When, *, codes: Codes, is_fallback: bool = False) -> Callable[[_StepCheck], _StepCheck]:
-    return _adding(when, (), codes, (), is_fallback)
+    """Register `check(step)` for the start, the loss or the end of each audited step."""
+    return adding_check(when, codes, is_fallback=is_fallback)
 
 
-def on_updates(when: When, *, codes: Codes, hides: Codes = ()) -> Callable[[_UpdateCheck], _UpdateCheck]:
-    """The check gets the first training step, which may be over. After an error it does not run."""
-    return _adding(when, (), codes, hides, is_fallback=True)
-
-
-def on_breach(need: Need, *, codes: Codes) -> Callable[[_BreachCheck], _BreachCheck]:
-    return _adding(When.BREACH, [need], codes)
-
-
-def _adding(
-    when: When,
-    subjects: Iterable[object],
-    codes: Codes,
-    hides: Codes = (),
-    is_fallback: bool = False,
-    only_if: Callable[[Call], bool] | None = None,
+def adding_check(
+    moment: Hashable, codes: Codes, subjects: Iterable[object] = (), hides: Codes = (), is_fallback: bool = False
 ) -> Callable[[Any], Any]:
+    """The decorator behind those of every moment."""
+
     def add(function: Any) -> Any:
-        _checks.append(Check(function, when, frozenset(subjects), _as_set(codes), _as_set(hides), is_fallback, only_if))
+        CHECKS.append(Check(function, moment, _as_set(subjects), _as_set(codes), _as_set(hides), is_fallback))
         checks_for.cache_clear()
         is_named.cache_clear()
         return function
@@ -132,18 +104,14 @@ def _adding(
     return add
 
 
-def _as_set(codes: Codes) -> frozenset[str]:
-    return frozenset([codes] if isinstance(codes, str) else codes)
-
-
-def all_checks() -> list[Check]:
-    return list(_checks)
+def _as_set(given: Iterable[Any]) -> frozenset[Any]:
+    return frozenset([given] if isinstance(given, str) else given)
 
 
 @cache
-def checks_for(when: When, subject: object = None, ignored: tuple[str, ...] = ()) -> tuple[Check, ...]:
-    """In the order in which they were registered, with the fallbacks last."""
-    due = [check for check in _checks if check.when is when and (not check.subjects or subject in check.subjects)]
+def checks_for(moment: Hashable, subject: object, ignored: tuple[str, ...]) -> tuple[Check, ...]:
+    """The checks that are due, in the order of their registration, with the fallbacks last."""
+    due = [check for check in CHECKS if check.moment == moment and (not check.subjects or subject in check.subjects)]
     wanted = [check for check in due if not check.codes.issubset(ignored)]
     return tuple(sorted(wanted, key=lambda check: check.is_fallback))
 
@@ -151,4 +119,4 @@ def checks_for(when: When, subject: object = None, ignored: tuple[str, ...] = ()
 @cache
 def is_named(name: str) -> bool:
     """Whether some check is about calls with this name in particular."""
-    return any(name in check.subjects for check in _checks)
+    return any(name in check.subjects for check in CHECKS)

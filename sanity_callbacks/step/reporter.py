@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
@@ -14,6 +14,7 @@ from sanity_callbacks.config.settings import Settings
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.device_errors import is_device_error, is_out_of_memory
 from sanity_callbacks.introspect.error_text import quoted
+from sanity_callbacks.introspect.source import ignored_codes
 from sanity_callbacks.ops.values import UnreadableError
 from sanity_callbacks.outputs import short_tracebacks
 from sanity_callbacks.outputs.console import Output
@@ -21,11 +22,13 @@ from sanity_callbacks.outputs.report_file import new_run_id
 from sanity_callbacks.report import OWN_BUG, Finding, Report, SanityError, Skipped
 from sanity_callbacks.report.facts import ModelFacts, Run
 from sanity_callbacks.step.adapter import StepInfo
-from sanity_callbacks.step.findings import Found, ToldFindings, run_checks
-from sanity_callbacks.step.registry import Check
+from sanity_callbacks.step.findings import Found, ToldFindings, any_error
+from sanity_callbacks.step.registry import Check, checks_for
 
 # The project's own tests set this, so that a bug in a rule fails them and is not contained.
 STRICT_VARIABLE = "SANITY_CALLBACKS_RAISE_BUGS"
+
+Due = list[tuple[Check, tuple[Any, ...]]]  # checks, each with its arguments
 
 _RAISING = {"warning": ("warning", "error"), "error": ("error",), "never": ()}
 
@@ -63,15 +66,32 @@ class Reporter:
             step.model = ModelFacts(devices, dtypes, trainable, frozen, without_gradient, in_no_optimizer)
             self.save()
 
-    def run_checks(self, checks: Sequence[Check], arguments: tuple[Any, ...], has_error: bool = False) -> list[Found]:
-        """Counts what is ignored, and contains a check that raises."""
-        return run_checks(checks, arguments, self.settings.ignore, self.contain, has_error, self.count_ignored)
+    def due(self, moment: Hashable, *arguments: Any, subject: object = None) -> Due:
+        """The checks of this moment that are not ignored."""
+        return [(check, arguments) for check in checks_for(moment, subject, self.settings.ignore)]
 
-    def count_ignored(self, finding: Finding) -> None:
-        """The repeats of one cause count once."""
-        if self._ignored.new_among([finding]):
-            ignored = self.report.ignored_findings
-            ignored[finding.code] = ignored.get(finding.code, 0) + 1
+    def findings(self, due: Due, has_error: bool = False) -> list[Finding]:
+        return [found.finding for found in self.run_checks(due, has_error)]
+
+    def run_checks(self, due: Due, has_error: bool = False) -> list[Found]:
+        """The findings that are neither ignored nor hidden. An ignored one hides nothing."""
+        found: list[Found] = []
+        ignored: list[Finding] = []
+        for check, arguments in due:
+            if check.is_fallback and (has_error or any_error(entry.finding for entry in found)):
+                continue
+            with self.containing(check.function.__name__):
+                for given in check.function(*arguments) or ():
+                    finding = given if isinstance(given, Finding) else given.finding
+                    assert finding.code in check.codes, f"it has not declared {finding.code}"
+                    if finding.code in (*self.settings.ignore, *ignored_codes(finding.source or "")):
+                        ignored.append(finding)
+                    else:
+                        found.append(Found(finding, type(given), check.hides))
+        hidden = {code for entry in found for code in entry.hides - {entry.finding.code}}
+        for finding in self._ignored.new_among(finding for finding in ignored if finding.code not in hidden):
+            self.report.ignored_findings[finding.code] = self.report.ignored_findings.get(finding.code, 0) + 1
+        return [entry for entry in found if entry.finding.code not in hidden]
 
     def skip(self, what: str, why: str) -> None:
         if Skipped(what, why) not in self.report.skipped:

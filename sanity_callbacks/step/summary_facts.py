@@ -19,7 +19,7 @@ from sanity_callbacks.ops.optimizers import is_scaled
 from sanity_callbacks.ops.values import Span
 from sanity_callbacks.report.contents import FirstStep
 from sanity_callbacks.report.facts import LossFacts, ModelFacts, TensorFacts
-from sanity_callbacks.step.followers import StepFollower
+from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.record import Objective, SeenLoss
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
@@ -40,7 +40,7 @@ class _Unread(NamedTuple):
     labels: Tensor | None
 
 
-class StepFacts(StepFollower):
+class StepFacts(Follower):
     """Fills in the report's facts of one run."""
 
     def __init__(self, reporter: Reporter) -> None:

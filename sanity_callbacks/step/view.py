@@ -3,24 +3,19 @@
 import sys
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from itertools import chain
 from types import FrameType
 from typing import Any, TypeVar
 
 from torch import nn
 
-from sanity_callbacks.authors import comes_from
 from sanity_callbacks.config.settings import Settings
-from sanity_callbacks.crash.failures import LAYER
-from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect import source
 from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.names import Names
 from sanity_callbacks.introspect.sites import Site, locate
 from sanity_callbacks.observe.calls import Call
-from sanity_callbacks.observe.origins import PARAMETER, SAME_VALUES, Origin, Origins
+from sanity_callbacks.observe.origins import SAME_VALUES, Origin, Origins
 from sanity_callbacks.ops.losses import Loss, loss_of
-from sanity_callbacks.rehearsal import Rehearsal
 from sanity_callbacks.report import Finding, Severity
 from sanity_callbacks.step import libraries
 from sanity_callbacks.step.adapter import Adapter, StepInfo
@@ -38,13 +33,12 @@ class Step:
     info: StepInfo
     record: StepRecord
     skip: Callable[[str, str], None]  # lists what could not be seen, and why
-    rehearsal: Rehearsal | None = None
     has_trained: bool = False  # earlier in this run
-    history: History = field(default_factory=History)
+    is_first: bool = False  # of its loader
     objective: Objective | None = None  # the latest, while the LOSS checks run
     complaints: list[str] = field(default_factory=list)
     checks: int = 0
-    _states: dict[type, Any] = field(default_factory=dict)
+    states: dict[type, Any] = field(default_factory=dict)
 
     @property
     def origins(self) -> Origins:
@@ -68,9 +62,9 @@ class Step:
 
     def state(self, kind: type[_State]) -> _State:
         """What a rule keeps between its checks of this step: one instance of a class of its own."""
-        if kind not in self._states:
-            self._states[kind] = kind()
-        state: _State = self._states[kind]
+        if kind not in self.states:
+            self.states[kind] = kind()
+        state: _State = self.states[kind]
         return state
 
     def complain(self, text: str) -> None:
@@ -98,17 +92,6 @@ class Step:
         if self.info.stage == "validation" and self.has_trained:
             return default.replace("{data}", "the validation data")
         return self.advice(edit, default.replace("{data}", "the dataset"), None, **values)
-
-    def earlier_use(self, call: Call) -> Origin | None:
-        """The result of a call like this one that has worked in this run, by the same layer."""
-        layer = call.site.layer
-        is_torchs = comes_from(type(layer), "torch")
-        for origin in chain(self.record.all_origins(), self.history.earlier_calls()):
-            if origin.parents and origin.site.layer is layer and (is_torchs or origin.site[:2] == call.site[:2]):
-                uses_a_weight = any(parent.op is PARAMETER for parent in origin.parents)
-                if origin.op.name == call.name or (call.name == LAYER and uses_a_weight):
-                    return origin
-        return None
 
     def layer(self, module: nn.Module | None) -> str:
         name, kind = self.names.layer(module), type(module).__name__

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sanity_callbacks.contract import late_batches
 from sanity_callbacks.contract.requirements import Breach, Need, Requirement
+from sanity_callbacks.contract.view import BREACH, Contract, findings_of
 from sanity_callbacks.introspect.containers import Path
 from sanity_callbacks.observe.loader_watch import LoaderWatch
 from sanity_callbacks.report import Finding
-from sanity_callbacks.step import registry
 from sanity_callbacks.step.adapter import LoaderInfo
-from sanity_callbacks.step.registry import When
+from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
 from sanity_callbacks.stored.foresight import Foreseen
@@ -21,7 +20,7 @@ from sanity_callbacks.stored.suspects import Suspects, entry_for
 _Key = tuple[str, Path]  # a loader's stage, and its place among several
 
 
-class StoredData:
+class StoredData(Follower):
     """The scans of one run. `may_load` says that it is a trial run, which loads a suspect row to settle it."""
 
     def __init__(self, reporter: Reporter, suspects: Suspects, loaders: LoaderWatch, may_load: bool) -> None:
@@ -30,13 +29,16 @@ class StoredData:
         self._scans: dict[_Key, ScanHistory] = {}
         self._rows: dict[_Key, SuspectRows] = {}
 
-    def check(self, step: Step) -> list[Finding]:
-        """Each requirement is judged once, as soon as weights may be about to change."""
-        record, stage = step.record, step.info.stage
-        if stage is None:
-            return []
+    def foresee(self, step: Step) -> list[Finding]:
+        with self._reporter.containing("the scan"):
+            return self._scan(step, step.info.stage) if step.is_first and step.info.stage else []
+        return []
+
+    def _scan(self, step: Step, stage: str) -> list[Finding]:
+        """Test the stored data against each requirement that is new."""
+        record = step.record
         new = self._new_requirements(step)
-        has_no_loss = not record.losses and not record.class_requirements
+        has_no_loss = not record.losses and not step.state(Contract).on_labels
         is_blind = bool(record.observer.unseen) and has_no_loss and stage != "predict"
         loaders = step.adapter.loaders(stage, step.info.dataloader) if new or is_blind else []
         if loaders and is_blind:
@@ -67,19 +69,21 @@ class StoredData:
 
     def _worded(self, step: Step, breach: Breach) -> Finding | None:
         """None if it is ignored."""
-        findings = late_batches.findings_of(step, breach, self._reporter)
+        findings = findings_of(step, breach, self._reporter)
         return replace(findings[0], stage=breach.stage) if findings else None
 
     def _new_requirements(self, step: Step) -> list[Requirement]:
-        record, ignored = step.record, step.settings.ignore
-        new = [requirement for requirement in record.contract if requirement not in self._judged]
+        record = step.record
+        new = [
+            requirement for requirement in step.state(Contract).requirements(record) if requirement not in self._judged
+        ]
         self._judged.update(new)
         if step.may_train and not record.trained_losses:  # it has left this batch out, so it chooses what to train on
             new = [requirement for requirement in new if requirement.is_enforced]
 
         def is_wanted(need: Need) -> bool:
             is_compared = need is Need.CLASSES and is_wanted(Need.SAME_CLASSES)
-            return is_compared or bool(registry.checks_for(When.BREACH, need, ignored))
+            return is_compared or bool(self._reporter.due(BREACH, subject=need))
 
         return [requirement for requirement in new if is_wanted(requirement.need)]
 

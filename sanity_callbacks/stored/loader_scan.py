@@ -7,6 +7,7 @@ from functools import partial
 from sanity_callbacks.contract import breaches, routes
 from sanity_callbacks.contract.requirements import Need, Requirement
 from sanity_callbacks.contract.routes import NoRouteError, Term
+from sanity_callbacks.contract.view import Contract
 from sanity_callbacks.introspect.containers import Path
 from sanity_callbacks.render import split_name
 from sanity_callbacks.step.adapter import LoaderInfo
@@ -59,7 +60,7 @@ class LoaderScan:
                 raise NotScannableError(self._info.obstacle)
             self._loader = Loader(self._info.loader, self._info.most_batches)
         except NotScannableError as reason:
-            self._skip((self._step.record.class_requirements or requirements)[0], str(reason))
+            self._skip((self._step.state(Contract).on_labels or requirements)[0], str(reason))
             return None
         return self._loader
 

@@ -12,7 +12,7 @@ from sanity_callbacks.ops import values
 from sanity_callbacks.ops.optimizers import is_scaled
 from sanity_callbacks.report import Finding, SanityError, Skipped
 from sanity_callbacks.step.adapter import StepInfo
-from sanity_callbacks.step.followers import StepFollower
+from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.record import Objective
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
@@ -44,7 +44,7 @@ def entry_for(finding: Finding, foreseen: Foreseen, bad: list[float], place: str
     return finding if level == "error" else replace(finding, severity=level)
 
 
-class Suspects(StepFollower):
+class Suspects(Follower):
     """Those of one run."""
 
     def __init__(self, reporter: Reporter, loaders: LoaderWatch, nan_watch: NanWatch) -> None:

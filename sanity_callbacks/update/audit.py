@@ -23,23 +23,21 @@ from sanity_callbacks.observe.origins import PARAMETER
 from sanity_callbacks.observe.update_hooks import StepCall, UpdateHooks, UpdateListener
 from sanity_callbacks.ops.optimizers import is_called_off, optimized_anywhere
 from sanity_callbacks.report import SanityError
-from sanity_callbacks.step import registry
 from sanity_callbacks.step.findings import any_error
-from sanity_callbacks.step.followers import StepFollower
+from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.record import Objective
-from sanity_callbacks.step.registry import When
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
 from sanity_callbacks.update.backward_trace import BackwardTrace
 from sanity_callbacks.update.modes import ModeSwitches
 from sanity_callbacks.update.recorder import Pending, UpdateRecorder
-from sanity_callbacks.update.view import STEPS_JUDGED, Checkpointed, Updates
+from sanity_callbacks.update.view import NON_FINITE_UPDATE, STEPS_JUDGED, UPDATES_SEEN, Checkpointed, Updates
 
 MOST_BATCHES = 50  # or backward passes, or steps of one optimizer, after which it waits no longer
 _EDITS_OF_NO_WEIGHT = frozenset({"set_grad", "requires_grad", "set_requires_grad"})
 
 
-class UpdateAudit(StepFollower, UpdateListener):
+class UpdateAudit(Follower, UpdateListener):
     """Follows the first training step, stays for the updates, and runs their checks. `when_over` hears of its end."""
 
     def __init__(self, reporter: Reporter, lists_optimizers: bool, when_over: Callable[[], None]) -> None:
@@ -208,7 +206,7 @@ class UpdateAudit(StepFollower, UpdateListener):
                     self._reporter.report.checks += 1
                     self._audit[1].look(call, pending)
         if pending and pending.update.spoiled:
-            self._judge(When.UPDATE)
+            self._judge(NON_FINITE_UPDATE)
         return pending
 
     def after_update(self, optimizer: Optimizer, token: Pending) -> None:
@@ -216,7 +214,7 @@ class UpdateAudit(StepFollower, UpdateListener):
             with self._contained():
                 self._audit[1].after_update(optimizer, token)
         if token.suspects and token.update.spoiled:
-            self._judge(When.UPDATE)
+            self._judge(NON_FINITE_UPDATE)
         if not token.update.is_inner:
             self._is_updating = False
             self._end_if_due()
@@ -255,7 +253,7 @@ class UpdateAudit(StepFollower, UpdateListener):
         with self._contained():
             self._count_parameters(recorder.updates)
         if recorder.updates.passes or recorder.updates.steppers:
-            self._judge(When.UPDATES_SEEN, may_raise)
+            self._judge(UPDATES_SEEN, may_raise)
 
     def _count_parameters(self, updates: Updates) -> None:
         model = {key: parameter for key, parameter in updates.model().items() if not is_lazy(parameter)}
@@ -269,17 +267,18 @@ class UpdateAudit(StepFollower, UpdateListener):
         in_no_optimizer = outside(held) if (held := updates.held) else None
         self._reporter.count_parameters(sum(trainable.values()), frozen, without_gradient, in_no_optimizer)
 
-    def _judge(self, when: When, may_raise: bool = True) -> None:
+    def _judge(self, moment: str, may_raise: bool = True) -> None:
         if self._audit is None or self._has_gap:
             return
         (step, recorder), reporter = self._audit, self._reporter
         with torch_internals.unobserved():
             self._note_step(step, recorder.updates)
-        checks = registry.checks_for(when, None, reporter.settings.ignore)
-        found = reporter.run_checks(checks, (step, recorder.updates), any_error(reporter.report.findings))
+        findings = reporter.findings(reporter.due(moment, step, recorder.updates), any_error(reporter.report.findings))
         step.names.refresh()
-        info = step.info if when is When.UPDATE else replace(step.info, batch_index=None)  # it takes several batches
-        if reporter.publish([entry.finding for entry in found], info, may_raise):
+        info = (
+            step.info if moment == NON_FINITE_UPDATE else replace(step.info, batch_index=None)
+        )  # it takes several batches
+        if reporter.publish(findings, info, may_raise):
             raise SanityError(reporter.report)
 
     def _leave(self) -> None:

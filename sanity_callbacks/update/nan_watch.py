@@ -16,7 +16,7 @@ from sanity_callbacks.ops.gradients import norms, not_finite
 from sanity_callbacks.ops.optimizers import applies_as_given, gradients_of, parameters_of
 from sanity_callbacks.report import Finding, SanityError
 from sanity_callbacks.step.adapter import StepInfo
-from sanity_callbacks.step.followers import StepFollower
+from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
 from sanity_callbacks.update.view import parameters_in
@@ -37,7 +37,7 @@ class _Case:
     looks: int = 0
 
 
-class NanWatch(StepFollower, UpdateListener):
+class NanWatch(Follower, UpdateListener):
     """Holds one warning back until the gradients, or the weights, show whether it is an error."""
 
     def __init__(self, reporter: Reporter) -> None:
@@ -53,6 +53,9 @@ class NanWatch(StepFollower, UpdateListener):
     def step_opened(self, step: Step) -> None:
         if step.may_train:
             self.expect_step()
+
+    def update_awaited(self, step: Step, finding: Finding) -> None:
+        self.hold(step, finding)
 
     def hold(self, step: Step, finding: Finding, if_harmless: Callable[[], None] | None = None) -> None:
         """The step is about to backpropagate. The first finding of a loss goes before one that was only foreseen."""

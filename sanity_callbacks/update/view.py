@@ -5,9 +5,9 @@ one would keep each throwaway copy of a model alive.
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -20,10 +20,12 @@ from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.ops.gradients import norms
 from sanity_callbacks.ops.optimizers import optimized, parameters_of
 from sanity_callbacks.step.record import StepRecord
+from sanity_callbacks.step.registry import Codes, adding_check
 from sanity_callbacks.update.backward_trace import BackwardTrace
 from sanity_callbacks.update.leftovers import Leftovers
 from sanity_callbacks.update.modes import ModeSwitches
 
+UPDATES_SEEN, NON_FINITE_UPDATE = "updates seen", "non-finite update"  # the moments of this audit
 STEPS_JUDGED = 2  # of each optimizer
 
 
@@ -162,3 +164,13 @@ class Updates:
 def parameters_in(modules: Iterable[nn.Module]) -> list[Tensor]:
     """Each module's own, without those of the layers inside it."""
     return [parameter for module in modules for parameter in torch_internals.own_parameters(module)]
+
+
+def on_updates(*, codes: Codes) -> Callable[[Any], Any]:
+    """Register `check(step, updates)` for when each optimizer has stepped twice, or the wait for that is over."""
+    return adding_check(UPDATES_SEEN, codes, is_fallback=True)
+
+
+def on_non_finite_update(*, codes: Codes) -> Callable[[Any], Any]:
+    """Register `check(step, updates)` for a step that is certain to make weights NaN or infinite, or has done so."""
+    return adding_check(NON_FINITE_UPDATE, codes, is_fallback=True)

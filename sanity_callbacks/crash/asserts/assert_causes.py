@@ -7,18 +7,18 @@ from typing import Any
 from sanity_callbacks import render
 from sanity_callbacks.contract import late_batches
 from sanity_callbacks.contract.routes import Term
+from sanity_callbacks.contract.view import findings_of
 from sanity_callbacks.crash import failures, rows
 from sanity_callbacks.crash.asserts import asserting
 from sanity_callbacks.crash.asserts.late_asserts import LateAsserts, StepKey, Tested
+from sanity_callbacks.crash.diagnosis import ASSERTED
 from sanity_callbacks.introspect import device_errors
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.loader_watch import BATCHES_FETCHED_AHEAD
 from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.ops import values
 from sanity_callbacks.report import Finding
-from sanity_callbacks.step import registry
 from sanity_callbacks.step.adapter import StepInfo
-from sanity_callbacks.step.registry import When
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step, audit_every_batch
 
@@ -83,7 +83,7 @@ def _findings_of(culprit: Tested, latest: Tested, info: StepInfo, step: Step, re
         stage == info.stage or (stage, info.stage) == ("train", "validation")
     )
     moment: dict[str, Any] = {"stage": stage, "dataloader": dataloader, "batch": culprit.number}
-    found = late_batches.findings_of(step, breach, reporter)
+    found = findings_of(step, breach, reporter)
     return [replace(finding, **moment, epoch=info.epoch if is_same_epoch else None) for finding in found]
 
 
@@ -97,9 +97,8 @@ def _by_elimination(
     suspects = asserting.suspects(step.record, cleared)
     if len(cleared) == len(enforced) and len(suspects) == 1:
         call = Call(Op(failures.DEVICE, "a kernel"), (), {}, suspects[0].site, error=error, made=suspects)
-        checks = registry.checks_for(When.ASSERTED, call.name, step.settings.ignore)
-        if found := reporter.run_checks(checks, (step, call)):
-            return [entry.finding for entry in found]
+        if found := reporter.findings(reporter.due(ASSERTED, step, call)):
+            return found
     calls = "; ".join(map(step.made_by, (suspects or asserting.calls(step.record))[:_MOST_CALLS_NAMED]))
     lines = [
         f"sanity_callbacks: the assert came to light {_moment(info)}, and may stem from an earlier batch",

@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 from torch.utils.data import DataLoader
 
 from sanity_callbacks.contract import late_batches
-from sanity_callbacks.contract.demands import MAY_BE_CAUGHT
 from sanity_callbacks.contract.objections import objection
 from sanity_callbacks.contract.requirements import Need, Requirement
 from sanity_callbacks.contract.routes import Term
+from sanity_callbacks.contract.writer import MAY_BE_CAUGHT
 from sanity_callbacks.crash.asserts import asserting
 from sanity_callbacks.crash.asserts.host_batches import HostBatch, HostBatches, Place
 from sanity_callbacks.crash.first_steps import FirstStep

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.ops.heads import head_of, head_width
@@ -66,7 +67,7 @@ def range_advice(step: Step, site: Site | None, bad: list[int], least: float, to
     widen = (are_more, widen_head(step, site, limits.prediction, count))
     # Among this many labels that count from 1, the least is not far above 1.
     may_count_from_one = bad == [classes] and 1 <= least <= 1 + 3 * classes / total and not is_vocabulary
-    if may_count_from_one and classes not in step.history.counted_from_zero:
+    if may_count_from_one and classes not in step.state(History).counted_from_zero:
         subtract = ("labels count from 1", step.data_advice("subtract-one", "subtract 1 in {data}"))
         may_lack_zero = (classes / count) ** total > _BY_CHANCE and (step.may_train or not step.has_trained)
         return either(subtract, widen) if may_lack_zero else either(subtract)

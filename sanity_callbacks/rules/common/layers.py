@@ -1,11 +1,15 @@
 """The calls that layers make, and how the rules on dtypes and shapes name them."""
 
+from itertools import chain
+
 from torch import Tensor, nn
 
 from sanity_callbacks.authors import comes_from
 from sanity_callbacks.crash.failures import LAYER
+from sanity_callbacks.crash.history import History
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.ops import EMBEDDINGS, NORMS, WEIGHTED
+from sanity_callbacks.observe.origins import PARAMETER, Origin
 from sanity_callbacks.step.view import Step
 
 ATTENTION = frozenset({"multi_head_attention_forward", "scaled_dot_product_attention"})
@@ -29,3 +33,15 @@ def subject_of(step: Step, call: Call) -> str:
     if layer is not None and is_torch_layer:
         return step.layer(layer)
     return f"`{call.op.label}`" + (f" in {step.layer(layer)}" if layer is not None else "")
+
+
+def earlier_use(step: Step, call: Call) -> Origin | None:
+    """The result of a call like this one that has worked in this run, by the same layer."""
+    layer = call.site.layer
+    is_torchs = comes_from(type(layer), "torch")
+    for origin in chain(step.record.all_origins(), step.state(History).earlier_calls()):
+        if origin.parents and origin.site.layer is layer and (is_torchs or origin.site[:2] == call.site[:2]):
+            uses_a_weight = any(parent.op is PARAMETER for parent in origin.parents)
+            if origin.op.name == call.name or (call.name == LAYER and uses_a_weight):
+                return origin
+    return None

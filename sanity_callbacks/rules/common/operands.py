@@ -10,6 +10,7 @@ from sanity_callbacks.introspect.error_text import contradicts, words_of_torch
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.report import Finding
+from sanity_callbacks.rules.common.layers import earlier_use
 from sanity_callbacks.step.view import Step
 
 _MOST_FIELDS = 4
@@ -92,6 +93,6 @@ def _batch_note(step: Step, call: Call) -> str | None:
 
 def fit_advice(step: Step, call: Call) -> str:
     """For a layer that refuses a shape for a reason that only torch's words give."""
-    if step.earlier_use(call):
+    if earlier_use(step, call):
         return "shape the input like the one that this layer has taken before"
     return "reshape the input, or size the layer, to meet what torch asks for"

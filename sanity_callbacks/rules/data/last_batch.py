@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sanity_callbacks.authors import comes_from
 from sanity_callbacks.crash import history
 from sanity_callbacks.crash.failures import LAYER, PYTHON, SHAPE_WORDS
+from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect import samplers, source
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import Origin, ancestry
@@ -74,7 +75,7 @@ def explain_short_batch(step: Step, call: Call) -> Iterator[Finding]:
         mend = "take the sizes from the batch, with `x.size(0)` or `-1`; if rows come in groups, complete the last one"
     if not (squeeze or call).site.is_editable and not call.error_mentions(_ONE_VALUE):
         mend = ""
-    served = step.history.served()
+    served = step.state(History).served()
     may_be_last = served is None or (not served.loader.drop_last and not _has_later_batches(served))
     drop = step.advice("drop-last", DROP_LAST) if step.may_train and may_be_last else ""
     notes = [_remainder(step, short), *(shape_note(step, operand) for operand in operands_of(step, call)[:1])]
@@ -92,18 +93,18 @@ def _has_later_batches(served: history.Served) -> bool:
 
 
 def _shortfall(step: Step) -> _Shortfall | None:
-    first, now = step.history.first_batch, history.layouts_of(step.info.batch)
+    first, now = step.state(History).first_batch, history.layouts_of(step.info.batch)
     pairs = [(first[name].shape, now[name].shape) for name in now if name in first and first[name].shape]
     changed = [(was, shape) for was, shape in pairs if was != shape]
     is_only_change = bool(changed) and all(shape and was[1:] == shape[1:] for was, shape in changed)
-    served = step.history.served()
-    if served and served.loader.batch_size and (step.history.is_of_this_loader or not is_only_change):
+    served = step.state(History).served()
+    if served and served.loader.batch_size and (step.state(History).is_of_this_loader or not is_only_change):
         rows, full = len(served.rows), served.loader.batch_size
     elif pairs and all(shape and 0 < shape[0] < was[0] for was, shape in pairs):
         full, rows = min((was[0], shape[0]) for was, shape in pairs)
     else:
         return None
-    return _Shortfall(rows, full, is_only_change and step.history.is_of_this_loader) if rows < full else None
+    return _Shortfall(rows, full, is_only_change and step.state(History).is_of_this_loader) if rows < full else None
 
 
 def _is_about_rows(call: Call, short: _Shortfall) -> bool:
@@ -129,7 +130,7 @@ def _bare_squeeze(step: Step, call: Call) -> Origin | None:
 
 
 def _remainder(step: Step, short: _Shortfall) -> str:
-    served = step.history.served()
+    served = step.state(History).served()
     if served and served.loader.batch_size and samplers.batches_in_a_pass(served.loader) == served.number + 1:
         total, size = samplers.rows_in_a_pass(served.loader), served.loader.batch_size
         return f"{total} rows in batches of {size} leave {short.rows} for the last"

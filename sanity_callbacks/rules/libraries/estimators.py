@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from sanity_callbacks.crash import failed_load
+from sanity_callbacks.crash.diagnosis import REFUSED
 from sanity_callbacks.crash.failures import LAYER, PYTHON
 from sanity_callbacks.introspect.torch_internals import without_compilation
 from sanity_callbacks.observe.calls import Call
@@ -23,7 +24,7 @@ from sanity_callbacks.rules.common.wording import (
     not_floating,
 )
 from sanity_callbacks.step.adapter import Handover
-from sanity_callbacks.step.registry import Rule, When, on_call, register
+from sanity_callbacks.step.registry import Rule, When, adding_check, on_call, register
 from sanity_callbacks.step.view import Step
 
 FORWARD_ARGUMENTS = register(
@@ -100,7 +101,7 @@ def explain_module_output(step: Step, call: Call) -> Iterator[Finding]:
         yield step.finding("num-classes", call.site, message, step.advice("one-output", "give the head 1 output"))
 
 
-@on_call(When.REFUSED, codes=_DATA_CODES)
+@adding_check(REFUSED, _DATA_CODES)
 @on_call(When.FAILED, codes=_DATA_CODES, hides=("unreadable-row", "uneven-rows"))
 def explain_data(step: Step, call: Call) -> Iterator[Finding]:
     (features, labels), handover = step.info.data, _handover(step, call)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch.optim import Optimizer
 
 from sanity_callbacks.authors import SCALER_MODULE, module_of
+from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.sites import frames_of, variables
 from sanity_callbacks.introspect.weak import instances_of
@@ -58,7 +59,7 @@ def _cause(step: Step, optimizer: Optimizer) -> tuple[str, str]:
         return "all of them have `requires_grad=False`", UNFREEZE
     if others:
         return f"{elsewhere}, and it holds {layers(step, held)}", _FIND_THE_CUT
-    if step.history.is_still_first_step or not step.has_trained:
+    if step.state(History).is_still_first_step or not step.has_trained:
         if record.trained_losses and not any(origin.op is PARAMETER for origin in record.backpropagated()):
             return "the backward has run, and has reached no parameter", _FIND_THE_CUT
         if record.cleared_at:

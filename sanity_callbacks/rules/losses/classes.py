@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from sanity_callbacks.contract.view import Contract
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import ancestry
 from sanity_callbacks.ops import values
@@ -116,7 +117,7 @@ def check_declared_count(step: Step) -> Iterator[Finding]:
     # A fit is judged by its training step: validation may use only some of the heads.
     if declared is None or step.is_validation_of_a_fit:
         return
-    required = step.record.class_requirements
+    required = step.state(Contract).on_labels
     heads = [loss for loss in step.record.losses if loss.classes is not None]
     widths = {loss.classes for loss in heads} | {labels.size for labels in required}
     widths |= {loss.classes - 1 for loss in heads if loss.name == "ctc_loss" and loss.classes}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from sanity_callbacks.contract.view import Contract
 from sanity_callbacks.crash.failures import LAYER, PYTHON
 from sanity_callbacks.introspect import containers
 from sanity_callbacks.observe.calls import Call
@@ -91,7 +92,7 @@ def blame_doubted_label(step: Step, call: Call) -> Iterator[Finding]:
 def say_if_no_label_was_checked(step: Step) -> None:
     saw_labels = (
         step.state(_Declared).was_checked
-        or step.record.class_requirements
+        or step.state(Contract).on_labels
         or any(loss.classes for loss in step.record.losses)
     )
     if step.settings.num_classes and step.may_train and not saw_labels:

@@ -7,6 +7,7 @@ from itertools import islice
 from sanity_callbacks.authors import SCALER_MODULE
 from sanity_callbacks.crash import failures
 from sanity_callbacks.crash.asserts import asserting
+from sanity_callbacks.crash.diagnosis import ASSERTED
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.origins import BATCH, Origin, ancestry
 from sanity_callbacks.ops import values
@@ -16,7 +17,7 @@ from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common import tracing
 from sanity_callbacks.rules.common.tracing import non_finite
 from sanity_callbacks.step.record import SeenLoss
-from sanity_callbacks.step.registry import ErrorIfApplied, Rule, When, on_call, on_step, register
+from sanity_callbacks.step.registry import ErrorIfApplied, Rule, When, adding_check, on_call, on_step, register
 from sanity_callbacks.step.view import Step, audit_every_batch
 
 NON_FINITE = register(
@@ -105,7 +106,7 @@ def explain_refused_nan(step: Step, call: Call) -> Iterator[Finding]:
         yield step.finding(NON_FINITE, call.site, "the loss is finite, but a gradient is NaN", advice, [risky])
 
 
-@on_call(When.ASSERTED, codes=NON_FINITE)
+@adding_check(ASSERTED, NON_FINITE)
 def suspect_nan_probabilities(step: Step, call: Call) -> Iterator[Finding]:
     """`call.made` is the one call of the first step that no test of the batch can clear."""
     (taker,) = call.made

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sanity_callbacks.contract.requirements import Breach, Need
+from sanity_callbacks.contract.view import on_breach
 from sanity_callbacks.crash.failures import LAYER, PYTHON
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.ops import values
@@ -14,7 +15,7 @@ from sanity_callbacks.render import counted
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.label_advice import Limits, range_advice
 from sanity_callbacks.rules.common.wording import consequence, out_of_range, target_name
-from sanity_callbacks.step.registry import Rule, When, on_breach, on_call, register
+from sanity_callbacks.step.registry import Rule, When, on_call, register
 from sanity_callbacks.step.view import Step
 
 LABEL_RANGE = register(

@@ -199,14 +199,12 @@ def flag_lone_prediction(step: Step, call: Call) -> Iterator[Finding]:
         yield _finding(step, loss, f"the prediction has {loss.shape}", advice, note, "warning")
 
 
-def _differ_in_rank(call: Call) -> bool:
-    return len(call.sources) == 2 and len(call.sources[0].shape) + len(call.sources[1].shape) == 3
-
-
-@on_call(When.AFTER, ("sub", "rsub"), codes=TARGET_SHAPE, only_if=_differ_in_rank)
+@on_call(When.AFTER, ("sub", "rsub"), codes=TARGET_SHAPE)
 def flag_written_out_broadcast(step: Step, call: Call) -> Iterator[IfTrained]:
     """`prediction - y` straight from the head and the batch; an `unsqueeze` on either side shows intent."""
-    if len(call.operands) != 2 or call.op.in_place or any(tensor.is_nested for _, tensor in call.operands):
+    if sorted(len(source.shape) for source in call.sources) != [1, 2]:
+        return
+    if call.op.in_place or any(tensor.is_nested for _, tensor in call.operands):
         return
     for (_, prediction), (_, target) in (call.operands, call.operands[::-1]):
         crossed = _crossed_shape(prediction, target)

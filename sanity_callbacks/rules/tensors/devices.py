@@ -17,7 +17,7 @@ from sanity_callbacks.observe.origins import BATCH, MOVES, OUTSIDE, PARAMETER, O
 from sanity_callbacks.ops import placement
 from sanity_callbacks.ops.losses import LOSSES
 from sanity_callbacks.ops.placement import Placed
-from sanity_callbacks.rehearsal import GPU
+from sanity_callbacks.rehearsal import GPU, Rehearsal, on_rehearsal
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.wording import BUILD_ONCE, REGISTER_LAYERS
 from sanity_callbacks.step.registry import Rule, When, on_call, register
@@ -135,10 +135,8 @@ def explain_devices(step: Step, call: Call) -> Iterator[Finding]:
         yield from (finding for finding, _ in _findings(step, call, clash, _home(step), "is"))
 
 
-@on_call(When.REHEARSED, codes=_CODES)
-def foresee_devices(step: Step, call: Call) -> Iterator[Finding]:
-    rehearsal = step.rehearsal
-    assert rehearsal is not None
+@on_rehearsal(codes=_CODES)
+def foresee_devices(step: Step, call: Call, rehearsal: Rehearsal) -> Iterator[Finding]:
     found = list(_findings(step, call, rehearsal.clash, GPU, "would be")) if rehearsal.clash else []
     if call.name in placement.HOST_ONLY and not call.get("force"):
         operands = placement.placed(call.operands, step.origins, rehearsal.place_of)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
+from sanity_callbacks.contract.view import Contract
+from sanity_callbacks.contract.writer import holds_labels
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import EMBEDDINGS
 from sanity_callbacks.observe.origins import BATCH, SAME_VALUES, Origin, ancestry
@@ -57,7 +59,7 @@ def check_indices(step: Step, call: Call) -> Iterator[Finding]:
         if found := values.outliers(lookup.ids, low, lookup.size, within=span):
             yield (
                 _bad_labels(step, call, lookup, found)
-                if step.record.demands.holds_labels(call, lookup)
+                if holds_labels(step.origins, step.state(Contract), call, lookup)
                 else _bad_ids(step, call, lookup, found)
             )
 
@@ -66,7 +68,7 @@ def _bad_labels(step: Step, call: Call, lookup: Lookup, found: Outliers) -> Find
     index, scores = step.origins.of(lookup.ids), lookups.scores(step.origins, lookup)
     size = int(found.span.high + 1 if lookup.size == math.inf else lookup.size)
     table = step.name_of(step.origins.of(lookup.indexed), call.frame) if lookup.indexed is not None else None
-    for labels in step.record.class_requirements:
+    for labels in step.state(Contract).on_labels:
         if labels.tensor.fields & index.fields and found.span.low >= 0 and found.span.high < labels.size:
             other = f"{table or f'`{call.op.label}`'} is for"
             return disagreement(step, call.site, None, labels.size, other, size)
@@ -119,7 +121,7 @@ def _too_long_advice(step: Step, call: Call, size: int, length: int) -> str:
 def explain_unusable_labels(step: Step, call: Call) -> Iterator[Finding]:
     for lookup in lookups.of_call(call):
         is_refused = call.error_mentions("int64", "long", "int32") and lookup.ids.dtype is not torch.int64
-        if not step.record.demands.holds_labels(call, lookup):
+        if not holds_labels(step.origins, step.state(Contract), call, lookup):
             continue
         name = step.describe(step.origins.of(lookup.ids), "the target", call.frame)
         if call.error_mentions("same number of dimensions") and lookup.indexed is not None:

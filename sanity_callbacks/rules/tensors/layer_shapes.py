@@ -14,7 +14,7 @@ from sanity_callbacks.observe.ops import CONVOLUTIONS, NORMS
 from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES, Origin
 from sanity_callbacks.ops.values import is_integer
 from sanity_callbacks.report import Finding
-from sanity_callbacks.rules.common.layers import LAYER_CALLS, PRODUCTS, subject_of, weight_of
+from sanity_callbacks.rules.common.layers import LAYER_CALLS, PRODUCTS, earlier_use, subject_of, weight_of
 from sanity_callbacks.rules.common.operands import finding_at, fit_advice, torch_says
 from sanity_callbacks.rules.common.wording import before_training
 from sanity_callbacks.step.registry import Rule, When, on_call, register
@@ -90,7 +90,7 @@ def explain_layer_shape(step: Step, call: Call) -> Iterator[Finding]:
         return
     fit, shape = _fit(call, weight, given), tuple(given.shape)
     subject = subject_of(step, call)
-    origin, earlier = step.origins.of(given), step.earlier_use(call)
+    origin, earlier = step.origins.of(given), earlier_use(step, call)
     name = step.name_of(origin)
     notes = [f"{f'its input, {name},' if name else 'its input'} has shape {shape}"]
     if fit and fit.ranks and given.ndim not in fit.ranks:
@@ -126,7 +126,7 @@ def _own_complaint(step: Step, call: Call, given: Tensor, arrival: str) -> Findi
     advice = fit_advice(step, call)
     if call.error_mentions("hidden", "mask"):
         advice = "give the hidden state or the mask the shape that torch asks for"
-        advice += "" if step.earlier_use(call) else ", and check `batch_first`"
+        advice += "" if earlier_use(step, call) else ", and check `batch_first`"
     return finding_at(step, call, INPUT_SHAPE, message, advice, [arrival])
 
 
@@ -151,7 +151,7 @@ def _reshaping(given: Origin) -> Origin | None:
 
 def _size_advice(step: Step, call: Call, fit: _Fit, given: Origin) -> str:
     """A layer that has worked, or that is only being tested, keeps its size."""
-    if step.earlier_use(call) or step.info.stage in ("test", "predict"):
+    if earlier_use(step, call) or step.info.stage in ("test", "predict"):
         reshaping, rows = _reshaping(given), {field.origin.shape[:1] for field in step.origins.fields}
         if reshaping and reshaping.site.is_editable and rows and given.shape[:1] not in rows:
             return f"take the number of rows for that `{reshaping.op.name}` from the tensor: `x.size(0)`"

@@ -7,6 +7,7 @@ import torch
 
 from sanity_callbacks.crash import history
 from sanity_callbacks.crash.failures import DTYPE_WORDS, LAYER, PYTHON
+from sanity_callbacks.crash.history import History
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import BATCH
 from sanity_callbacks.ops.dtypes import first_of_dtype, unusualness
@@ -116,7 +117,7 @@ def _odd_one(step: Step, call: Call, operands: list[Described]) -> tuple[Describ
 @on_call(When.FAILED, ("backward",), codes=(TENSOR_DTYPE, "target-dtype"), is_fallback=True)
 def explain_changed_dtype(step: Step, call: Call) -> Iterator[Finding]:
     """Some losses accept a target of another dtype, and fail in backward."""
-    if not call.error_mentions(*DTYPE_WORDS) or not step.history.is_of_this_loader:
+    if not call.error_mentions(*DTYPE_WORDS) or not step.state(History).is_of_this_loader:
         return
     fed_to_the_model = {
         field.name
@@ -125,7 +126,7 @@ def explain_changed_dtype(step: Step, call: Call) -> Iterator[Finding]:
         if loss.prediction.fields & field.origin.fields
     }
     for name, now in history.layouts_of(step.info.batch).items():
-        was = step.history.first_batch.get(name, now).dtype
+        was = step.state(History).first_batch.get(name, now).dtype
         if now.dtype != was:
             code = TENSOR_DTYPE if name in fed_to_the_model else "target-dtype"
             message = f"`{name}` is {dtype_name(now.dtype)}, but backward needs {dtype_name(was)}"

@@ -17,6 +17,7 @@ from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import BATCH, CASTS, MOVES
 from sanity_callbacks.render import counted
 from sanity_callbacks.report import Finding
+from sanity_callbacks.rules.common.layers import earlier_use
 from sanity_callbacks.rules.common.operands import (
     Described,
     described,
@@ -73,7 +74,7 @@ def explain_shapes(step: Step, call: Call) -> Iterator[Finding]:
     if operands and comes_from(type(layer), "torch.nn.modules"):
         message, notes = f"{step.layer(layer)} cannot take its input's shape", [shape_note(step, operands[0])]
         if call.error_mentions("too small"):  # larger inputs are an edit for a library's model too
-            is_settled = step.earlier_use(call) or call.site.is_in_a_library
+            is_settled = earlier_use(step, call) or call.site.is_in_a_library
             advice = "give the model larger inputs" + ("" if is_settled else ", or let it pool or stride less")
             yield step.finding("input-shape", call.site, message, advice, [*notes, torch_says(call)])
         else:
@@ -84,7 +85,7 @@ def explain_shapes(step: Step, call: Call) -> Iterator[Finding]:
         notes = [shape_note(step, operand) for operand in clash.shown[:_MOST_SHOWN]]
         is_guessed = any(operand.is_freed for operand in clash.shown) or clash == _any_other(call, subject, operands)
         advice = clash.help
-        if clash.help_if_it_worked and step.earlier_use(call):
+        if clash.help_if_it_worked and earlier_use(step, call):
             advice = clash.help_if_it_worked
         elif clash.help_if_it_worked and step.is_validation_of_a_fit:
             advice = before_training(advice.removeprefix(_IF_ONE_VECTOR))

@@ -8,9 +8,8 @@ from sanity_callbacks.ops import gradients, values
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common import update_wording
 from sanity_callbacks.rules.common.wording import FILL_OR_DROP, edit_at
-from sanity_callbacks.step.registry import When, on_updates
 from sanity_callbacks.step.view import Step
-from sanity_callbacks.update.view import Update, Updates
+from sanity_callbacks.update.view import Update, Updates, on_non_finite_update
 
 _NON_FINITE = "non-finite"
 _MASK_FIRST = "mask its input, not its result: after `where` or a mask, backward still multiplies the NaN or inf by 0"
@@ -38,7 +37,7 @@ _CAUSES = {
 }
 
 
-@on_updates(When.UPDATE, codes=_NON_FINITE)
+@on_non_finite_update(codes=_NON_FINITE)
 def flag_non_finite_gradient(step: Step, updates: Updates) -> Iterator[Finding]:
     update = updates.latest
     if update is None or updates.has_broken_loss:  # that has had its own finding, be it ignored

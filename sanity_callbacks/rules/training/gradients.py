@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.graph_internals import nodes_behind
 from sanity_callbacks.introspect.sites import Site
@@ -112,7 +113,7 @@ def _finding(step: Step, loss: Origin, site: Site) -> Finding:
         advice = "compute the loss from the model's raw output, with torch calls that have a gradient"
         if cut.endswith(_TURNED_OFF):
             advice = "if that is under `torch.no_grad()`, take it out; if in a `checkpoint`, pass `use_reentrant=False`"
-    elif step.history.has_gradients_off:
+    elif step.state(History).has_gradients_off:
         cut, advice = "gradients are turned off", "call `torch.set_grad_enabled(True)` before training"
     elif not (loss.parents or step.origins.parameters):  # nothing of this step was seen
         advice = ""

@@ -17,9 +17,9 @@ from sanity_callbacks.rules.common.update_wording import (
     optimizer_name,
     part,
 )
-from sanity_callbacks.step.registry import Rule, When, on_updates, register
+from sanity_callbacks.step.registry import Rule, register
 from sanity_callbacks.step.view import Step
-from sanity_callbacks.update.view import Stepper, Update, Updates
+from sanity_callbacks.update.view import Stepper, Update, Updates, on_updates
 
 NO_UPDATE = register(
     Rule(
@@ -52,7 +52,7 @@ UNOPTIMIZED_PARAMETER = register(
 )
 
 
-@on_updates(When.UPDATES_SEEN, codes=(NO_UPDATE, UNOPTIMIZED_PARAMETER))
+@on_updates(codes=(NO_UPDATE, UNOPTIMIZED_PARAMETER))
 def flag_idle_optimizers(step: Step, updates: Updates) -> Iterator[Finding]:
     for stepper in updates.steppers:
         # A step for nothing proves little while another optimizer makes use of the same backward pass.

@@ -16,10 +16,10 @@ from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops.gradients import Stamp, stamp
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.update_wording import listed
-from sanity_callbacks.step.registry import Rule, When, on_call, on_step, on_updates, register
+from sanity_callbacks.step.registry import Rule, When, on_call, on_step, register
 from sanity_callbacks.step.view import Step
 from sanity_callbacks.update.modes import ModeSwitches, Switch
-from sanity_callbacks.update.view import Updates, parameters_in
+from sanity_callbacks.update.view import Updates, on_updates, parameters_in
 
 WRONG_MODE = register(
     Rule(
@@ -189,7 +189,7 @@ def _deaf_dropout(step: Step, use: _Use, known: set[int]) -> Finding | None:
     return step.finding(WRONG_MODE, site, message, advice, [note], "warning")
 
 
-@on_updates(When.UPDATES_SEEN, codes=WRONG_MODE)
+@on_updates(codes=WRONG_MODE)
 def flag_training_in_eval_mode(step: Step, updates: Updates) -> Iterator[Finding]:
     calls = updates.modes.calls if updates.modes.is_complete else []
     for at, switch in enumerate(calls):

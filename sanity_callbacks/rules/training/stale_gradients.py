@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from sanity_callbacks.observe.origins import ancestry
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.update_wording import layers, optimizer_name, part
-from sanity_callbacks.step.registry import Rule, When, on_updates, register
+from sanity_callbacks.step.registry import Rule, register
 from sanity_callbacks.step.view import Step
-from sanity_callbacks.update.view import Backward, Update, Updates
+from sanity_callbacks.update.view import Backward, Update, Updates, on_updates
 
 STALE_GRADIENT = register(
     Rule(
@@ -27,7 +27,7 @@ STALE_GRADIENT = register(
 )
 
 
-@on_updates(When.UPDATES_SEEN, codes=STALE_GRADIENT)
+@on_updates(codes=STALE_GRADIENT)
 def flag_stale_gradients(step: Step, updates: Updates) -> Iterator[Finding]:
     among_several = updates.has_several_optimizers
     for stepper in updates.steppers:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sanity_callbacks.crash import graphs
 from sanity_callbacks.crash.graphs import Crossing
+from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect import graph_internals, source
 from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.introspect.names import Holder, Keeping
@@ -35,7 +36,7 @@ _USED_UP = "backward through the graph a second time"
 @on_call(When.FAILED, ("backward", "grad"), codes=STALE_GRAPH, hides="inplace-edit")
 def explain_used_graph(step: Step, call: Call) -> Iterator[Finding]:
     losses = tensors_in(call.args[:1])
-    first_node = graphs.first_node_of_step(losses, step.history)
+    first_node = graphs.first_node_of_step(losses, step.state(History))
     if saved := graphs.overwritten(str(call.error)):  # the old graph was retained, and its weights have moved on
         node = graphs.node_that_saved(losses, saved)
         # An older torch does not show which node has saved it.
@@ -80,9 +81,9 @@ def _is_unchanged(holder: Holder, crossings: list[Crossing]) -> bool:
 
 
 def _is_older_than_the_run(step: Step, holder: Holder) -> bool:
-    first_step = step.history.nodes_of_first_step
+    first_step = step.state(History).nodes_of_first_step
     return graph_internals.number_of(holder.value.grad_fn) < (
-        first_step.start if first_step else step.history.first_node or 0
+        first_step.start if first_step else step.state(History).first_node or 0
     )
 
 

@@ -10,9 +10,9 @@ from sanity_callbacks.ops.optimizers import holdings_anywhere
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.update_wording import layers
 from sanity_callbacks.step.record import SeenLoss
-from sanity_callbacks.step.registry import Rule, When, on_call, on_updates, register
+from sanity_callbacks.step.registry import Rule, When, on_call, register
 from sanity_callbacks.step.view import Step
-from sanity_callbacks.update.view import Updates
+from sanity_callbacks.update.view import Updates, on_updates
 
 UNUSED_PARAMETER = register(
     Rule(
@@ -57,7 +57,7 @@ def note_uses_of_losses(step: Step, call: Call) -> None:
             noted += call.sources
 
 
-@on_updates(When.UPDATES_SEEN, codes=UNUSED_PARAMETER)
+@on_updates(codes=UNUSED_PARAMETER)
 def flag_forgotten_losses(step: Step, updates: Updates) -> Iterator[Finding]:
     if not step.record.trained_losses or not (starved := _starved(step, updates)):
         return
@@ -96,7 +96,7 @@ def _is_set_aside(step: Step, loss: SeenLoss, fed: set[Origin], trained: set[Ori
     return is_in_eval or source.is_used_under_a_condition(loss.site)
 
 
-@on_updates(When.UPDATES_SEEN, codes=UNUSED_PARAMETER)
+@on_updates(codes=UNUSED_PARAMETER)
 def flag_cut_checkpoints(step: Step, updates: Updates) -> Iterator[Finding]:
     if not updates.checkpointed:
         return

@@ -1,39 +1,51 @@
 """Writes the contract: notes what each call of a step demands of the batch."""
 
-from collections import defaultdict
+import re
 from typing import Any
 
 from sanity_callbacks.authors import Author, author_of, is_users, package_of
 from sanity_callbacks.contract.positions import JOINS, PositionTables
 from sanity_callbacks.contract.requirements import FINITE, Interval, Need, Requirement
+from sanity_callbacks.contract.view import Contract
 from sanity_callbacks.introspect.guesses import may_be_caught
 from sanity_callbacks.introspect.sites import frames_of_step
+from sanity_callbacks.introspect.source import words_of
 from sanity_callbacks.observe.calls import Call
-from sanity_callbacks.observe.observer import Observer
-from sanity_callbacks.observe.origins import Origin
+from sanity_callbacks.observe.ops import EMBEDDINGS, Op
+from sanity_callbacks.observe.origins import Origin, Origins
 from sanity_callbacks.ops import lookups
 from sanity_callbacks.ops.lookups import Lookup
-from sanity_callbacks.ops.losses import BINARY_LOSSES, CLASS_LOSSES, Loss
-from sanity_callbacks.step.uses import TensorUses
+from sanity_callbacks.ops.losses import BINARY_LOSSES, CLASS_LOSSES, LOSSES, Loss, loss_of
+from sanity_callbacks.step.followers import Follower
+from sanity_callbacks.step.view import Step
 
 MAY_BE_CAUGHT = "the step catches the call's errors, or may"
-DEMANDING = lookups.INDEXING | JOINS | {"batch_norm"}
+_DEMANDING = lookups.INDEXING | JOINS | {"batch_norm"}
 
 _MOST_OF_A_NEED = 2048  # so that a loop of any length takes bounded memory
 _NEARLY_PROBABILITIES = Interval(-0.02, 1.02)  # a resize may overshoot, which does a loss on logits no harm
 _TOLERATED: dict[str, Any] = {"is_fatal": False, "is_enforced": False}
+_LABEL_WORD = re.compile(r"(label|target|tag)s?|class(es)?|y")
+_BLANKS = frozenset({"zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "empty_like", "zero", "fill"})
 
 
-class Demands:
-    """The requirements of one step so far."""
+class ContractWriter(Follower):
+    """Fills in the `Contract` of each audited step."""
 
-    def __init__(self, observer: Observer, uses: TensorUses) -> None:
-        self._observer, self._origins, self._uses = observer, observer.origins, uses
-        self._positions = PositionTables(observer.origins)
-        self.contract: list[Requirement] = []
-        self.by_need: defaultdict[Need, list[Requirement]] = defaultdict(list)
+    def step_opened(self, step: Step) -> None:
+        self._observer, self._origins, self._uses = step.record.observer, step.origins, step.record.uses
+        self._contract, self._positions = step.state(Contract), PositionTables(step.origins)
 
-    def note_loss(self, loss: Loss) -> None:
+    def wants(self, op: Op) -> bool:
+        return op.name in LOSSES or (self._origins.is_complete and op.name in _DEMANDING)
+
+    def after(self, call: Call) -> None:
+        if loss := loss_of(self._origins, call):
+            self._note_loss(loss)
+        elif call.sources and not call.op.is_slice:
+            self._note_call(call)
+
+    def _note_loss(self, loss: Loss) -> None:
         call, target = loss.call, loss.wanted
         if loss.name in CLASS_LOSSES and not loss.takes_probabilities and loss.classes:
             allowed = Interval(0, loss.classes - 1, loss.ignore_index, is_whole=True)
@@ -46,7 +58,7 @@ class Demands:
             elif loss.reduction != "none" and call.get("weight") is None:  # either may mask entries out
                 self._require(call, Need.PROBABILITIES, target, _NEARLY_PROBABILITIES, is_target=True, **_TOLERATED)
 
-    def note_call(self, call: Call) -> None:
+    def _note_call(self, call: Call) -> None:
         if call.name in JOINS:
             self._note_join(call)
         elif call.name == "batch_norm":
@@ -55,9 +67,6 @@ class Demands:
             for lookup in lookups.of_call(call):
                 if lookup.is_bounded:
                     self._note_lookup(call, lookup)
-
-    def holds_labels(self, call: Call, lookup: Lookup) -> bool:
-        return lookups.holds_labels(self._origins, (known.tensor for known in self.by_need[Need.CLASSES]), call, lookup)
 
     def _note_lookup(self, call: Call, lookup: Lookup) -> None:
         origins = self._origins
@@ -70,7 +79,7 @@ class Demands:
             return
         allowed = Interval(lookup.least, lookup.size - 1, is_whole=True)
         picks_class = call.name == "one_hot" or lookup.dim > 0
-        if picks_class and self.holds_labels(call, lookup):
+        if picks_class and holds_labels(self._origins, self._contract, call, lookup):
             self._require(call, Need.CLASSES, ids, allowed, lookups.scores(origins, lookup), is_target=True)
         elif lookup.indexed is not None and not (table := origins.of(lookup.indexed)).fields:
             self._require(call, Need.IDS, ids, allowed, table)
@@ -90,14 +99,14 @@ class Demands:
             return
         for field in self._origins.fields:
             if field.origin.fields & given.fields and field.origin.shape[:1] == given.shape[:1]:
-                if all(earlier.tensor is not field.origin for earlier in self.by_need[Need.ROWS]):
+                if all(earlier.tensor is not field.origin for earlier in self._contract.by_need[Need.ROWS]):
                     self._require(call, Need.ROWS, field.origin, Interval(2), dim=0)
                 return
 
     def _require(
         self, call: Call, need: Need, tensor: Origin, allowed: Interval, table: Origin | None = None, **more: Any
     ) -> Requirement | None:
-        if len(self.by_need[need]) >= _MOST_OF_A_NEED:
+        if len(self._contract.by_need[need]) >= _MOST_OF_A_NEED:
             return None
         requirement = Requirement(need, tensor, allowed, call.op.label, call.site, table, **more)
         is_about_size = need in (Need.LENGTH, Need.ROWS)
@@ -112,6 +121,24 @@ class Demands:
         if is_about_size:  # the user's code may count a list in the batch, while a library's takes tensors
             users = (frame.f_code for frame in frames if is_users(frame))
             requirement.size_readers = (*self._uses.size_readers, *users)
-        self.contract.append(requirement)
-        self.by_need[need].append(requirement)
+        self._contract.of_calls.append(requirement)
+        self._contract.by_need[need].append(requirement)
         return requirement
+
+
+def holds_labels(origins: Origins, contract: Contract, call: Call, lookup: Lookup) -> bool:
+    """Whether the ids of this lookup are class labels."""
+    if call.name == "one_hot":
+        return True
+    index = origins.of(lookup.ids)
+    if call.name in EMBEDDINGS or index.from_model or lookup.indexed is None:
+        return False
+    if lookups.scores(origins, lookup) or any(known.tensor.fields & index.fields for known in contract.on_labels):
+        return True
+    maker = origins.of(lookup.indexed).maker().op.name
+    if maker == "eye" or (maker in _BLANKS and lookup.dim > 0 and call.name in ("scatter", "setitem")):
+        return True
+    field = origins.field_of(index)
+    is_last_of_pair = field is not None and field.path == (1,) and len(origins.fields) == 2
+    is_label_field = field is not None and (is_last_of_pair or any(map(_LABEL_WORD.fullmatch, words_of(field.name))))
+    return is_label_field and (lookup.indexed.ndim == 1 or lookup.dim == lookup.indexed.ndim - 1)
