@@ -61,7 +61,7 @@ def test_each_rules_example(code):
 
 def test_the_rule_in_the_developers_guide():
     (rule,) = re.findall(r"```python\n(NO_BINS.*?)```", (ROOT / "docs/development.md").read_text(), re.DOTALL)
-    imports = "from sanity_callbacks.rules.losses.finite import *\nimport sanity_callbacks, torch\n"
+    imports = "from sanity_callbacks.rules.losses.labels import *\nimport sanity_callbacks, torch\n"
     use = "with sanity_callbacks.audit(torch.nn.Identity()):\n    torch.ones(3).histc(bins=0)"
     assert "error[no-bins]" in python(script(imports + rule + use)).stdout
 

@@ -1,7 +1,18 @@
-"""Asks the rules why a call has failed."""
+"""Asks the rules for the cause of a crash, in an audited step or in any later one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
 
 from sanity_callbacks import render
-from sanity_callbacks.crash import failures
+from sanity_callbacks.contract import late_batches
+from sanity_callbacks.contract.requirements import Breach, Need
+from sanity_callbacks.contract.routes import Term
+from sanity_callbacks.contract.view import findings_of
+from sanity_callbacks.crash import history, rows
+from sanity_callbacks.crash.view import CRASHED, MISTAKES, Crash
+from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.ops.values import dtype_name
 from sanity_callbacks.report import Finding
@@ -9,24 +20,41 @@ from sanity_callbacks.step.registry import When
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
 
-REFUSED, ASSERTED = "refused", "asserted"
+# What torch says of each kind of breach, and the code that it gets.
+_SIGNS = {
+    Need.CLASSES: ("label-range", ("out of bounds", "out of range", "class values")),
+    Need.IDS: ("index-range", ("out of bounds", "out of range")),
+    Need.LENGTH: ("index-range", ("out of bounds", "out of range", "must match")),
+    Need.PROBABILITIES: ("target-range", ("between 0 and 1",)),
+    Need.FINITE: ("non-finite", ()),
+}
+_NOT_ABOUT_THE_BATCH = ("stale-graph", "inplace-edit", "unused-parameter")
+_MOST_DIFFERENCES = 3
 
 
-def findings_for(step: Step, call: Call, reporter: Reporter, with_fallbacks: bool = True) -> list[Finding]:
-    due = [pair for when in (When.FAILED, When.GUARD) for pair in reporter.due(when, step, call, subject=call.name)]
-    return reporter.findings(sorted(due, key=lambda pair: pair[0].is_fallback), has_error=not with_fallbacks)
-
-
-def diagnose(step: Step, error: BaseException, reporter: Reporter) -> list[Finding]:
-    """Of an error in an audited step. One that no rule explains gains a note on the call's operands, if they tell."""
-    call = failures.failed_call(error)
-    findings = findings_for(step, call, reporter)
-    if not findings and call.name != "backward" and any(tensor.ndim for _, tensor in call.operands):
-        error.add_note(_note(step, call))
+def diagnose(step: Step, crash: Crash, reporter: Reporter, terms: Sequence[Term] = ()) -> list[Finding]:
+    """The rules' own findings, or else a breach of the first step's `terms`, or else the fallbacks' findings."""
+    due, call = reporter.due(CRASHED, step, crash), crash.call
+    if call and crash.kind in MISTAKES:
+        due += [
+            pair for when in (When.FAILED, When.GUARD) for pair in reporter.due(when, step, call, subject=call.name)
+        ]
+    findings = reporter.findings(due, has_error=True)  # which leaves out the fallbacks
+    tensors = {leaf.path: leaf.value for leaf in leaves(step.info.batch, "", kinds=(Tensor,))}
+    tested = ((term, tensors.get(term.route.field.path)) for term in terms if term.requirement.need in _SIGNS)
+    breaches = list(late_batches.breaches(tested, "this batch"))
+    for breach, _ in breaches:
+        if not findings and breach.requirement.is_enforced and crash.mentions(*_SIGNS[breach.requirement.need][1]):
+            findings = findings_of(step, breach, reporter)
+    findings = findings or reporter.findings([pair for pair in due if pair[0].is_fallback])
+    if not crash.was_audited:
+        return [replace(found, notes=(*found.notes, *_evidence(step, crash, found, breaches))) for found in findings]
+    if not findings and call and call.name != "backward" and any(tensor.ndim for _, tensor in call.operands):
+        crash.raised.add_note(_operands_note(step, call))
     return findings
 
 
-def _note(step: Step, call: Call) -> str:
+def _operands_note(step: Step, call: Call) -> str:
     inside = f" in {step.layer(call.site.layer)}" if call.site.layer is not None else ""
     lines = [f"sanity_callbacks: `{call.op.label}` failed{inside}, at {call.site}"]
     for role, tensor in call.operands[:8]:
@@ -35,3 +63,19 @@ def _note(step: Step, call: Call) -> str:
         facts = f"shape {origin.shape}, {dtype_name(tensor.dtype)}, on {tensor.device}"
         lines.append(f"  {role}: {facts}" + (f", from {name}" if name else ""))
     return "\n".join(map(render.printable, lines))
+
+
+def _evidence(step: Step, crash: Crash, finding: Finding, breaches: list[tuple[Breach, list[int]]]) -> list[str]:
+    """How the batch differs from one that worked, and where it lies in the dataset."""
+    if step.info.batch is None or step.info.batch_index == 0 or finding.code in _NOT_ABOUT_THE_BATCH:
+        return []
+    notes = []
+    changes = history.differences(crash.history.first_batch, history.layouts_of(step.info.batch))
+    if changes and crash.history.is_of_this_loader and finding.code != "last-batch":
+        notes.append(f"the first batch worked; in this one {'; '.join(changes[:_MOST_DIFFERENCES])}")
+    blamed = [
+        at for breach, positions in breaches for at in positions if _SIGNS[breach.requirement.need][0] == finding.code
+    ]
+    if served := crash.served:
+        notes.append(rows.whereabouts(served.loader.dataset, served.rows, min(blamed, default=None)))
+    return notes

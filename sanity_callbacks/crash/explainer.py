@@ -1,22 +1,26 @@
-"""Explains an exception that ends a run outside the audited step."""
+"""Keeps what the first steps showed, and explains the exception that ends a step or a run."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sanity_callbacks.contract.view import Contract
-from sanity_callbacks.crash import failed_load, failures, late_steps
+from sanity_callbacks.crash import failed_load, failures, rebuilding
 from sanity_callbacks.crash.asserts import assert_causes
 from sanity_callbacks.crash.asserts.late_asserts import LateAsserts, StepKey
-from sanity_callbacks.crash.diagnosis import REFUSED, diagnose
+from sanity_callbacks.crash.diagnosis import diagnose
 from sanity_callbacks.crash.first_steps import FirstStep
 from sanity_callbacks.crash.history import History, Served, layouts_of
+from sanity_callbacks.crash.view import MISTAKES, REFUSED, Crash, Kind, fault_of_the_device
 from sanity_callbacks.introspect import device_errors, graph_internals, torch_internals
+from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.introspect.names import Names
+from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.loader_watch import LoaderWatch, rows_in_order
 from sanity_callbacks.observe.observer import Observer
 from sanity_callbacks.observe.origins import Origin
@@ -36,7 +40,6 @@ class CrashExplainer(Follower):
         self._first_steps: dict[StepKey, FirstStep] = {}
         self._asserts: LateAsserts | None = None
         self._explained: BaseException | None = None
-        self._has_gradients_off = False
 
     def begin(self, info: StepInfo) -> None:
         """The model is known, and no batch has been loaded."""
@@ -67,11 +70,12 @@ class CrashExplainer(Follower):
         step.states[History] = replace(self._history(step.info), first_node=graph_internals.nodes_made())
 
     def step_failed(self, step: Step, error: BaseException) -> list[Finding]:
-        if failures.passes_untouched(error):
+        if _is_left_to_the_run(error):
             return []
         step.count_check()
-        with suppress(RuntimeError):  # the device has died since, and the error at hand came first
-            return diagnose(step, error, self._reporter)
+        with self._contained():
+            crash = Crash(error, failures.failed_call(error), step, True, partial(self._served, step.info))
+            return diagnose(step, crash, self._reporter)
         return []
 
     def step_ended(self, step: Step, error: BaseException | None) -> None:
@@ -85,61 +89,76 @@ class CrashExplainer(Follower):
                 self._asserts = None
             if self._asserts:
                 self._asserts.learn(step, first)
-        elif error is not None and not failures.passes_untouched(error):
+        elif error is not None and not _is_left_to_the_run(error):
             self._explained = error
             if not isinstance(error, SanityError):
                 self._reporter.crashed(error, [], step.info)
-        step.states[History] = History()  # it leads to the batch
 
     def explain(self, error: BaseException, info: StepInfo) -> None:
-        """The error keeps its type, and gains each finding as a note."""
+        """Add each finding to an error that has ended the run, as a note, unless an audited step has explained it."""
         is_told = any(isinstance(cause, SanityError) or cause is self._explained for cause in _causes(error))
-        if is_told or _has_a_finding(error) or failures.is_no_mistake(error) or error.__traceback__ is None:
+        if is_told or _has_a_finding(error) or not isinstance(error, Exception) or error.__traceback__ is None:
             return
-        self._explained, self._has_gradients_off, findings = error, not torch.is_grad_enabled(), []
-        try:
-            with torch_internals.OffTheRecord():
-                refusal = self._refusal(error, info)
-                findings = [] if refusal else self._findings(error, info)
-        except Exception as bug:
-            refusal = []
-            if not device_errors.is_device_error(bug):  # the device has died since, and the error at hand came first
-                self._reporter.contain("the explanation of the crash", bug)
-        finally:
-            for first in self._first_steps.values():
-                first.record.release_tensors()
+        if (batch := failed_load.batch_number(error)) is not None:
+            info = replace(info, batch=None, batch_index=batch)
+        self._explained, step, refusal, findings = error, self._step(info), [], []
+        step.state(History).has_gradients_off = not torch.is_grad_enabled()
+        with self._contained():
+            crash = Crash(error, self._failed_call(step, error), step, False, partial(self._served, info))
+            if (
+                not self._first_steps
+                and info.data[0] is not None
+                and info.stage != "predict"
+                and crash.kind in MISTAKES
+            ):
+                refusal = self._reporter.findings(self._reporter.due(REFUSED, step, crash))
+            findings = [] if refusal else self._findings(step, crash)
+        for first in self._first_steps.values():
+            first.record.release_tensors()
         if self._reporter.publish(refusal, info):
             raise SanityError(self._reporter.report) from error
         findings = self._reporter.revise(findings)
         for finding in findings:
             error.add_note(str(replace(finding, rank=self._reporter.report.rank)))
-        self._reporter.crashed(error, findings, replace(info, stage=None, batch_index=None))
+        if findings or fault_of_the_device(error) is not Kind.OUT_OF_MEMORY:  # from which a run may recover
+            self._reporter.crashed(error, findings, replace(info, stage=None, batch_index=None))
 
-    def _refusal(self, error: BaseException, info: StepInfo) -> list[Finding]:
-        """Arrays that the framework cannot even batch are a fault of the first step."""
-        if self._first_steps or info.data[0] is None or info.stage == "predict":
-            return []
-        return self._reporter.findings(self._reporter.due(REFUSED, self._step(info), failures.failed_call(error)))
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            with torch_internals.OffTheRecord():
+                yield
+        except Exception as bug:
+            if not device_errors.is_device_error(bug):  # the device has died since, and the error at hand came first
+                self._reporter.contain("the explanation of the crash", bug)
 
-    def _findings(self, error: BaseException, info: StepInfo) -> list[Finding]:
-        if device_errors.is_device_error(error):
-            return self._explain_device_error(error, info)
-        if (batch := failed_load.batch_number(error)) is not None:
-            info = replace(info, batch=None, batch_index=batch)
-        findings = late_steps.explain(self._step(info), self._first_step(info), error, self._reporter)
-        return [_at(finding, info) for finding in findings]
+    def _failed_call(self, step: Step, error: BaseException) -> Call | None:
+        """Rebuild the call that has failed unobserved, with the origins that its operands had in the first step."""
+        if fault_of_the_device(error):
+            return failures.failed_call(error)
+        if first := self._first_step(step.info):
+            first.revive(step.info.batch)
+        else:
+            for leaf in leaves(step.info.batch, "batch", kinds=(Tensor,)):
+                step.origins.add_field(leaf)
+        call = rebuilding.rebuilt_call(error, step.origins, first.origins if first else [])
+        if call and call.name == "backward":
+            rebuilding.point_at_the_loss(call, step.record)
+        return call
 
-    def _explain_device_error(self, error: BaseException, info: StepInfo) -> list[Finding]:
-        def step_for(key: StepKey) -> Step:
-            return self._step(replace(info, stage=key[0], dataloader=key[1], batch=None))
-
+    def _findings(self, step: Step, crash: Crash) -> list[Finding]:
+        info, first = step.info, self._first_step(step.info)
         foretold = [finding for finding in self._reporter.report.findings if finding.severity == "error"]
-        if foretold and device_errors.is_assert(error):  # under `fail_on="never"` the run has gone on to its assert
+        if foretold and crash.kind is Kind.DEVICE_ASSERT:  # under `fail_on="never"` the run has gone on to its assert
             return foretold[-1:]
-        if self._asserts is None:
-            return []
-        findings = assert_causes.explain(error, info, self._asserts, step_for, self._reporter)
+        if self._asserts and crash.kind in Kind.DEVICE_ASSERT | Kind.DEVICE_FAILURE:
+            findings = assert_causes.explain(crash, info, self._asserts, partial(self._step_of, info), self._reporter)
+        else:
+            findings = diagnose(step, crash, self._reporter, first.terms if first and crash.kind in MISTAKES else ())
         return [_at(finding, info) if finding.stage is None else finding for finding in findings]
+
+    def _step_of(self, info: StepInfo, key: StepKey) -> Step:
+        return self._step(replace(info, stage=key[0], dataloader=key[1], batch=None))
 
     def _first_step(self, info: StepInfo) -> FirstStep | None:
         """That of the same loader, or else of training, or else any."""
@@ -159,8 +178,7 @@ class CrashExplainer(Follower):
 
     def _history(self, info: StepInfo) -> History:
         first = self._first_step(info)
-        known = History(served=partial(self._served, info), earlier_calls=self._earlier_calls)
-        known.has_gradients_off = self._has_gradients_off
+        known = History(earlier_calls=self._earlier_calls)
         if first:
             known.first_batch, known.nodes_of_first_step = first.batch, first.nodes
             known.is_still_first_step = first.is_about(info)
@@ -196,6 +214,11 @@ class CrashExplainer(Follower):
 def _is_on_an_accelerator(step: Step) -> bool:
     weights = (origin.tensor() for origin in step.origins.parameters)
     return any(weight is not None and not weight.is_cpu for weight in weights)
+
+
+def _is_left_to_the_run(error: BaseException) -> bool:
+    """Whether the error passes an audited step untouched, since it says nothing about the call that was running."""
+    return not isinstance(error, Exception) or isinstance(error, StopIteration) or bool(fault_of_the_device(error))
 
 
 def _has_a_finding(error: BaseException) -> bool:

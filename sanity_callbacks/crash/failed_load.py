@@ -68,9 +68,10 @@ def batch_number(error: BaseException) -> int | None:
     return None if iterator is None else int(loader_internals.batches_served(iterator))
 
 
+@best_effort(None)
 def of(error: BaseException) -> FailedLoad | None:
     iterator = _iterator_of(error)
-    if iterator is None:
+    if iterator is None or isinstance(error, StopIteration):
         return None
     if isinstance(iterator, loader_internals.WITH_WORKERS):
         wrapper = sites.variables(sites.frames_of(error)[0]).get("self")  # it has raised the error again

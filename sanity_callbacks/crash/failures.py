@@ -1,70 +1,26 @@
 """Works out which call or layer raised the exception that ended a step."""
 
 import ast
-from collections.abc import Iterator
 from itertools import takewhile
 from types import FrameType
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from sanity_callbacks.authors import comes_from, is_users, module_of
 from sanity_callbacks.crash import failed_load
-from sanity_callbacks.introspect.device_errors import is_device_error, is_out_of_memory
 from sanity_callbacks.introspect.expressions import expression_at
-from sanity_callbacks.introspect.sites import entries_of, frames_of, locate_in, traceback_lines, variables
+from sanity_callbacks.introspect.sites import Site, entries_of, frames_of, locate_in, traceback_lines
 from sanity_callbacks.introspect.torch_internals import MODULE_CALL_CODE
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.observer import BLIND_SPOT_CODE, OBSERVE_CODE
-from sanity_callbacks.observe.ops import Op
-
-# A layer of torch's that raised before it made a call, or code that ran out of sight.
-LAYER = "<layer>"
-# Anything else: the user's own code, a library or the framework.
-PYTHON = "<python>"
-# A kernel that has asserted, out of sight and some time ago.
-DEVICE = "<device>"
-
-# One of these is in each of torch's complaints about a shape.
-SHAPE_WORDS = (
-    *("shape", "size", "dimension", " dim", "0-d", "too many indices", "non-empty", "numel", "must be a matrix"),
-    *("must be a 3d", "converted to scalar", "only one element", "more than one value", "with no values"),
-    *("k out of range", "length of all samples"),
-)
-DTYPE_WORDS = (
-    *("dtype", "scalar type", "not implemented for", "input type", "result type", "same type", "have the type"),
-    "floating point",
-)
-
-
-def is_no_mistake(error: BaseException) -> bool:
-    """An interrupt, or exhausted memory."""
-    return is_out_of_memory(error) or not isinstance(error, Exception)
-
-
-def passes_untouched(error: BaseException) -> bool:
-    """Such an error says nothing about the call that happened to be running."""
-    return is_no_mistake(error) or isinstance(error, StopIteration) or is_device_error(error)
+from sanity_callbacks.observe.ops import FORWARD, Op
 
 
 def failed_expression(error: BaseException) -> tuple[FrameType, ast.AST | None]:
     """The frame in which a raised error began, and the piece of its source that was running."""
     *_, last = entries_of(error.__traceback__)
     return last.tb_frame, expression_at(last.tb_frame.f_code, last.tb_lasti)
-
-
-def users_expression(error: BaseException) -> tuple[FrameType, ast.AST | None] | None:
-    """The user's innermost frame that the error has left, and the piece of its source that was running."""
-    entries = [entry for entry in entries_of(error.__traceback__) if is_users(entry.tb_frame)]
-    return next(((last.tb_frame, expression_at(last.tb_frame.f_code, last.tb_lasti)) for last in entries[-1:]), None)
-
-
-def variables_on_the_way(error: BaseException) -> Iterator[tuple[str, Any]]:
-    """Those of the frames that the error has passed through and of their callers, innermost first."""
-    for frame in frames_of(error):
-        if not comes_from(frame, "sanity_callbacks"):
-            yield from variables(frame).items()
 
 
 def is_of_a_backward(error: BaseException) -> bool:
@@ -77,30 +33,35 @@ def reworded_cause(error: BaseException) -> BaseException | None:
     return None if is_the_users or failed_load.batch_number(error) is not None else error.__cause__
 
 
-def failed_call(error: BaseException) -> Call:
-    """As an observer saw it, or else the layer or the Python code that raised."""
+def failed_call(error: BaseException) -> Call | None:
+    """The call that an observer saw fail, or else the layer or the function of torch's that raised, if any did."""
     lines = traceback_lines(error.__traceback__)
     frames = list(lines)
     call: Call | None = next((f.f_locals.get("call") for f in frames if f.f_code is OBSERVE_CODE), None)
-    if call is None and (cause := reworded_cause(error)):
-        underlying = failed_call(cause)
-        if underlying.name not in (LAYER, PYTHON):
-            return underlying
-    if call is None:
-        call = Call(Op(PYTHON, "Python code"), (), {}, locate_in(frames, lines), frames[0] if frames else None)
-        if frames and isinstance(tensor := frames[0].f_locals.get("self"), Tensor):  # a tensor subclass's own method
-            method = frames[0].f_code.co_name
-            call = Call(Op(method, method, ("input",)), (tensor,), {}, locate_in(frames[1:], lines), frames[1])
-        elif layer_frame := _failed_layer(frames):
-            call = _as_call(layer_frame, call)
-        elif in_torch := [
-            frame for frame in takewhile(_is_torchs, frames) if not comes_from(frame, "sanity_callbacks")
-        ]:
-            # a check in torch's Python, as distributions make
-            entry = in_torch[-1]
-            call = Call(Op(PYTHON, entry.f_code.co_qualname), (), dict(entry.f_locals), call.site, call.frame)
-    call.error = error
+    if call is None and (cause := reworded_cause(error)) and is_operator(underlying := failed_call(cause)):
+        return underlying
+    if call := call or _unobserved_call(frames, lines):
+        call.error = error
     return call
+
+
+def is_operator(call: Call | None) -> bool:
+    """Whether it is a call of a tensor operation, as against a layer or other Python code in torch."""
+    return call is not None and not call.op.is_python
+
+
+def _unobserved_call(frames: list[FrameType], lines: dict[FrameType, int]) -> Call | None:
+    if isinstance(tensor := frames[0].f_locals.get("self"), Tensor):  # a tensor subclass's own method
+        method = frames[0].f_code.co_name
+        return Call(Op(method, method, ("input",)), (tensor,), {}, locate_in(frames[1:], lines), frames[1])
+    site = locate_in(frames, lines)
+    if layer_frame := _failed_layer(frames):
+        return _layer_call(layer_frame, site, frames[0])
+    in_torch = [frame for frame in takewhile(_is_torchs, frames) if comes_from(frame, "torch")]
+    for entry in in_torch[-1:]:  # as a distribution, which validates its arguments in Python
+        name = entry.f_code.co_qualname
+        return Call(Op(f"{module_of(entry)}.{name}", name, is_python=True), (), dict(entry.f_locals), site, frames[0])
+    return None
 
 
 def _is_torchs(frame: FrameType) -> bool:
@@ -118,10 +79,11 @@ def _failed_layer(frames: list[FrameType]) -> FrameType | None:
     return None
 
 
-def _as_call(frame: FrameType, escaped: Call) -> Call:
+def _layer_call(frame: FrameType, site: Site, innermost: FrameType) -> Call:
+    """The call of a layer, with its parameters as the operand `weight`."""
     layer: nn.Module = frame.f_locals["self"]
     given = tuple(value.data if isinstance(value, PackedSequence) else value for value in frame.f_locals["args"])
     names = ("input", "hx") if isinstance(layer, nn.RNNBase | nn.RNNCellBase) else ("input",)
     arguments = frame.f_locals["kwargs"] | {"weight": list(layer.parameters())}
-    op = Op(LAYER, f"{type(layer).__name__}.forward", names)
-    return Call(op, given, arguments, escaped.site.in_layer(layer), escaped.frame)
+    op = Op(FORWARD, f"{type(layer).__name__}.forward", names, is_python=True)
+    return Call(op, given, arguments, site.in_layer(layer), innermost)

@@ -55,7 +55,6 @@ class History:
 
     first_batch: dict[str, Layout] = field(default_factory=dict)
     is_of_this_loader: bool = False  # or else that batch is another stage's
-    served: Callable[[], Served | None] = lambda: None  # the batch of the step at hand
     # Autograd numbers its nodes. These are the first number of this step, if known, and the first step's range.
     first_node: int | None = None
     nodes_of_first_step: range = range(0)

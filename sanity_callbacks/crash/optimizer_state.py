@@ -1,5 +1,6 @@
 """The state of an optimizer whose own step has failed."""
 
+import inspect
 from collections.abc import Iterator
 from itertools import dropwhile
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from sanity_callbacks.authors import Author, author_of
 from sanity_callbacks.introspect.sites import Site, frames_of, locate_in, traceback_lines, variables
 from sanity_callbacks.introspect.torch_internals import MODULE_CALL_CODE
+from sanity_callbacks.ops.optimizers import parameters_of
 
 # These have their parameter's shape. Others need not: Adafactor's, or a quantised optimizer's.
 _LIKE_THE_PARAMETER = ("grad", "exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf")
@@ -26,15 +28,14 @@ class Misfit(NamedTuple):
     aspect: str  # "device", "dtype", "shape" or "strides"
 
 
-def misfits(error: BaseException | None) -> Iterator[Misfit]:
-    optimizer = _failed_optimizer(error) if error else None
-    for group in optimizer.param_groups if optimizer else ():
-        for parameter in group["params"]:
-            assert optimizer is not None
-            for key, tensor in {**optimizer.state.get(parameter, {}), "grad": parameter.grad}.items():
-                is_tensor = isinstance(tensor, Tensor) and key != "step"
-                if is_tensor and (key in _LIKE_THE_PARAMETER or tensor.shape == parameter.shape):
-                    yield from (Misfit(optimizer, parameter, key, tensor, one) for one in _aspects(tensor, parameter))
+def misfits(error: BaseException) -> Iterator[Misfit]:
+    if (optimizer := failed_optimizer(error)) is None:
+        return
+    for parameter in parameters_of([optimizer]):
+        for key, tensor in {**optimizer.state.get(parameter, {}), "grad": parameter.grad}.items():
+            is_tensor = isinstance(tensor, Tensor) and key != "step"
+            if is_tensor and (key in _LIKE_THE_PARAMETER or tensor.shape == parameter.shape):
+                yield from (Misfit(optimizer, parameter, key, tensor, one) for one in _aspects(tensor, parameter))
 
 
 def _aspects(tensor: Tensor, parameter: Tensor) -> list[str]:
@@ -46,13 +47,15 @@ def _aspects(tensor: Tensor, parameter: Tensor) -> list[str]:
     return ["strides"] if any(size > 1 and own != other for size, own, other in steps) else []
 
 
-def _failed_optimizer(error: BaseException) -> Optimizer | None:
-    """A framework may run the whole training step as the optimizer's closure, which does not count."""
+def failed_optimizer(error: BaseException) -> Optimizer | None:
+    """The optimizer whose own work has raised. Its closure, which may be the whole training step, does not count."""
+    inside = set()
     for frame in frames_of(error):
         if frame.f_code is MODULE_CALL_CODE or author_of(frame) is Author.FRAMEWORK:
             return None
-        if isinstance(owner := variables(frame).get("self"), Optimizer):
-            return owner
+        if isinstance(owner := (known := variables(frame)).get("self"), Optimizer):
+            return None if getattr(inspect.unwrap(known.get("closure", len)), "__code__", None) in inside else owner
+        inside.add(frame.f_code)
     return None
 
 

@@ -14,12 +14,14 @@ from sanity_callbacks.authors import Author, author_of, module_of
 from sanity_callbacks.crash import failures
 from sanity_callbacks.crash.evaluation import OPERATORS, Evaluation, is_torchs
 from sanity_callbacks.introspect.best_effort import best_effort
+from sanity_callbacks.introspect.error_text import DTYPE_WORDS
 from sanity_callbacks.introspect.expressions import Unknown
 from sanity_callbacks.introspect.sites import Site, locate_in, traceback_lines
 from sanity_callbacks.introspect.torch_internals import MODULE_CALL_CODE
-from sanity_callbacks.observe.calls import AUTOCAST_DTYPES, Call
-from sanity_callbacks.observe.ops import op_of
+from sanity_callbacks.observe.calls import AUTOCAST_DTYPES, Call, tensors_in
+from sanity_callbacks.observe.ops import FORWARD, op_of
 from sanity_callbacks.observe.origins import BATCH, OUTSIDE, UNTRACED, Origin, Origins
+from sanity_callbacks.step.record import StepRecord
 
 # Where torch's functions that are written in Python live, with what holds them.
 _HOMES = {"torch.nn.functional": torch.nn.functional, "torch.functional": torch.functional, "torch._tensor": Tensor}
@@ -32,16 +34,16 @@ class Freed(Unknown):
     in_first_step: Origin
 
 
-def rebuilt_call(error: BaseException, origins: Origins, first_step: list[Origin]) -> Call:
+def rebuilt_call(error: BaseException, origins: Origins, first_step: list[Origin]) -> Call | None:
     """Its operands inherit their history from the same call in `first_step`."""
     fallback = failures.failed_call(error)
     call = _from_a_frame(error)
-    if call is None and fallback.name == failures.LAYER and isinstance(error, TypeError):
+    if call is None and fallback and fallback.name == FORWARD and isinstance(error, TypeError):
         return fallback  # its arguments were refused, so an observer would have heard of no call either
     call = call or _from_the_source(error, origins)
     if call is None and (cause := failures.reworded_cause(error)):
         underlying = rebuilt_call(cause, origins, first_step)
-        if underlying.name not in (failures.LAYER, failures.PYTHON):
+        if failures.is_operator(underlying):
             return underlying
     if call is None:
         return fallback
@@ -126,7 +128,7 @@ def _twin(call: Call, first_step: list[Origin]) -> Origin | None:
 def _was_under_autocast(call: Call, twin: Origin | None) -> bool:
     """Autocast has ended by now. It shows in precisions that were mixed, and that torch has not complained of."""
     dtypes = {origin.dtype for origin in (twin, *twin.parents)} if twin else set()
-    if not call.error_mentions(*failures.DTYPE_WORDS):
+    if not call.error_mentions(*DTYPE_WORDS):
         dtypes.update(value.dtype for value in _flat(call) if isinstance(value, Tensor))
     return len(dtypes.intersection(AUTOCAST_DTYPES)) > 1
 
@@ -153,7 +155,7 @@ def _inherit_operands(call: Call, twin: Origin, origins: Origins) -> None:
     counterparts = []
     for value, counterpart in zip(given, twin.parents, strict=False):
         if isinstance(value, Tensor):
-            inherit(origins, value, counterpart)
+            _inherit(origins.of(value), counterpart)
         else:
             counterparts.append(counterpart)
     call.args = tuple(_filled(value, counterparts, call, origins) for value in call.args)
@@ -170,16 +172,24 @@ def _filled(value: Any, counterparts: list[Origin], call: Call, origins: Origins
     if not (has_same_size and counterpart.dtype.is_floating_point and call.error_mentions("out of bounds")):
         return Freed(counterpart)
     stand_in = torch.empty(counterpart.shape, dtype=counterpart.dtype, device="meta")
-    inherit(origins, stand_in, counterpart)
+    _inherit(origins.of(stand_in), counterpart)
     return stand_in
 
 
-def inherit(origins: Origins, tensor: Tensor, counterpart: Origin) -> None:
-    """Give a tensor of the failed step the history that its counterpart had in the first."""
-    _inherit(origins.of(tensor), counterpart)
+def point_at_the_loss(call: Call, record: StepRecord) -> None:
+    """Give a failed backward the history and the line of the first step's loss, which the user can edit."""
+    in_first_step = next(reversed(record.trained_losses), record.returned)
+    if in_first_step is None:
+        return
+    for loss in tensors_in(call.args[:1]):
+        if loss.requires_grad:
+            _inherit(record.origins.of(loss), in_first_step)
+    if call.site.by_framework and in_first_step.site.file:
+        call.site = in_first_step.site.in_layer(None)
 
 
 def _inherit(origin: Origin, counterpart: Origin) -> None:
+    """Give a tensor of the failed step the history that its counterpart had in the first."""
     if origin.op in (OUTSIDE, UNTRACED):
         if counterpart.op is BATCH:  # the framework has moved it since it was loaded
             origin.op, origin.parents = op_of(Tensor.to), (counterpart,)

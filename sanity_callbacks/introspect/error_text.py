@@ -13,6 +13,17 @@ _OWN_EDIT = re.compile(
 )
 _QUOTED_WORDS = re.compile(r"""(['"]).*[^\W\d].*""")  # from a quote on, unless only numbers follow
 
+# One of these is in each of torch's complaints about a shape.
+SHAPE_WORDS = (
+    *("shape", "size", "dimension", " dim", "0-d", "too many indices", "non-empty", "numel", "must be a matrix"),
+    *("must be a 3d", "converted to scalar", "only one element", "more than one value", "with no values"),
+    *("k out of range", "length of all samples"),
+)
+DTYPE_WORDS = (
+    *("dtype", "scalar type", "not implemented for", "input type", "result type", "same type", "have the type"),
+    "floating point",
+)
+
 
 def words_of_torch(error: BaseException) -> str | None:
     """The first line, if torch or Python itself wrote it. Those put the user's text in quotes, and it is cut there."""

@@ -13,6 +13,7 @@ _LAYER = ("input", "weight", "bias")
 _CONVOLUTION = (*_LAYER, "stride", "padding", "dilation", "groups")
 _RECURRENT_CELL = ("input", "hx", "w_ih", "w_hh", "b_ih", "b_hh")
 _ALONG_DIM = ("input", "dim", "index", "source")
+FORWARD = "forward"  # the name of a call of a whole layer
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 RECURRENT_CELLS = tuple(f"{name}_cell" for name in RECURRENT)
@@ -62,6 +63,7 @@ class Op:
     in_place: bool = False
     functional: bool = False  # a Python function of torch.nn.functional, and so with its argument names
     is_slice: bool = False  # brackets around nothing but numbers and slices
+    is_python: bool = False  # a layer, or other code of torch's that no observer hears of
 
 
 _ops: dict[Any, Op] = {}

@@ -28,7 +28,7 @@ from support.runs import (
 )
 from torch import nn
 
-from sanity_callbacks.crash import late_steps
+from sanity_callbacks.crash import explainer
 
 
 def likelihood(out, y):
@@ -118,7 +118,7 @@ def test_what_no_rule_explains_passes_untouched(adapter, kind):
 
 def test_a_bug_in_the_diagnosis_leaves_the_error(adapter, monkeypatch):
     monkeypatch.delenv("SANITY_CALLBACKS_RAISE_BUGS")
-    monkeypatch.setattr(late_steps, "explain", None)
+    monkeypatch.setattr(explainer, "diagnose", None)
     outcome = crashed(late_label(), adapter)
     assert type(outcome.error) is IndexError and "the explanation of the crash" in outcome.skipped
 

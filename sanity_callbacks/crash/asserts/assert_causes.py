@@ -8,14 +8,13 @@ from sanity_callbacks import render
 from sanity_callbacks.contract import late_batches
 from sanity_callbacks.contract.routes import Term
 from sanity_callbacks.contract.view import findings_of
-from sanity_callbacks.crash import failures, rows
+from sanity_callbacks.crash import rows
 from sanity_callbacks.crash.asserts import asserting
 from sanity_callbacks.crash.asserts.late_asserts import LateAsserts, StepKey, Tested
-from sanity_callbacks.crash.diagnosis import ASSERTED
+from sanity_callbacks.crash.diagnosis import diagnose
+from sanity_callbacks.crash.view import Crash, Kind
 from sanity_callbacks.introspect import device_errors
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.loader_watch import BATCHES_FETCHED_AHEAD
-from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.ops import values
 from sanity_callbacks.report import Finding
 from sanity_callbacks.step.adapter import StepInfo
@@ -28,21 +27,19 @@ _MOST_CALLS_NAMED = 4
 _MANY = 4  # batches
 
 
-def explain(
-    error: BaseException, info: StepInfo, asserts: LateAsserts, step_for: StepFor, reporter: Reporter
-) -> list[Finding]:
+def explain(crash: Crash, info: StepInfo, asserts: LateAsserts, step_for: StepFor, reporter: Reporter) -> list[Finding]:
     """An assert with no finding gets a note. A library's failure is left alone unless a batch is out of range."""
-    is_assert = device_errors.is_assert(error)
-    if not (is_assert or device_errors.is_library_failure(error)):
-        return []
-    results = list(asserts.results(info))
+    is_assert = crash.kind is Kind.DEVICE_ASSERT
+    results = list(asserts.results(info)) if is_assert or device_errors.is_library_failure(crash.error) else []
     broken, findings = [result for result in results if result.offenders], []
     if culprit := _culprit(broken, is_assert):
         latest = next(result for result in reversed(broken) if result.term is culprit.term)
         findings = _findings_of(culprit, latest, info, step_for(culprit.key), reporter)
-    if is_assert and not findings:
-        key = asserts.key_for(info)
-        findings = _by_elimination(error, info, step_for(key), asserts.terms(key), results, reporter)
+    if not findings:
+        step = step_for(key := asserts.key_for(info))
+        if not is_assert:
+            return diagnose(step, crash, reporter)
+        findings = _by_elimination(crash, info, step, asserts.terms(key), results, reporter)
     surfaced = f"the assert came to light {_moment(info)}"
     surfaced += "" if is_assert else ", as the failure of a library's next call"
     return [replace(finding, notes=(*finding.notes, f"{surfaced}; the device was not read")) for finding in findings]
@@ -88,7 +85,7 @@ def _findings_of(culprit: Tested, latest: Tested, info: StepInfo, step: Step, re
 
 
 def _by_elimination(
-    error: BaseException, info: StepInfo, step: Step, terms: list[Term], results: list[Tested], reporter: Reporter
+    crash: Crash, info: StepInfo, step: Step, terms: list[Term], results: list[Tested], reporter: Reporter
 ) -> list[Finding]:
     """The rules' word on the one call that is left. With several, the error gets what was seen as a note."""
     enforced = [term for term in terms if term.requirement.is_enforced]
@@ -96,9 +93,9 @@ def _by_elimination(
     cleared = [own[0].term.requirement for own in tests if own and not any(result.offenders for result in own)]
     suspects = asserting.suspects(step.record, cleared)
     if len(cleared) == len(enforced) and len(suspects) == 1:
-        call = Call(Op(failures.DEVICE, "a kernel"), (), {}, suspects[0].site, error=error, made=suspects)
-        if found := reporter.findings(reporter.due(ASSERTED, step, call)):
-            return found
+        crash.asserted = suspects[0]
+    if findings := diagnose(step, crash, reporter):
+        return findings
     calls = "; ".join(map(step.made_by, (suspects or asserting.calls(step.record))[:_MOST_CALLS_NAMED]))
     lines = [
         f"sanity_callbacks: the assert came to light {_moment(info)}, and may stem from an earlier batch",
@@ -106,7 +103,7 @@ def _by_elimination(
         calls and f"  calls that could have asserted: {calls}",
         (rerun := audit_every_batch(step, "checks every batch before its kernels")) and f"  to name it, {rerun}",
     ]
-    error.add_note("\n".join(map(render.printable, filter(None, lines))))
+    crash.raised.add_note("\n".join(map(render.printable, filter(None, lines))))
     return []
 
 

@@ -5,16 +5,15 @@ from itertools import chain
 from torch import Tensor, nn
 
 from sanity_callbacks.authors import comes_from
-from sanity_callbacks.crash.failures import LAYER
 from sanity_callbacks.crash.history import History
 from sanity_callbacks.observe.calls import Call, tensors_in
-from sanity_callbacks.observe.ops import EMBEDDINGS, NORMS, WEIGHTED
+from sanity_callbacks.observe.ops import EMBEDDINGS, FORWARD, NORMS, WEIGHTED
 from sanity_callbacks.observe.origins import PARAMETER, Origin
 from sanity_callbacks.step.view import Step
 
 ATTENTION = frozenset({"multi_head_attention_forward", "scaled_dot_product_attention"})
 PRODUCTS = frozenset({"matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum", "tensordot", "dot"})
-LAYER_CALLS = WEIGHTED | NORMS | EMBEDDINGS | ATTENTION | PRODUCTS | {LAYER}
+LAYER_CALLS = WEIGHTED | NORMS | EMBEDDINGS | ATTENTION | PRODUCTS | {FORWARD}
 
 _WEIGHT_ROLES = ("weight", "params", "w_ih", "in_proj_weight", "q_proj_weight", "running_mean")
 
@@ -29,7 +28,7 @@ def weight_of(step: Step, call: Call) -> Tensor | None:
 
 def subject_of(step: Step, call: Call) -> str:
     layer = call.site.layer
-    is_torch_layer = comes_from(type(layer), "torch") or call.name == LAYER
+    is_torch_layer = comes_from(type(layer), "torch") or call.name == FORWARD
     if layer is not None and is_torch_layer:
         return step.layer(layer)
     return f"`{call.op.label}`" + (f" in {step.layer(layer)}" if layer is not None else "")
@@ -42,6 +41,6 @@ def earlier_use(step: Step, call: Call) -> Origin | None:
     for origin in chain(step.record.all_origins(), step.state(History).earlier_calls()):
         if origin.parents and origin.site.layer is layer and (is_torchs or origin.site[:2] == call.site[:2]):
             uses_a_weight = any(parent.op is PARAMETER for parent in origin.parents)
-            if origin.op.name == call.name or (call.name == LAYER and uses_a_weight):
+            if origin.op.name == call.name or (call.name == FORWARD and uses_a_weight):
                 return origin
     return None

@@ -1,11 +1,13 @@
 """Describes the tensors of a call that has failed, as far as its frame or the first step shows them."""
 
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from sanity_callbacks.crash.rebuilding import Freed
+from sanity_callbacks.crash.view import Crash
 from sanity_callbacks.introspect.error_text import contradicts, words_of_torch
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import Origin
@@ -29,13 +31,15 @@ class Described(NamedTuple):
         return self.origin.shape
 
 
-def operands_of(step: Step, call: Call) -> list[Described]:
+def operands_of(step: Step, call: Call | None) -> list[Described]:
+    if call is None:
+        return []
     given = [part for value in (*call.args, *call.kwargs.values()) for part in _tensors(value)]
     places = [
         f"the {_ORDINALS[at]} operand" if at < len(_ORDINALS) else f"operand {at + 1}" for at in range(len(given))
     ]
     places = ["its input"] if len(given) == 1 else places
-    return [described(step, call, value, place) for value, place in zip(given, places, strict=True)]
+    return [described(step, call.frame, value, place) for value, place in zip(given, places, strict=True)]
 
 
 def _tensors(value: Any) -> list[Tensor | Freed]:
@@ -44,11 +48,11 @@ def _tensors(value: Any) -> list[Tensor | Freed]:
     return [value] if isinstance(value, Tensor | Freed) else []
 
 
-def described(step: Step, call: Call, value: Tensor | Freed, fallback: str) -> Described:
+def described(step: Step, frame: FrameType | None, value: Tensor | Freed, fallback: str) -> Described:
     if isinstance(value, Freed):
         return Described(step.describe(value.in_first_step, fallback), value.in_first_step, is_freed=True)
-    origin, holder = step.origins.of(value), step.names.holder(value, call.frame)
-    name = step.name_of(origin, call.frame)
+    origin, holder = step.origins.of(value), step.names.holder(value, frame)
+    name = step.name_of(origin, frame)
     is_reshaped = bool(origin.parents) and origin.shape != origin.maker().shape
     if holder and (name is None or is_reshaped):
         return Described(str(holder), origin)
@@ -69,21 +73,23 @@ def failed_in(step: Step, call: Call) -> str:
     return f"`{call.op.label}`" + (f" in {step.layer(layer)}" if is_inside else "")
 
 
-def torch_says(call: Call) -> str:
-    words = call.error and words_of_torch(call.error)
-    return f"torch says: {words}" if words else f"it raises {type(call.error).__name__}"
+def torch_says(failure: Call | Crash) -> str:
+    words = failure.error and words_of_torch(failure.error)
+    return f"torch says: {words}" if words else f"it raises {type(failure.error).__name__}"
 
 
-def finding_at(step: Step, call: Call, code: str, message: str, advice: str, notes: Iterable[str | None]) -> Finding:
-    """One whose advice is an edit of the failed line. In a library, what the batch gave the call takes its place."""
-    if not call.site.is_editable:
-        advice, notes = "", [*notes, _batch_note(step, call)]
-    elif contradicts(str(call.error), advice):
+def finding_at(
+    step: Step, failure: Call | Crash, code: str, message: str, advice: str, notes: Iterable[str | None]
+) -> Finding:
+    """A finding whose advice is an edit of the failed line. In a library, the batch's shapes take its place."""
+    if not failure.site.is_editable:
+        advice, notes = "", [*notes, _batch_note(step, failure if isinstance(failure, Call) else failure.call)]
+    elif contradicts(str(failure.error), advice):
         advice = ""
-    return step.finding(code, call.site, message, advice, notes)
+    return step.finding(code, failure.site, message, advice, notes)
 
 
-def _batch_note(step: Step, call: Call) -> str | None:
+def _batch_note(step: Step, call: Call | None) -> str | None:
     origins = [operand.origin for operand in operands_of(step, call)]
     fields = step.origins.fields
     behind = [field for field in fields if any(field.origin.fields & origin.fields for origin in origins)] or fields

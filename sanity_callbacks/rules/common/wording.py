@@ -1,11 +1,11 @@
 """Findings and advice that several rules give, so that no rule has to import another."""
 
+from types import FrameType
 from typing import Any
 
 from sanity_callbacks.authors import module_of
 from sanity_callbacks.contract.requirements import Breach
 from sanity_callbacks.introspect.sites import Site, outward
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.losses import Loss
@@ -119,6 +119,6 @@ def consequence(breach: Breach) -> str:
     return f"{call} would fail on reaching such a row" if breach.store else f"{call} has failed on that"
 
 
-def is_in_a_pipeline(call: Call) -> bool:
+def is_in_a_pipeline(frame: FrameType | None) -> bool:
     """Whether the data comes from an earlier step of scikit-learn's, so that an edit of `X` would not reach it."""
-    return any(module_of(frame) == "sklearn.pipeline" for frame in outward(call.frame))
+    return any(module_of(caller) == "sklearn.pipeline" for caller in outward(frame))

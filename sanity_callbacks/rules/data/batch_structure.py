@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sanity_callbacks.crash import failures
 from sanity_callbacks.crash.evaluation import Evaluation
+from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.introspect.containers import children, leaves
 from sanity_callbacks.introspect.expressions import UNKNOWN, parent_of
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.render import counted
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.contents import contents, keys_of
 from sanity_callbacks.rules.common.wording import TENSOR_IN_THE_DATASET
-from sanity_callbacks.step.registry import Rule, When, on_call, register
+from sanity_callbacks.step.registry import Rule, register
 from sanity_callbacks.step.view import Step
 
 BATCH_STRUCTURE = register(
@@ -57,43 +56,45 @@ class _Misreading(NamedTuple):
     help: str
 
 
-@on_call(When.FAILED, codes=BATCH_STRUCTURE, hides=("input-dtype", "target-dtype", "prediction-dtype", "index-range"))
-def explain_misread_batch(step: Step, call: Call) -> Iterator[Finding]:
-    if not isinstance(call.error, TypeError | ValueError | LookupError | AttributeError):
-        return
-    if (pair := step.adapter.handover(call.error).pair) is not None:
+@on_crash(
+    codes=BATCH_STRUCTURE,
+    raised=(TypeError, ValueError, LookupError, AttributeError),
+    hides=("input-dtype", "target-dtype", "prediction-dtype", "index-range"),
+)
+def explain_misread_batch(step: Step, crash: Crash) -> Iterator[Finding]:
+    if (pair := step.adapter.handover(crash.error).pair) is not None:
         wish = f"{step.adapter.name} needs 2 parts, the input and the target"
         found: _Misreading | None = _Misreading(_Part("batch", pair), wish, step.advice("give-pairs", "return pairs"))
     else:
-        found = None if step.info.batch is None else _keys_for_values(step, call) or _in_the_line(step, call)
+        found = None if step.info.batch is None else _keys_for_values(step, crash) or _in_the_line(step, crash)
     if found:
         message = f"`{found.part.name}` is {contents(found.part.value, depth=0)}, but {found.wish}"
         parts = children(found.part.value) if isinstance(found.part.value, list | tuple) else []
         notes = [f"`{found.part.name}{access}` is {contents(part, depth=0)}" for _, access, part in parts[:4]]
-        yield step.finding(BATCH_STRUCTURE, call.site, message, found.help, notes if len(parts) < 8 else [])
+        yield step.finding(BATCH_STRUCTURE, crash.site, message, found.help, notes if len(parts) < 8 else [])
 
 
-@on_call(When.FAILED, codes=BATCH_STRUCTURE, is_fallback=True)
-def explain_keys_as_arguments(step: Step, call: Call) -> Iterator[Finding]:
+@on_crash(codes=BATCH_STRUCTURE, raised=TypeError, is_fallback=True)
+def explain_keys_as_arguments(step: Step, crash: Crash) -> Iterator[Finding]:
     """As in `model(**batch)`."""
-    extra = re.search(r"(\S+\(\)) got an unexpected keyword argument '(\w+)'", str(call.error))
-    lacking = re.search(r"(\S*forward\(\)) missing \d+ required \w+ arguments?: (.+)", str(call.error))
+    extra = re.search(r"(\S+\(\)) got an unexpected keyword argument '(\w+)'", str(crash.error))
+    lacking = re.search(r"(\S*forward\(\)) missing \d+ required \w+ arguments?: (.+)", str(crash.error))
     batch = step.info.batch
-    if not isinstance(call.error, TypeError) or not isinstance(batch, Mapping):
+    if not isinstance(batch, Mapping):
         return
     if extra and extra[2] in batch and not re.fullmatch(r"labels?", extra[2]):
         message = f'the batch has the key "{extra[2]}", but `{extra[1]}` takes no such argument'
         advice = step.advice("drop-column", "leave it out of the batch, or pass only what the model takes")
-    elif lacking and _passes_keywords(call.error):
+    elif lacking and _passes_keywords(crash):
         message = f"`{lacking[1]}` needs {lacking[2]}, but the batch has no such key"
         advice = step.advice("keep-column", "name the batch's keys after the model's arguments")
     else:
         return
-    yield step.finding(BATCH_STRUCTURE, call.site, message, advice, [f"the batch has the keys {keys_of(batch)}"])
+    yield step.finding(BATCH_STRUCTURE, crash.site, message, advice, [f"the batch has the keys {keys_of(batch)}"])
 
 
-def _passes_keywords(error: BaseException) -> bool:
-    _, node = failures.users_expression(error) or (None, None)
+def _passes_keywords(crash: Crash) -> bool:
+    _, node = crash.users_expression() or (None, None)
     return not (isinstance(node, ast.Call) and node.args)
 
 
@@ -124,35 +125,34 @@ def _as_part(step: Step, value: Any) -> _Part | None:
     return next(alike, None)
 
 
-def _keys_for_values(step: Step, call: Call) -> _Misreading | None:
+def _keys_for_values(step: Step, crash: Crash) -> _Misreading | None:
     """`x, y = batch` succeeds on a dict of two, and the error comes later."""
     batch = step.info.batch
-    if call.error is None or not isinstance(batch, Mapping) or not re.search(r"\bstr\b", str(call.error)):
+    if not isinstance(batch, Mapping) or not re.search(r"\bstr\b", str(crash.error)):
         return None
     keys = [key for key, _, _ in children(batch)]
-    held = {value for _, value in failures.variables_on_the_way(call.error) if type(value) is str}
+    held = {value for _, value in crash.variables() if type(value) is str}
     if not keys or not held.issuperset(keys):
         return None
     advice = _by_key("batch", batch)
-    advice = step.advice("give-pairs", advice) if call.site.by_framework else advice
+    advice = step.advice("give-pairs", advice) if crash.site.by_framework else advice
     return _Misreading(_Part("batch", batch), "the step unpacks it, which gives its keys as str", advice)
 
 
-def _in_the_line(step: Step, call: Call) -> _Misreading | None:
-    assert call.error is not None
-    frame, node = failures.users_expression(call.error) or (None, None)
+def _in_the_line(step: Step, crash: Crash) -> _Misreading | None:
+    frame, node = crash.users_expression() or (None, None)
     if frame is None or node is None:
         return None
-    scope = Evaluation(frame, step.origins, call.site)
-    if isinstance(node, ast.Tuple | ast.List) and call.error_mentions("unpack"):
+    scope = Evaluation(frame, step.origins, crash.site)
+    if isinstance(node, ast.Tuple | ast.List) and crash.mentions("unpack"):
         part = _as_part(step, _unpacked(step, frame, scope, node))
         return part and _unpacking(part, len(node.elts))
     if isinstance(node, ast.Subscript) and (part := _as_part(step, scope.value(node.value))):
         return _indexing(part, scope.value(node.slice))
-    if isinstance(node, ast.Attribute) and isinstance(call.error, AttributeError):
+    if isinstance(node, ast.Attribute) and isinstance(crash.error, AttributeError):
         part = _as_part(step, scope.value(node.value))
         return part and _attribute(part, node.attr)
-    return _given_whole(step, call, scope, node) if isinstance(node, ast.Call) else None
+    return _given_whole(step, crash, scope, node) if isinstance(node, ast.Call) else None
 
 
 def _unpacked(step: Step, frame: FrameType, scope: Evaluation, target: ast.expr) -> Any:
@@ -218,17 +218,17 @@ def _attribute(part: _Part, attribute: str) -> _Misreading | None:
     return _Misreading(part, f"the line asks for its `.{attribute}`", advice)
 
 
-def _given_whole(step: Step, call: Call, scope: Evaluation, node: ast.Call) -> _Misreading | None:
+def _given_whole(step: Step, crash: Crash, scope: Evaluation, node: ast.Call) -> _Misreading | None:
     """A part that is no tensor is left to the rules of layers and losses, which know what it should be."""
     batch = step.info.batch
-    if isinstance(batch, Tensor) or not call.error_mentions(type(batch).__name__.lower()):
+    if isinstance(batch, Tensor) or not crash.mentions(type(batch).__name__.lower()):
         return None
     part, advice = _Part("batch", batch), (_by_key if isinstance(batch, Mapping) else _by_position)("batch", batch)
     if any(keyword.arg is None and scope.value(keyword.value) is batch for keyword in node.keywords):
-        return _Misreading(part, "`**` needs a dict", advice) if call.error_mentions("after **") else None
-    in_the_frames = (value for _, value in failures.variables_on_the_way(call.error)) if call.error else ()
-    given = [call.get("input"), *scope.values(node.args)] if any(value is batch for value in in_the_frames) else []
-    if any(value is batch for value in given) and isinstance(call.error, TypeError | AttributeError):
+        return _Misreading(part, "`**` needs a dict", advice) if crash.mentions("after **") else None
+    is_in_a_frame = any(value is batch for _, value in crash.variables())
+    given = [crash.call and crash.call.get("input"), *scope.values(node.args)] if is_in_a_frame else []
+    if any(value is batch for value in given) and isinstance(crash.error, TypeError | AttributeError):
         return _Misreading(part, "it is passed on whole, where one tensor is needed", advice)
     return None
 

@@ -5,13 +5,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from sanity_callbacks.crash import failures
+from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.introspect import samplers
 from sanity_callbacks.introspect.datasets import length_of
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.render import counted, split_name
 from sanity_callbacks.report import Finding
-from sanity_callbacks.step.registry import Rule, When, on_call, register
+from sanity_callbacks.step.registry import Rule, register
 from sanity_callbacks.step.view import Step
 
 EMPTY_LOADER = register(
@@ -39,40 +38,38 @@ _FROM_NOTHING = (
 )
 
 
-@on_call(When.FAILED, codes=EMPTY_LOADER, hides="tensor-shape")
-def explain_empty_loader(step: Step, call: Call) -> Iterator[Finding]:
-    if call.error is None:
-        return
-    in_frames = failures.variables_on_the_way(call.error)
-    if call.error_mentions("num_samples=0"):
+@on_crash(codes=EMPTY_LOADER, hides="tensor-shape")
+def explain_empty_loader(step: Step, crash: Crash) -> Iterator[Finding]:
+    in_frames = crash.variables()
+    if crash.mentions("num_samples=0"):
         dataset = next((value for name, value in in_frames if name in ("data_source", "dataset")), None)
         if dataset is not None and length_of(dataset) == 0:
-            yield _no_rows(step, call, dataset, "so there is nothing to shuffle")
+            yield _no_rows(step, crash, dataset, "so there is nothing to shuffle")
         return
-    is_from_nothing = isinstance(call.error, StopIteration | ZeroDivisionError) or call.error_mentions(*_FROM_NOTHING)
-    if not is_from_nothing or (step.info.batch is not None and call.error_mentions("out of range")):
+    is_from_nothing = isinstance(crash.error, StopIteration | ZeroDivisionError) or crash.mentions(*_FROM_NOTHING)
+    if not is_from_nothing or (step.info.batch is not None and crash.mentions("out of range")):
         return
     named = [(f"the {split_name(info.stage)} loader", info.loader) for info in step.adapter.all_loaders()]
     named += [(f"`{name}`", value) for name, value in in_frames if isinstance(value, DataLoader)]
     for name, loader in named:
         if isinstance(loader, DataLoader) and samplers.batches_in_a_pass(loader) == 0:
-            yield _no_batch(step, call, name, loader)
+            yield _no_batch(step, crash, name, loader)
             return
 
 
-def _no_rows(step: Step, call: Call, dataset: Any, effect: str) -> Finding:
+def _no_rows(step: Step, crash: Crash, dataset: Any, effect: str) -> Finding:
     advice = "check the path, the file pattern, the filter or the split that should have given it rows"
-    return step.finding(EMPTY_LOADER, call.site, f"`{type(dataset).__name__}` has 0 rows, {effect}", advice)
+    return step.finding(EMPTY_LOADER, crash.site, f"`{type(dataset).__name__}` has 0 rows, {effect}", advice)
 
 
-def _no_batch(step: Step, call: Call, name: str, loader: DataLoader[Any]) -> Finding:
+def _no_batch(step: Step, crash: Crash, name: str, loader: DataLoader[Any]) -> Finding:
     size = length_of(loader.dataset)
     if not size:
-        return _no_rows(step, call, loader.dataset, f"so {name} has no batch")
+        return _no_rows(step, crash, loader.dataset, f"so {name} has no batch")
     message, advice = f"{name} has no batch, although its dataset has {counted(size, 'row')}", "check its sampler"
     if loader.drop_last:
         message = (
             f"{name} has no batch: with `drop_last=True`, {counted(size, 'row')} fill no batch of {loader.batch_size}"
         )
         advice = f"use a batch size of at most {samplers.rows_in_a_pass(loader)}, or `drop_last=False`"
-    return step.finding(EMPTY_LOADER, call.site, message, advice)
+    return step.finding(EMPTY_LOADER, crash.site, message, advice)

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping
 from torch.utils.data import Subset
 
 from sanity_callbacks.authors import comes_from
-from sanity_callbacks.crash import failed_load, rows
+from sanity_callbacks.crash import rows
 from sanity_callbacks.crash.failed_load import FailedLoad, Part
+from sanity_callbacks.crash.view import Crash, Phase, on_crash
 from sanity_callbacks.introspect.datasets import length_of
 from sanity_callbacks.introspect.error_text import contradicts
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.wording import ENCODE_NAMES
 from sanity_callbacks.step import libraries
-from sanity_callbacks.step.registry import Rule, When, on_call, register
+from sanity_callbacks.step.registry import Rule, register
 from sanity_callbacks.step.view import Step
 
 _NET = "net = NeuralNetClassifier(model, criterion=nn.CrossEntropyLoss, train_split=None, callbacks=[SanityCallback()])"
@@ -76,9 +76,9 @@ _SAME_FIELDS = "return the same fields and types for every row, or leave such ro
 _COLLATED = ("Tensor", "ndarray", "number", "str", "bytes", "list", "tuple", "dict")
 
 
-@on_call(When.FAILED, codes=(UNEVEN_ROWS, UNREADABLE_ROW), hides=_FOLLOW_FROM_THE_ROWS)
-def explain_failed_load(step: Step, call: Call) -> Iterator[Finding]:
-    load = failed_load.of(call.error) if call.error and not isinstance(call.error, StopIteration) else None
+@on_crash(phase=Phase.LOAD | Phase.COLLATE, codes=(UNEVEN_ROWS, UNREADABLE_ROW), hides=_FOLLOW_FROM_THE_ROWS)
+def explain_failed_load(step: Step, crash: Crash) -> Iterator[Finding]:
+    load = crash.load
     if load is None or "cuda" in load.text.lower():  # that is about the device, whatever the row
         return
     if finding := _uneven(step, load) if load.is_in_collation else _unreadable(step, load):

@@ -5,20 +5,19 @@ from collections.abc import Iterator
 
 from torch.nn.parallel import DistributedDataParallel
 
-from sanity_callbacks.introspect.sites import frames_of, variables
-from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.crash.view import Crash, on_crash
+from sanity_callbacks.introspect.sites import variables
 from sanity_callbacks.render import counted
 from sanity_callbacks.report import Finding
-from sanity_callbacks.step.registry import When, on_call
 from sanity_callbacks.step.view import Step
 
 _MOST_NAMED = 8
 
 
-@on_call(When.FAILED, codes="unused-parameter")
-def explain_missing_gradients(step: Step, call: Call) -> Iterator[Finding]:
-    listed = re.search(r"indices which did not receive grad for rank \d+:([\d ]+)", str(call.error))
-    owners = (variables(frame).get("self") for frame in frames_of(call.error)) if listed and call.error else ()
+@on_crash(codes="unused-parameter", saying="did not receive grad")
+def explain_missing_gradients(step: Step, crash: Crash) -> Iterator[Finding]:
+    listed = re.search(r"indices which did not receive grad for rank \d+:([\d ]+)", str(crash.error))
+    owners = (variables(frame).get("self") for frame in crash.frames)
     wrapper = next((owner for owner in owners if isinstance(owner, DistributedDataParallel)), None)
     if listed is None or wrapper is None:
         return
@@ -39,4 +38,4 @@ def explain_missing_gradients(step: Step, call: Call) -> Iterator[Finding]:
         advice = ""
     message = f"{names} got no gradient in the batch before, and DistributedDataParallel waits for one"
     losses = step.record.trained_losses
-    yield step.finding("unused-parameter", losses[-1].site if losses else call.site, message, advice, notes)
+    yield step.finding("unused-parameter", losses[-1].site if losses else crash.site, message, advice, notes)

@@ -10,11 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from sanity_callbacks.crash import failed_load
-from sanity_callbacks.crash.diagnosis import REFUSED
-from sanity_callbacks.crash.failures import LAYER, PYTHON
+from sanity_callbacks.crash.view import Crash, Kind, Phase, on_crash, on_refused_data
 from sanity_callbacks.introspect.torch_internals import without_compilation
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.wording import (
     ENCODE_NAMES,
@@ -23,8 +20,7 @@ from sanity_callbacks.rules.common.wording import (
     not_a_tensor,
     not_floating,
 )
-from sanity_callbacks.step.adapter import Handover
-from sanity_callbacks.step.registry import Rule, When, adding_check, on_call, register
+from sanity_callbacks.step.registry import Rule, register
 from sanity_callbacks.step.view import Step
 
 FORWARD_ARGUMENTS = register(
@@ -48,10 +44,6 @@ _NOT_SPLITTABLE = (
 )
 
 
-def _handover(step: Step, call: Call) -> Handover:
-    return step.adapter.handover(call.error) if call.error else Handover()
-
-
 def _signature_of(module: Any) -> inspect.Signature:
     return inspect.signature(without_compilation(module).forward)
 
@@ -64,10 +56,10 @@ def _takes(signature: inspect.Signature, keywords: Iterable[Any]) -> bool:
     return True
 
 
-@on_call(When.FAILED, (PYTHON, LAYER), codes=FORWARD_ARGUMENTS)
-def explain_keywords(step: Step, call: Call) -> Iterator[Finding]:
-    keywords, module = _handover(step, call).keywords, step.info.roots.get("")
-    if keywords is None or module is None or not isinstance(call.error, TypeError):
+@on_crash(kind=Kind.PYTHON, raised=TypeError, codes=FORWARD_ARGUMENTS)
+def explain_keywords(step: Step, crash: Crash) -> Iterator[Finding]:
+    keywords, module = step.adapter.handover(crash.error).keywords, step.info.roots.get("")
+    if keywords is None or module is None:
         return
     signature = _signature_of(module)
     if not _takes(signature, keywords):
@@ -76,55 +68,54 @@ def explain_keywords(step: Step, call: Call) -> Iterator[Finding]:
         takes = ", ".join(f"`{name}`" for name in signature.parameters) or "nothing"
         given = "the DataFrame's columns" if is_frame else "the keys of `X`"
         to_array = step.advice("frame-to-array", "pass `X.to_numpy(np.float32)`")
-        if is_in_a_pipeline(call):
+        if is_in_a_pipeline(crash.frame):
             to_array = 'put `FunctionTransformer(np.asarray, kw_args={"dtype": np.float32})` before the net'
         yield step.finding(
             FORWARD_ARGUMENTS,
-            call.site,
+            crash.site,
             f"{step.adapter.name} passed {given} as the keywords {names}, but `forward` takes {takes}",
             to_array if is_frame else "name the parameters of `forward` after the keys",
         )
 
 
-@on_call(When.FAILED, (PYTHON,), codes=("prediction-dtype", "num-classes"))
-def explain_module_output(step: Step, call: Call) -> Iterator[Finding]:
-    handover = _handover(step, call)
+@on_crash(kind=Kind.PYTHON, codes=("prediction-dtype", "num-classes"))
+def explain_module_output(step: Step, crash: Crash) -> Iterator[Finding]:
+    handover = step.adapter.handover(crash.error)
     output = handover.output
     if output is None:
         return
     if not isinstance(output, Tensor):
-        yield not_a_tensor(step, call.site, "the criterion", output)
+        yield not_a_tensor(step, crash.site, "the criterion", output)
     elif not output.is_floating_point():
-        yield not_floating(step, call.site, "the criterion", step.origins.of(output))
-    elif handover.needs_one_score and call.error_mentions("shape"):
+        yield not_floating(step, crash.site, "the criterion", step.origins.of(output))
+    elif handover.needs_one_score and crash.mentions("shape"):
         message = f"the module's output has shape {tuple(output.shape)}, but a binary classifier needs 1 score a row"
-        yield step.finding("num-classes", call.site, message, step.advice("one-output", "give the head 1 output"))
+        yield step.finding("num-classes", crash.site, message, step.advice("one-output", "give the head 1 output"))
 
 
-@adding_check(REFUSED, _DATA_CODES)
-@on_call(When.FAILED, codes=_DATA_CODES, hides=("unreadable-row", "uneven-rows"))
-def explain_data(step: Step, call: Call) -> Iterator[Finding]:
-    (features, labels), handover = step.info.data, _handover(step, call)
-    not_convertible = call.error_mentions(*_NOT_CONVERTIBLE) or (
-        call.name == "as_tensor" and handover.is_making_tensors
+@on_refused_data(codes=_DATA_CODES)
+@on_crash(codes=_DATA_CODES, hides=("unreadable-row", "uneven-rows"))
+def explain_data(step: Step, crash: Crash) -> Iterator[Finding]:
+    (features, labels), handover = step.info.data, step.adapter.handover(crash.error)
+    not_convertible = crash.mentions(*_NOT_CONVERTIBLE) or (
+        crash.call is not None and crash.call.name == "as_tensor" and handover.is_making_tensors
     )
-    is_tables_load = hasattr(features, "columns") and call.error and failed_load.batch_number(call.error) is not None
-    not_convertible = not_convertible or bool(is_tables_load)
+    not_convertible |= hasattr(features, "columns") and crash.phase in Phase.LOAD | Phase.COLLATE
     if features is None or not (handover.is_checking_data or not_convertible):
         return
     y = labels.detach().cpu().numpy() if isinstance(labels, Tensor) else labels
     y = np.asarray(y if hasattr(y, "dtype") or hasattr(y, "columns") or isinstance(y, list | tuple) else [], order="K")
-    if call.error_mentions("to a numpy array") and y.dtype.kind in "biuf" and y.size:
+    if crash.mentions("to a numpy array") and y.dtype.kind in "biuf" and y.size:
         message = f"`y` is a {type(labels).__name__}, but this net needs an array"
-        yield step.finding("target-dtype", call.site, message, "fit on `np.asarray(y)`")
-    elif call.error_mentions("pandas") and hasattr(labels, "columns") and y.dtype.kind in "biuf":
+        yield step.finding("target-dtype", crash.site, message, "fit on `np.asarray(y)`")
+    elif crash.mentions("pandas") and hasattr(labels, "columns") and y.dtype.kind in "biuf":
         message = f"`y` is a DataFrame, whose rows {step.adapter.name} cannot batch"
         advice = "fit on `y.to_numpy()`, or on `y[column]` if that column holds the classes"
-        yield step.finding("target-dtype", call.site, message, advice)
+        yield step.finding("target-dtype", crash.site, message, advice)
     elif not_convertible:
-        yield from _unconvertible(step, call, features, y)
-    elif call.error_mentions(*_NOT_SPLITTABLE):
-        yield from _unsplittable(step, call, y)
+        yield from _unconvertible(step, crash, features, y)
+    elif crash.mentions(*_NOT_SPLITTABLE):
+        yield from _unsplittable(step, crash, y)
 
 
 class _Oddity(NamedTuple):
@@ -170,7 +161,7 @@ def _is_mixed(column: Any) -> bool:
     return column.dtype.kind not in "biuf" or hasattr(column.dtype, "na_value")
 
 
-def _unconvertible(step: Step, call: Call, features: Any, y: Any) -> Iterator[Finding]:
+def _unconvertible(step: Step, crash: Crash, features: Any, y: Any) -> Iterator[Finding]:
     if oddity := _first_oddity(y):
         message = (
             f"`y` holds {oddity.kind}, but the loss needs {'int64 class indices' if oddity.is_text else 'numbers'}"
@@ -180,7 +171,7 @@ def _unconvertible(step: Step, call: Call, features: Any, y: Any) -> Iterator[Fi
         )
         if oddity.is_text and re.fullmatch(r"-?\d*\.\d+", str(y.ravel()[0])):
             message, advice = "`y` holds numbers as strings", "fit on `np.asarray(y, np.float32)`"
-        yield step.finding("target-dtype", call.site, message, advice, [None if oddity.is_text else oddity.place])
+        yield step.finding("target-dtype", crash.site, message, advice, [None if oddity.is_text else oddity.place])
     cast = step.advice("to-numbers", "pass `X.astype(np.float32)`")
     module = step.info.roots.get("")
     if hasattr(features, "columns") and module is not None and not _takes(_signature_of(module), features.columns):
@@ -188,41 +179,41 @@ def _unconvertible(step: Step, call: Call, features: Any, y: Any) -> Iterator[Fi
     if oddity := _first_oddity(features):
         first = "fill or drop the missing values" if oddity.is_missing else "encode each such column as numbers"
         message = f"`X` holds {oddity.kind}, but tensors hold numbers"
-        yield step.finding("input-dtype", call.site, message, f"{first}, then {cast}", [oddity.place])
+        yield step.finding("input-dtype", crash.site, message, f"{first}, then {cast}", [oddity.place])
     elif hasattr(features, "columns"):
         if (name := next((name for name, column in features.items() if _is_mixed(column)), None)) is not None:
             message = f"column `{name}` of `X` has the dtype {features[name].dtype}, which no tensor has"
-            yield step.finding("input-dtype", call.site, message, cast)
+            yield step.finding("input-dtype", crash.site, message, cast)
     elif getattr(getattr(features, "dtype", None), "kind", "") == "O":
-        yield step.finding("input-dtype", call.site, "`X` holds Python objects, but tensors hold numbers", cast)
+        yield step.finding("input-dtype", crash.site, "`X` holds Python objects, but tensors hold numbers", cast)
 
 
-def _unsplittable(step: Step, call: Call, y: Any) -> Iterator[Finding]:
+def _unsplittable(step: Step, crash: Crash, y: Any) -> Iterator[Finding]:
     needs = "but the net needs one class index for each row"
     oddity = _first_oddity(y)
     if oddity and oddity.is_missing:
-        yield from _unconvertible(step, call, None, y)
+        yield from _unconvertible(step, crash, None, y)
     elif y.dtype.kind == "O" and oddity is None:
         message = f"`y` holds Python objects, {needs}"
-        yield step.finding("target-dtype", call.site, message, "fit on `y.astype(np.int64)`")
+        yield step.finding("target-dtype", crash.site, message, "fit on `y.astype(np.int64)`")
     elif y.dtype.kind not in "biuf" or not y.size:
         return
     elif (y != y).any():
         message = f"`y` holds NaN in {int((y != y).sum())} of its {y.size} values"
         message += f", first in row {(y != y).nonzero()[0][0]}"
-        yield step.finding("non-finite", call.site, message, non_finite_advice(True, is_target=True))
-    elif y.ndim == 2 and y.shape[1] == 1 and call.error_mentions("1-dimensional"):
-        yield step.finding("target-shape", call.site, f"`y` has shape {y.shape}, {needs}", "fit on `y.squeeze(1)`")
+        yield step.finding("non-finite", crash.site, message, non_finite_advice(True, is_target=True))
+    elif y.ndim == 2 and y.shape[1] == 1 and crash.mentions("1-dimensional"):
+        yield step.finding("target-shape", crash.site, f"`y` has shape {y.shape}, {needs}", "fit on `y.squeeze(1)`")
     elif y.ndim == 2 and y.shape[1] > 1 and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all():
         message = f"`y` holds one-hot rows of shape {y.shape}, {needs}"
         yield step.finding(
-            "one-hot-target", call.site, message, step.advice("target-indices", "fit on the indices", dim=1)
+            "one-hot-target", crash.site, message, step.advice("target-indices", "fit on the indices", dim=1)
         )
     elif y.size != len(y):
         message = f"`y` has shape {y.shape}, but the stratified split needs one class for each row"
         advice = f"if the target is right, {step.advice('split-plainly', 'split without stratifying')}"
-        yield step.finding("target-shape", call.site, message, advice)
+        yield step.finding("target-shape", crash.site, message, advice)
     elif y.dtype.kind == "f" and (y % 1).any():
         message = f"`y` holds {y.dtype} fractions, but a classifier needs int64 class indices"
         advice = f"if these are measurements and not classes, {step.advice('use-regressor', 'use a regressor')}"
-        yield step.finding("target-dtype", call.site, message, advice)
+        yield step.finding("target-dtype", crash.site, message, advice)

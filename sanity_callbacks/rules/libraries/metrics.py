@@ -7,23 +7,21 @@ import torch
 from torch import Tensor
 
 from sanity_callbacks.authors import comes_from, module_of
-from sanity_callbacks.introspect.sites import outward
-from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.values import dtype_name
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.label_advice import Limits
 from sanity_callbacks.rules.common.wording import MATCH_SHAPES, disagreement, out_of_range
-from sanity_callbacks.step.registry import When, on_call
 from sanity_callbacks.step.view import Step
 
 _CODES = ("swapped-arguments", "num-classes", "label-range", "target-shape", "target-dtype", "target-range")
 
 
-def _metric_arguments(call: Call) -> dict[str, Any] | None:
+def _metric_arguments(crash: Crash) -> dict[str, Any] | None:
     """The variables of the outermost torchmetrics function that takes a prediction and a target."""
     found = None
-    for frame in outward(call.frame):
+    for frame in crash.frames:
         if comes_from(frame, "torchmetrics"):
             given = frame.f_locals
             if isinstance(given.get("preds"), Tensor) and isinstance(given.get("target"), Tensor):
@@ -31,12 +29,12 @@ def _metric_arguments(call: Call) -> dict[str, Any] | None:
     return found
 
 
-@on_call(When.FAILED, codes=_CODES)
-def explain_metric(step: Step, call: Call) -> Iterator[Finding]:
-    given = _metric_arguments(call) if call.site.is_within("torchmetrics") else None
-    if given is None or call.error_mentions("device"):
+@on_crash(library="torchmetrics", codes=_CODES)
+def explain_metric(step: Step, crash: Crash) -> Iterator[Finding]:
+    given = _metric_arguments(crash)
+    if given is None or crash.mentions("device"):
         return
-    scores, target, site = given["preds"], given["target"], call.site
+    scores, target, site = given["preds"], given["target"], crash.site
     predicted, wanted = step.origins.of(scores), step.origins.of(target)
     metric = f"the metric {step.layer(given['self'])}" if "self" in given else "the metric"
     name = step.describe(wanted, "the target")
@@ -52,19 +50,19 @@ def explain_metric(step: Step, call: Call) -> Iterator[Finding]:
         yield disagreement(step, site, predicted, scores.shape[1], f"{metric} is for", classes)
     elif labels and scores.shape == target.shape and scores.ndim > 1 and scores.shape[1] != labels:
         yield disagreement(step, site, predicted, scores.shape[1], f"{metric} is for", labels)
-    elif scores.shape != target.shape and call.error_mentions("shape"):
+    elif scores.shape != target.shape and crash.mentions("shape"):
         message = (
             f"{name} has shape {tuple(target.shape)}, but the prediction given to {metric} has {tuple(scores.shape)}"
         )
         yield step.finding("target-shape", site, message, MATCH_SHAPES)
-    elif is_classification and target.is_floating_point() and call.error_mentions("int or long", "floating", "float"):
+    elif is_classification and target.is_floating_point() and crash.mentions("int or long", "floating", "float"):
         message = f"{name} is {dtype_name(target.dtype)}, but {metric} needs integers"
         yield step.finding("target-dtype", site, message, "cast the target for the metric: `y.long()`")
     elif is_classification and values.is_integer(target):
-        yield from _range_faults(step, call, given, metric)
+        yield from _range_faults(step, crash, given, metric)
 
 
-def _range_faults(step: Step, call: Call, given: dict[str, Any], metric: str) -> Iterator[Finding]:
+def _range_faults(step: Step, crash: Crash, given: dict[str, Any], metric: str) -> Iterator[Finding]:
     scores, target, ignore_index = given["preds"], given["target"], given.get("ignore_index")
     classes = given.get("num_classes") or 2
     chosen = step.origins.of(scores).maker()
@@ -73,12 +71,12 @@ def _range_faults(step: Step, call: Call, given: dict[str, Any], metric: str) ->
     found = values.outliers(target, 0, classes, ignore_index)
     predicts_more = scores.dtype is torch.int64 and values.outliers(scores, 0, classes)
     if width and width > classes and (predicts_more or (found and found.span.low >= 0 and found.span.high < width)):
-        yield disagreement(step, call.site, head, width, f"{metric} is for", classes)
+        yield disagreement(step, crash.site, head, width, f"{metric} is for", classes)
     elif found:
         name = step.describe(step.origins.of(target), "the target")
         if "num_labels" in given:
             message = f"{name} spans {found.span}, but {metric} needs 0 and 1"
-            yield step.finding("target-range", call.site, message, "pass 0 or 1 for each label")
+            yield step.finding("target-range", crash.site, message, "pass 0 or 1 for each label")
         else:
             limits = Limits(classes, ignore_index, takes_ignore_index=True, taker="the metric")
-            yield out_of_range(step, call.site, name, found, limits, f"{metric} is for {classes}")
+            yield out_of_range(step, crash.site, name, found, limits, f"{metric} is for {classes}")

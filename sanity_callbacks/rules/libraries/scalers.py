@@ -4,17 +4,16 @@ from collections.abc import Iterator
 
 from torch.optim import Optimizer
 
-from sanity_callbacks.authors import SCALER_MODULE, module_of
+from sanity_callbacks.authors import SCALER_MODULE
 from sanity_callbacks.crash.history import History
+from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.introspect import torch_internals
-from sanity_callbacks.introspect.sites import frames_of, variables
+from sanity_callbacks.introspect.sites import variables
 from sanity_callbacks.introspect.weak import instances_of
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import PARAMETER
 from sanity_callbacks.ops.optimizers import optimized, optimized_anywhere, parameters_of
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.update_wording import MOVE_ZERO_GRAD, REBUILD_OPTIMIZER, UNFREEZE, layers
-from sanity_callbacks.step.registry import When, on_call
 from sanity_callbacks.step.view import Step
 from sanity_callbacks.update.view import parameters_in
 
@@ -24,14 +23,10 @@ _FIND_THE_CUT = (
 )
 
 
-@on_call(When.FAILED, codes=_NO_UPDATE)
-def explain_no_inf_checks(step: Step, call: Call) -> Iterator[Finding]:
+@on_crash(codes=_NO_UPDATE, library=SCALER_MODULE, saying="no inf checks were recorded")
+def explain_no_inf_checks(step: Step, crash: Crash) -> Iterator[Finding]:
     """`step` raises it, or for a fused optimizer only `update`."""
-    if call.error is None or not call.error_mentions("no inf checks were recorded"):
-        return
-    if module_of(frame := frames_of(call.error)[0]) != SCALER_MODULE:
-        return
-    known, site = variables(frame), call.site._replace(issuer=None)
+    known, site = variables(crash.frames[0]), crash.site._replace(issuer=None)
     handed = torch_internals.optimizers_handed_to(known["self"])
     optimizer = known.get("optimizer") or next((one for one in instances_of(Optimizer) if id(one) in handed), None)
     if optimizer is None:

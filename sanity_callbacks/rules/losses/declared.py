@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sanity_callbacks.contract.view import Contract
-from sanity_callbacks.crash.failures import LAYER, PYTHON
+from sanity_callbacks.crash.view import Crash, Kind, on_crash
 from sanity_callbacks.introspect import containers
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.values import Outliers
 from sanity_callbacks.report import Finding, Severity
 from sanity_callbacks.rules.common.label_advice import Limits, is_padding
 from sanity_callbacks.rules.common.wording import out_of_range
-from sanity_callbacks.step.registry import When, on_call, on_step
+from sanity_callbacks.step.registry import When, on_step
 from sanity_callbacks.step.view import Step
 
 _CONVENTIONAL = ("1", "labels", "label", "target", "targets", "y")
@@ -81,10 +80,10 @@ def settle_doubted_label(step: Step) -> Iterator[Finding]:
             yield _finding(step, name, found, "warning" if may_be_ignored else "error")
 
 
-@on_call(When.FAILED, (LAYER, PYTHON), codes=_CODES)
-def blame_doubted_label(step: Step, call: Call) -> Iterator[Finding]:
+@on_crash(kind=Kind.PYTHON, saying="out of bounds", codes=_CODES)
+def blame_doubted_label(step: Step, crash: Crash) -> Iterator[Finding]:
     """The loss was out of sight, and has not ignored the value."""
-    if call.error_mentions("out of bounds") and (doubted := step.state(_Declared).take_doubted()):
+    if doubted := step.state(_Declared).take_doubted():
         yield _finding(step, doubted[0], doubted[1], "error")
 
 

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from itertools import islice
 
 from sanity_callbacks.authors import SCALER_MODULE
-from sanity_callbacks.crash import failures
 from sanity_callbacks.crash.asserts import asserting
-from sanity_callbacks.crash.diagnosis import ASSERTED
-from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.crash.view import Crash, Kind, on_crash
+from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.origins import BATCH, Origin, ancestry
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.heads import SIGMOIDS, SOFTMAXES
@@ -17,7 +16,7 @@ from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common import tracing
 from sanity_callbacks.rules.common.tracing import non_finite
 from sanity_callbacks.step.record import SeenLoss
-from sanity_callbacks.step.registry import ErrorIfApplied, Rule, When, adding_check, on_call, on_step, register
+from sanity_callbacks.step.registry import ErrorIfApplied, Rule, When, on_step, register
 from sanity_callbacks.step.view import Step, audit_every_batch
 
 NON_FINITE = register(
@@ -86,31 +85,30 @@ def _is_scalers_overflow(scaled: Origin) -> bool:
     return unscaled is None or not tracing.damage_of(unscaled)
 
 
-@on_call(When.FAILED, codes=NON_FINITE, is_fallback=True)
-def explain_refused_nan(step: Step, call: Call) -> Iterator[Finding]:
+@on_crash(codes=NON_FINITE, is_fallback=True)
+def explain_refused_nan(step: Step, crash: Crash) -> Iterator[Finding]:
     """A distribution, a metric or a test of the user's has raised on it."""
-    if call.error is None or not _COMPLAINT.search(str(call.error)):
+    if not _COMPLAINT.search(str(crash.error)):
         return
-    in_frames = (value for _, value in failures.variables_on_the_way(call.error))
-    for tensor in tensors_in([*call.args, *call.kwargs.values(), *islice(in_frames, _MOST_VARIABLES)]):
+    call, in_frames = crash.call, islice((value for _, value in crash.variables()), _MOST_VARIABLES)
+    for tensor in tensors_in([*call.args, *call.kwargs.values(), *in_frames] if call else [*in_frames]):
         if damage := tracing.damage_of(tensor):
-            taker = "this line" if call.op.label == "Python code" else f"`{call.op.label.removesuffix('.__init__')}`"
+            taker = f"`{call.op.label.removesuffix('.__init__')}`" if call else "this line"
             fact = f"{taker} refuses a tensor that holds {'NaN' if damage == tracing.NAN else 'inf'}"
-            yield non_finite(step, step.origins.of(tensor), call.site, fact, "error")
+            yield non_finite(step, step.origins.of(tensor), crash.site, fact, "error")
             return
     if source := tracing.broken_source(step):  # the values have left torch, or are gone
-        yield non_finite(step, source, call.site, "this line fails on NaN or inf", "error")
-    elif call.name == "backward" and (risky := tracing.risky_calls(step, step.record.results)):
+        yield non_finite(step, source, crash.site, "this line fails on NaN or inf", "error")
+    elif call and call.name == "backward" and (risky := tracing.risky_calls(step, step.record.results)):
         is_editable = any(origin.site.is_editable for origin in tracing.steep_calls(step.record.results))
         advice = "keep the input of such a call inside its domain, as in `sqrt(x + 1e-8)`" if is_editable else ""
-        yield step.finding(NON_FINITE, call.site, "the loss is finite, but a gradient is NaN", advice, [risky])
+        yield step.finding(NON_FINITE, crash.site, "the loss is finite, but a gradient is NaN", advice, [risky])
 
 
-@adding_check(ASSERTED, NON_FINITE)
-def suspect_nan_probabilities(step: Step, call: Call) -> Iterator[Finding]:
-    """`call.made` is the one call of the first step that no test of the batch can clear."""
-    (taker,) = call.made
-    if not asserting.asserts_on_nan(taker) or any(map(_is_computed_target, taker.parents[1:])):
+@on_crash(kind=Kind.DEVICE_ASSERT, codes=NON_FINITE)
+def suspect_nan_probabilities(step: Step, crash: Crash) -> Iterator[Finding]:
+    taker = crash.asserted
+    if taker is None or not asserting.asserts_on_nan(taker) or any(map(_is_computed_target, taker.parents[1:])):
         return
     if taker.parents[0].maker().op.name in SIGMOIDS | SOFTMAXES:  # other values may as well have left [0, 1]
         notes = [

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from sanity_callbacks.contract.requirements import Breach, Need
 from sanity_callbacks.contract.view import on_breach
-from sanity_callbacks.crash.failures import LAYER, PYTHON
 from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.ops import FORWARD
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.losses import CLASS_LOSSES, Loss
 from sanity_callbacks.render import counted
@@ -99,12 +99,14 @@ def check_transcripts(step: Step, call: Call) -> Iterator[Finding]:
     yield from _check(step, loss, loss.target.long().masked_fill(is_padded, (loss.classes or 1) - 1))
 
 
-@on_call(When.FAILED, (PYTHON, LAYER), codes=(LABEL_RANGE, "num-classes"))
+@on_call(
+    When.FAILED, ("torch.distributions.categorical.Categorical.log_prob", FORWARD), codes=(LABEL_RANGE, "num-classes")
+)
 def explain_checks_made_in_python(step: Step, call: Call) -> Iterator[Finding]:
     """`Categorical.log_prob` and the adaptive softmax test their labels before they make a call."""
     owner, labels = call.get("self", call.site.layer), call.get("value", call.get("argument 2"))
     if isinstance(owner, torch.distributions.Categorical):
-        classes = owner.param_shape[-1] if call.op.label.endswith("log_prob") else None
+        classes: int | None = owner.param_shape[-1]
     else:
         classes = owner.n_classes if isinstance(owner, torch.nn.AdaptiveLogSoftmaxWithLoss) else None
     if classes and isinstance(labels, Tensor) and (found := values.outliers(labels, 0, classes)):

@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from sanity_callbacks.authors import comes_from, is_users
 from sanity_callbacks.crash import failures
 from sanity_callbacks.crash.evaluation import Evaluation
+from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.introspect.expressions import Unknown
 from sanity_callbacks.introspect.sites import Site
-from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops.losses import LOSSES
 from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.contents import contents, keys_of
 from sanity_callbacks.rules.common.update_wording import listed
-from sanity_callbacks.step.registry import Rule, When, on_call, register
+from sanity_callbacks.step.registry import Rule, register
 from sanity_callbacks.step.view import Step
 
 LOSS_NOT_SCALAR = register(
@@ -52,17 +53,16 @@ MISSING_LOSS = register(
 )
 
 _LABEL_KEY = re.compile(r"labels?(_ids)?|targets?|y|\w+_(labels?|tags)")
+_READ_AS_ONE = ("converted to scalar", "must have a single element")
 _NO_LOSS = ("no attribute 'loss'", "did not return a loss")
 _NOT_RETURNED = ("'loss' key needs to be present", "must return a tensor")
 
 
-@on_call(When.FAILED, codes=LOSS_NOT_SCALAR)
-def explain_several_losses(step: Step, call: Call) -> Iterator[Finding]:
-    is_backward = call.error_mentions("only for scalar outputs")
-    is_read = call.error_mentions("converted to scalar", "must have a single element")
-    if call.error is None or not (is_backward or is_read):
-        return
-    given = tensors_in(call.args[:1]) or [value for _, value in failures.variables_on_the_way(call.error)]
+@on_crash(codes=LOSS_NOT_SCALAR, saying=("only for scalar outputs", *_READ_AS_ONE))
+def explain_several_losses(step: Step, crash: Crash) -> Iterator[Finding]:
+    is_backward = crash.mentions("only for scalar outputs")
+    is_read = crash.mentions(*_READ_AS_ONE)
+    given = tensors_in(crash.call and crash.call.args[:1]) or [value for _, value in crash.variables()]
     tensor = next((value for value in given if isinstance(value, Tensor) and value.numel() != 1), None)
     if tensor is None:
         return
@@ -86,57 +86,54 @@ def explain_several_losses(step: Step, call: Call) -> Iterator[Finding]:
     message = (
         f"the loss has shape {tuple(tensor.shape)}, but {'`backward`' if is_backward else 'this line'} needs one number"
     )
-    yield step.finding(LOSS_NOT_SCALAR, call.site, message, advice, notes)
+    yield step.finding(LOSS_NOT_SCALAR, crash.site, message, advice, notes)
 
 
 def _unreduced_loss(loss: Origin) -> Origin | None:
     return next((origin for origin in ancestry([loss], lambda o: bool(o.shape)) if origin.op.name in LOSSES), None)
 
 
-@on_call(When.FAILED, codes=MISSING_LOSS, is_fallback=True)
-def explain_missing_loss(step: Step, call: Call) -> Iterator[Finding]:
-    if call.error is None:
-        return
-    if call.error_mentions(*_NOT_RETURNED):
-        given = next((value for name, value in failures.variables_on_the_way(call.error) if "output" in name), None)
+@on_crash(codes=MISSING_LOSS, is_fallback=True)
+def explain_missing_loss(step: Step, crash: Crash) -> Iterator[Finding]:
+    if crash.mentions(*_NOT_RETURNED):
+        given = next((value for name, value in crash.variables() if "output" in name), None)
         advice = step.advice("return-loss", "return the loss")
         yield step.finding(MISSING_LOSS, _step_site(step), f"the step returns {contents(given)}, and no loss", advice)
         return
-    refused = re.search(r"(\w+)\.forward\(\) got an unexpected keyword argument '(\w+)'", str(call.error))
+    refused = re.search(r"(\w+)\.forward\(\) got an unexpected keyword argument '(\w+)'", str(crash.error))
     if refused and _LABEL_KEY.fullmatch(refused[2]):
         model = next((module for module in step.modules if type(module).__name__ == refused[1]), _model(step))
         message = f"`{refused[1]}` takes no `{refused[2]}`, and so computes no loss"
-        yield step.finding(MISSING_LOSS, call.site, message, _advice(step, model), [_batch_note(step)])
-    elif call.error_mentions(*_NO_LOSS) or (isinstance(call.error, KeyError) and call.error.args == ("loss",)):
-        output = _output(step, call)
-        if output is not None or isinstance(call.error, ValueError) or _is_fed_by_name(step):
-            yield _no_loss_in_the_output(step, call, output)
-    elif call.error_mentions("nonetype") and _is_about_a_loss(step, call):
-        output = _output(step, call)
+        yield step.finding(MISSING_LOSS, crash.site, message, _advice(step, model), [_batch_note(step)])
+    elif crash.mentions(*_NO_LOSS) or (isinstance(crash.error, KeyError) and crash.error.args == ("loss",)):
+        output = _output(step, crash)
+        if output is not None or isinstance(crash.error, ValueError) or _is_fed_by_name(step):
+            yield _no_loss_in_the_output(step, crash, output)
+    elif crash.mentions("nonetype") and _is_about_a_loss(step, crash):
+        output = _output(step, crash)
         if output is not None or _is_fed_by_name(step):
-            yield _no_loss_in_the_output(step, call, output)
+            yield _no_loss_in_the_output(step, crash, output)
         else:
             advice = step.advice("return-loss", "return the loss from the function that computes it, on every branch")
-            yield step.finding(MISSING_LOSS, call.site, "the loss is None, but this line needs a tensor", advice)
+            yield step.finding(MISSING_LOSS, crash.site, "the loss is None, but this line needs a tensor", advice)
 
 
 def _is_fed_by_name(step: Step) -> bool:
     return isinstance(step.info.batch, Mapping) and bool(_label_arguments(_model(step)))
 
 
-def _no_loss_in_the_output(step: Step, call: Call, output: Any) -> Finding:
+def _no_loss_in_the_output(step: Step, crash: Crash, output: Any) -> Finding:
     model = _model(step)
     returned = "no loss" if output is None else f"{contents(output)}, and no loss"
     message = f"`{type(model).__name__}` returns {returned}"
-    return step.finding(MISSING_LOSS, call.site, message, _advice(step, model), [_batch_note(step)])
+    return step.finding(MISSING_LOSS, crash.site, message, _advice(step, model), [_batch_note(step)])
 
 
-def _is_about_a_loss(step: Step, call: Call) -> bool:
-    assert call.error is not None
-    if call.error_mentions("attribute 'backward'"):
+def _is_about_a_loss(step: Step, crash: Crash) -> bool:
+    if crash.mentions("attribute 'backward'"):
         return True
-    for frame, node in filter(None, (failures.failed_expression(call.error), failures.users_expression(call.error))):
-        scope = Evaluation(frame, step.origins, call.site)
+    for frame, node in filter(None, (failures.failed_expression(crash.error), crash.users_expression())):
+        scope = Evaluation(frame, step.origins, crash.site)
         has_a_body = isinstance(node, ast.stmt) and hasattr(node, "body")  # of which none has run
         node = (getattr(node, "iter", None) or getattr(node, "test", None)) if has_a_body else node
         for part in ast.walk(node) if node else ():
@@ -146,17 +143,16 @@ def _is_about_a_loss(step: Step, call: Call) -> bool:
     return False
 
 
-def _output(step: Step, call: Call) -> Any:
+def _output(step: Step, crash: Crash) -> Any:
     """What the model has returned, if a variable still holds it."""
-    assert call.error is not None
-    if isinstance(lacking := getattr(call.error, "obj", None), Tensor | tuple) or _is_output(step, lacking):
+    if isinstance(lacking := getattr(crash.error, "obj", None), Tensor | tuple) or _is_output(step, lacking):
         return lacking
-    frame, node = failures.users_expression(call.error) or (None, None)
+    frame, node = crash.users_expression() or (None, None)
     if frame and isinstance(node, ast.Attribute | ast.Subscript) and "loss" in ast.unparse(node)[-7:]:
-        owner = Evaluation(frame, step.origins, call.site).value(node.value)
+        owner = Evaluation(frame, step.origins, crash.site).value(node.value)
         if not isinstance(owner, Unknown | None):
             return owner if _is_output(step, owner) else None
-    return next((value for _, value in failures.variables_on_the_way(call.error) if _is_output(step, value)), None)
+    return next((value for _, value in crash.variables() if _is_output(step, value)), None)
 
 
 def _is_output(step: Step, value: Any) -> bool:

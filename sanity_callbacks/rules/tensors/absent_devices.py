@@ -8,13 +8,12 @@ from itertools import takewhile
 import torch
 
 from sanity_callbacks.authors import Author, author_of
+from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.introspect import device_errors
-from sanity_callbacks.introspect.sites import frames_of, variables
+from sanity_callbacks.introspect.sites import variables
 from sanity_callbacks.introspect.torch_internals import is_module_move
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.render import counted
 from sanity_callbacks.report import Finding
-from sanity_callbacks.step.registry import When, on_call
 from sanity_callbacks.step.view import Step
 
 _ABSENT = {
@@ -29,32 +28,30 @@ _ABSENT = {
 }
 
 
-@on_call(When.FAILED, codes=("tensor-device", "model-device"))
-def explain_absent_device(step: Step, call: Call) -> Iterator[Finding]:
-    kind = next((kind for words, kind in _ABSENT.items() if call.error_mentions(words)), None)
-    if kind is None or call.error is None or call.site.by_framework:
+@on_crash(codes=("tensor-device", "model-device"), saying=tuple(_ABSENT))
+def explain_absent_device(step: Step, crash: Crash) -> Iterator[Finding]:
+    if crash.site.by_framework:
         return
-    is_model = any(map(is_module_move, frames_of(call.error)))
+    kind = next(kind for words, kind in _ABSENT.items() if crash.mentions(words))
+    is_model = any(map(is_module_move, crash.frames))
     otherwise = step.advice("use-run-device", "take the device from the model: `next(model.parameters()).device`")
     advice = f"write `.to(x.device)` or `device=x.device` for a tensor `x` of the batch, or {otherwise}"
     what = "a layer" if is_model else "a tensor"
     message = f"this line puts {what} on {kind}, but the run is on {step.info.device or 'a machine without it'}"
-    if call.error_mentions("deserialize"):
+    if crash.mentions("deserialize"):
         message, advice = f"this file was saved from {kind}, which this machine lacks", 'pass `map_location="cpu"`'
-    yield step.finding("model-device" if is_model else "tensor-device", call.site, message, advice)
+    yield step.finding("model-device" if is_model else "tensor-device", crash.site, message, advice)
 
 
-@on_call(When.FAILED, codes=("tensor-device", "model-device"))
-def explain_absent_gpu(step: Step, call: Call) -> Iterator[Finding]:
+@on_crash(codes=("tensor-device", "model-device"), saying=("deserialize object on", device_errors.NO_SUCH_GPU))
+def explain_absent_gpu(step: Step, crash: Crash) -> Iterator[Finding]:
     """CUDA is there, with fewer devices than the index needs."""
-    if call.error is None:
-        return
-    if saved := re.search(r"deserialize object on (\w+) device (\d+) but", str(call.error)):
+    if saved := re.search(r"deserialize object on (\w+) device (\d+) but", str(crash.error)):
         message = f"this file was saved from {saved[1].lower()}:{saved[2]}, which this process does not have"
-        yield step.finding("tensor-device", call.site, message, 'pass `map_location="cpu"`')
-    if not call.error_mentions(device_errors.NO_SUCH_GPU):
+        yield step.finding("tensor-device", crash.site, message, 'pass `map_location="cpu"`')
+    if not crash.mentions(device_errors.NO_SUCH_GPU):
         return
-    index, count = _index_asked_for(call, call.error), torch.cuda.device_count()
+    index, count = _index_asked_for(crash), torch.cuda.device_count()
     visible, rank, local_rank = map(os.environ.get, ("CUDA_VISIBLE_DEVICES", "RANK", "LOCAL_RANK"))
     if str(index) == local_rank:
         advice = "start no more processes on this machine than it has GPUs"
@@ -67,16 +64,17 @@ def explain_absent_gpu(step: Step, call: Call) -> Iterator[Finding]:
         f"but this process sees only {counted(count, 'GPU')}" if count else "which this process does not have"
     )
     notes = [f"`CUDA_VISIBLE_DEVICES` is {visible}, and those GPUs are numbered from 0" if visible else None]
-    is_model = any(map(is_module_move, frames_of(call.error)))
-    yield step.finding("model-device" if is_model else "tensor-device", call.site, message, advice, notes)
+    is_model = any(map(is_module_move, crash.frames))
+    yield step.finding("model-device" if is_model else "tensor-device", crash.site, message, advice, notes)
 
 
-def _index_asked_for(call: Call, error: BaseException) -> int | None:
+def _index_asked_for(crash: Crash) -> int | None:
     """Among the call's arguments, or else in a variable that torch's own code calls `device`."""
-    in_torch = takewhile(lambda frame: author_of(frame) is Author.PLUMBING, frames_of(error))
+    in_torch = takewhile(lambda frame: author_of(frame) is Author.PLUMBING, crash.frames)
     devices = [variables(frame).get("device") for frame in in_torch]
-    takes_a_number = call.name in ("to", "cuda")
-    for value in (*devices, call.kwargs.get("device"), *(call.args[1:2] if takes_a_number else ())):
+    if call := crash.call:
+        devices += [call.kwargs.get("device"), *(call.args[1:2] if call.name in ("to", "cuda") else ())]
+    for value in devices:
         if type(value) in (int, str, torch.device) and (found := re.fullmatch(r"(?:cuda:)?(\d+)", str(value))):
             return int(found[1])
     return None

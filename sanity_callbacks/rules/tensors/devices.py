@@ -125,7 +125,8 @@ def explain_devices(step: Step, call: Call) -> Iterator[Finding]:
     # A missing kernel's name holds a device's too, as "bitwise_and_cpu" does.
     if not call.error_mentions(*_DEVICE_WORDS) or call.error_mentions("not implemented for"):
         return
-    if any(misfit.aspect == "device" for misfit in optimizer_state.misfits(call.error)):  # it has a better name
+    # The rule on an optimizer's state has a better name for it.
+    if call.error and any(misfit.aspect == "device" for misfit in optimizer_state.misfits(call.error)):
         return
     operands = placement.placed(call.operands, step.origins, lambda tensor: tensor.device)
     if needed_on_host := _needed_on_host(call, operands):

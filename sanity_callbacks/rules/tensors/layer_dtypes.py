@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from sanity_callbacks.crash.failures import DTYPE_WORDS, LAYER, PYTHON
+from sanity_callbacks.introspect.error_text import DTYPE_WORDS
 from sanity_callbacks.observe.calls import AUTOCAST_DTYPES, Call
-from sanity_callbacks.observe.ops import EMBEDDINGS, WEIGHTED
+from sanity_callbacks.observe.ops import EMBEDDINGS, FORWARD, WEIGHTED
 from sanity_callbacks.observe.origins import BATCH
 from sanity_callbacks.ops.dtypes import first_of_dtype, unusualness
 from sanity_callbacks.ops.lookups import INDEXING
@@ -69,7 +69,7 @@ def explain_layer_dtype(step: Step, call: Call) -> Iterator[Finding]:
         return
     floats = [tensor.dtype for tensor in data if tensor.is_floating_point()]
     needed = weight.dtype if weight is not None else min(floats, key=unusualness, default=torch.float32)
-    if call.name == LAYER and any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in _parts(call)):
+    if call.name == FORWARD and any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in _parts(call)):
         data = [tensor for tensor in data if tensor.is_floating_point()]  # its integers may well be ids
     for tensor in data:
         reconciled = call.autocast and tensor.dtype in AUTOCAST_DTYPES and needed in AUTOCAST_DTYPES
@@ -79,7 +79,7 @@ def explain_layer_dtype(step: Step, call: Call) -> Iterator[Finding]:
             return
 
 
-@on_call(When.FAILED, (LAYER,), codes=INPUT_DTYPE)
+@on_call(When.FAILED, (FORWARD,), codes=INPUT_DTYPE)
 def explain_non_tensor_input(step: Step, call: Call) -> Iterator[Finding]:
     given = call.get("input")
     is_leaf = call.site.layer is not None and next(call.site.layer.children(), None) is None
@@ -108,7 +108,7 @@ def _parts(call: Call) -> Iterator[nn.Module]:
 def explain_integer_input(step: Step, call: Call) -> Iterator[Finding]:
     """Pooling, interpolation and the like have no kernel for integers."""
     given = call.get("input")
-    judged_elsewhere = call.name in LAYER_CALLS | LOSSES | INDEXING | {PYTHON}
+    judged_elsewhere = call.op.is_python or call.name in LAYER_CALLS | LOSSES | INDEXING
     if judged_elsewhere or not isinstance(given, Tensor) or given.is_floating_point():
         return
     if call.error_mentions("not implemented for") and not step.origins.of(given).from_model:
@@ -161,7 +161,7 @@ def _dtype_finding(step: Step, call: Call, tensor: Tensor, needed: torch.dtype, 
         advice = f"if these are pixels, scale them to floats before the layer: `x.to(torch.{wanted}) / 255`"
     elif not needed.is_floating_point and tensor.numel() < math.prod(first.shape):  # the rest may be measurements
         advice = edit_at(call.site, "cast only this part, where it is taken from the batch: `.long()`")
-    elif is_in_a_pipeline(call):
+    elif is_in_a_pipeline(call.frame):
         advice = f"an earlier step of the Pipeline gives {given}; put {_CASTING_STEP.format(wanted)} before the net"
     else:
         advice = f"cast it in {{data}}: `x.to(torch.{wanted})`"

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sanity_callbacks.crash.failures import DTYPE_WORDS, LAYER
+from sanity_callbacks.introspect.error_text import DTYPE_WORDS
 from sanity_callbacks.introspect.names import Keeping
 from sanity_callbacks.observe.calls import Call
-from sanity_callbacks.observe.ops import CONVOLUTIONS, NORMS
+from sanity_callbacks.observe.ops import CONVOLUTIONS, FORWARD, NORMS
 from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES, Origin
 from sanity_callbacks.ops.values import is_integer
 from sanity_callbacks.report import Finding
@@ -66,7 +66,7 @@ def _fit(call: Call, weight: Tensor | None, given: Tensor) -> _Fit | None:
     if isinstance(features := getattr(layer, "num_features", None), int):
         ranks = {"1d": (2, 3), "2d": (4,), "3d": (5,)}.get(type(layer).__name__[-2:], ())
         return _Fit(features, 1, "channels", "num_features", ranks)
-    if weight is None or name == LAYER:
+    if weight is None or name == FORWARD:
         return None
     if name in CONVOLUTIONS:
         groups = call.get("groups", 1)
@@ -116,7 +116,7 @@ def _own_complaint(step: Step, call: Call, given: Tensor, arrival: str) -> Findi
     message = f"{subject_of(step, call)} cannot take its input's shape"
     others = [f"`{role}` {tuple(t.shape)}" for role, t in call.operands if t is not given and role != "weight"]
     arrival += f"; {torch_says(call)}"
-    arrival += f"; it also got {', '.join(others[:3])}" if others and call.name == LAYER else ""
+    arrival += f"; it also got {', '.join(others[:3])}" if others and call.name == FORWARD else ""
     if call.error_mentions("more than 1 value per channel"):
         advice = "batch norm needs 2 rows to train on: use a larger batch, with `drop_last=True`"
         advice = advice if step.may_train else "call `eval()` on the model before it is evaluated"
@@ -133,7 +133,7 @@ def _own_complaint(step: Step, call: Call, given: Tensor, arrival: str) -> Findi
 def _is_layers_own_complaint(step: Step, call: Call, weight: Tensor | None) -> bool:
     if not call.error_mentions(*_SHAPE_WORDS) or call.error_mentions(*DTYPE_WORDS, "device"):
         return False
-    if call.name == LAYER:
+    if call.name == FORWARD:
         is_python_mistake = isinstance(call.error, TypeError | AttributeError | NameError)
         return not is_python_mistake and not call.error_mentions("target", "out of bounds")
     return weight is not None or call.name not in PRODUCTS

@@ -6,8 +6,9 @@ from statistics import mode
 import torch
 
 from sanity_callbacks.crash import history
-from sanity_callbacks.crash.failures import DTYPE_WORDS, LAYER, PYTHON
 from sanity_callbacks.crash.history import History
+from sanity_callbacks.crash.view import Crash, Kind, on_crash
+from sanity_callbacks.introspect.error_text import DTYPE_WORDS
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import BATCH
 from sanity_callbacks.ops.dtypes import first_of_dtype, unusualness
@@ -39,9 +40,9 @@ _REFUSED = "cannot take that"
 _BITWISE = ("bitwise", "only implemented on integer", "boolean", "bool tensor")
 
 
-@on_call(When.FAILED, codes=TENSOR_DTYPE, is_fallback=True)
-def explain_dtypes(step: Step, call: Call) -> Iterator[Finding]:
-    if call.name in (LAYER, PYTHON, "backward") or not call.error_mentions(*_WORDS) or call.error_mentions("ambiguous"):
+@on_crash(codes=TENSOR_DTYPE, kind=Kind.TORCH, saying=_WORDS, is_fallback=True)
+def explain_dtypes(step: Step, crash: Crash) -> Iterator[Finding]:
+    if (call := crash.call) is None or call.name == "backward" or crash.mentions("ambiguous"):
         return
     if isinstance(call.error, TypeError) and not call.error_mentions("scalartype"):  # a wrong argument
         return

@@ -11,9 +11,11 @@ from torch import Tensor
 from sanity_callbacks.authors import comes_from
 from sanity_callbacks.crash import failures
 from sanity_callbacks.crash.evaluation import Evaluation
-from sanity_callbacks.crash.failures import DTYPE_WORDS, LAYER, PYTHON, SHAPE_WORDS
+from sanity_callbacks.crash.view import Crash, Kind, on_crash
+from sanity_callbacks.introspect.error_text import DTYPE_WORDS, SHAPE_WORDS
 from sanity_callbacks.introspect.expressions import parent_of
 from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.ops import FORWARD
 from sanity_callbacks.observe.origins import BATCH, CASTS, MOVES
 from sanity_callbacks.render import counted
 from sanity_callbacks.report import Finding
@@ -29,7 +31,7 @@ from sanity_callbacks.rules.common.operands import (
     torch_says,
 )
 from sanity_callbacks.rules.common.wording import before_training
-from sanity_callbacks.step.registry import Rule, When, on_call, register
+from sanity_callbacks.step.registry import Rule, register
 from sanity_callbacks.step.view import Step
 
 TENSOR_SHAPE = register(
@@ -64,10 +66,10 @@ class _Clash(NamedTuple):
     help_if_it_worked: str | None = None  # in this run, where `help` would change the model
 
 
-@on_call(When.FAILED, codes=(TENSOR_SHAPE, "input-shape"), is_fallback=True)
-def explain_shapes(step: Step, call: Call) -> Iterator[Finding]:
-    is_torchs_verdict = call.name not in (LAYER, PYTHON, "backward") and not isinstance(call.error, TypeError)
-    if not is_torchs_verdict or not call.error_mentions(*SHAPE_WORDS) or call.error_mentions(*DTYPE_WORDS, "device"):
+@on_crash(codes=(TENSOR_SHAPE, "input-shape"), kind=Kind.TORCH, saying=SHAPE_WORDS, is_fallback=True)
+def explain_shapes(step: Step, crash: Crash) -> Iterator[Finding]:
+    call, is_about_more = crash.call, isinstance(crash.error, TypeError) or crash.mentions(*DTYPE_WORDS, "device")
+    if call is None or call.name == "backward" or is_about_more:
         return
     operands, subject = operands_of(step, call), failed_in(step, call)
     layer = call.site.layer
@@ -236,13 +238,15 @@ def _any_other(call: Call, subject: str, operands: list[Described]) -> _Clash | 
     )
 
 
-@on_call(When.FAILED, (PYTHON,), codes=TENSOR_SHAPE, is_fallback=True)
-def explain_shape_taken_apart(step: Step, call: Call) -> Iterator[Finding]:
+@on_crash(
+    kind=Kind.PYTHON, saying=("values to unpack", "tuple index out of range"), codes=TENSOR_SHAPE, is_fallback=True
+)
+def explain_shape_taken_apart(step: Step, crash: Crash) -> Iterator[Finding]:
     """As in `rows, length, width = x.shape` and `x.shape[2]`."""
-    if call.error is None or not call.error_mentions("values to unpack", "tuple index out of range"):
+    if crash.call and crash.call.name == FORWARD:
         return
-    frame, node = failures.failed_expression(call.error)
-    scope, statement = Evaluation(frame, step.origins, call.site), node and parent_of(frame.f_code, node)
+    frame, node = failures.failed_expression(crash.error)
+    scope, statement = Evaluation(frame, step.origins, crash.site), node and parent_of(frame.f_code, node)
     if isinstance(node, ast.Subscript):
         taken, wish = node.value, f"asks for `{ast.unparse(node)}`"
     elif isinstance(node, ast.Tuple | ast.List) and isinstance(statement, ast.Assign):
@@ -252,10 +256,10 @@ def explain_shape_taken_apart(step: Step, call: Call) -> Iterator[Finding]:
     match taken:
         case ast.Attribute(owner, "shape") | ast.Call(ast.Attribute(owner, "size"), []):
             if isinstance(tensor := scope.value(owner), Tensor):
-                given = described(step, call, tensor, f"`{ast.unparse(owner)}`")
+                given = described(step, crash.frame, tensor, f"`{ast.unparse(owner)}`")
                 message = f"the line {wish}, but {given.name} has {counted(tensor.ndim, 'dimension')}"
                 advice = "give it the dimensions that the line expects, with `unsqueeze`, `squeeze` or `flatten`"
                 if given.origin.maker(MOVES | CASTS).op is BATCH:  # an edit of the dataset, wherever the line is
-                    yield step.finding(TENSOR_SHAPE, call.site, message, advice, [shape_note(step, given)])
+                    yield step.finding(TENSOR_SHAPE, crash.site, message, advice, [shape_note(step, given)])
                 else:
-                    yield finding_at(step, call, TENSOR_SHAPE, message, advice, [shape_note(step, given)])
+                    yield finding_at(step, crash, TENSOR_SHAPE, message, advice, [shape_note(step, given)])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from sanity_callbacks.authors import comes_from
+from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.introspect import source, torch_internals
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.calls import Call
@@ -251,11 +252,9 @@ def _layers_of(switch: Switch) -> list[nn.Module]:
     return [] if module is None else list(nn.Module.modules(module))
 
 
-@on_call(When.FAILED, codes=WRONG_MODE)
-def explain_recurrent_backward(step: Step, call: Call) -> Iterator[Finding]:
+@on_crash(codes=WRONG_MODE, saying="rnn backward can only be called in training mode")
+def explain_recurrent_backward(step: Step, crash: Crash) -> Iterator[Finding]:
     """In eval mode, cuDNN keeps nothing of the forward pass for a backward."""
-    if not call.error_mentions("rnn backward can only be called in training mode"):
-        return
     recurrent = [module for module in step.modules if isinstance(module, nn.RNNBase)]
     with_a_graph = {id(origin.site.layer) for origin in step.record.all_origins() if origin.parents and origin.grad}
     recurrent = [module for module in recurrent if id(module) in with_a_graph] or recurrent
@@ -270,4 +269,4 @@ def explain_recurrent_backward(step: Step, call: Call) -> Iterator[Finding]:
         advice = f"call `train()` on {names}; or keep eval mode, and run it under `{_WITHOUT_CUDNN}`"
     message = f"{names or 'a recurrent layer'} ran in eval mode, where cuDNN cannot give it a backward"
     notes = [f"`eval()` was called at {switch.site}"] if switch else []
-    yield step.finding(WRONG_MODE, call.site, message, advice, notes)
+    yield step.finding(WRONG_MODE, crash.site, message, advice, notes)

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from sanity_callbacks.crash import optimizer_state
-from sanity_callbacks.crash.failures import DTYPE_WORDS, SHAPE_WORDS
-from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.crash.view import Crash, Phase, on_crash
+from sanity_callbacks.introspect.error_text import DTYPE_WORDS, SHAPE_WORDS
 from sanity_callbacks.ops.values import dtype_name
 from sanity_callbacks.report import Finding
-from sanity_callbacks.step.registry import When, on_call
 from sanity_callbacks.step.view import Step
 
 _FUSED = "must have same dtype, device, and layout"  # the one complaint of CUDA's fused kernels
@@ -27,10 +26,10 @@ _ADVICE = {
 }
 
 
-@on_call(When.FAILED, codes=_CODES.values(), hides=("model-device", "input-shape"))
-def explain_optimizer_state(step: Step, call: Call) -> Iterator[Finding]:
-    misfits = [misfit for misfit in optimizer_state.misfits(call.error) if call.error_mentions(*_WORDS[misfit.aspect])]
-    if not misfits or call.error is None:
+@on_crash(phase=Phase.UPDATE, codes=_CODES.values(), hides=("model-device", "input-shape"))
+def explain_optimizer_state(step: Step, crash: Crash) -> Iterator[Finding]:
+    misfits = [misfit for misfit in optimizer_state.misfits(crash.error) if crash.mentions(*_WORDS[misfit.aspect])]
+    if not misfits:
         return
     optimizer, parameter, key, tensor, aspect = misfits[0]
     if aspect == "device":
@@ -45,7 +44,7 @@ def explain_optimizer_state(step: Step, call: Call) -> Iterator[Finding]:
     affected = len({id(misfit.parameter) for misfit in misfits})
     yield step.finding(
         _CODES[aspect],
-        optimizer_state.site_of_step(call.error),
+        optimizer_state.site_of_step(crash.error),
         f"{type(optimizer).__name__}'s `{key}` for {name} {states[0]}, but the parameter {states[1]}",
         _MEND_THE_GRADIENT if key == "grad" else _ADVICE[aspect],
         [f"{affected} parameters are affected" if affected > 1 else None],

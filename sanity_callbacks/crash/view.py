@@ -1,0 +1,154 @@
+"""What a check may know about an exception that has ended a step or a run, and how it asks for one."""
+
+import ast
+from collections.abc import Callable, Iterable, Iterator
+from enum import Flag, auto
+from functools import cached_property, wraps
+from itertools import takewhile
+from types import FrameType
+from typing import Any
+
+from sanity_callbacks.authors import comes_from, is_users
+from sanity_callbacks.crash import failed_load, failures
+from sanity_callbacks.crash.history import History, Served
+from sanity_callbacks.crash.optimizer_state import failed_optimizer
+from sanity_callbacks.introspect import device_errors
+from sanity_callbacks.introspect.error_text import mentions
+from sanity_callbacks.introspect.expressions import expression_at
+from sanity_callbacks.introspect.sites import entries_of, locate_in, traceback_lines, variables
+from sanity_callbacks.observe.calls import Call
+from sanity_callbacks.observe.origins import Origin
+from sanity_callbacks.report import Finding
+from sanity_callbacks.step.registry import Codes, adding_check
+from sanity_callbacks.step.view import Step
+
+CRASHED, REFUSED = "crashed", "refused"  # the moments of a crash
+
+
+class Kind(Flag):
+    """What has raised."""
+
+    PYTHON = auto()  # the user's code, a library's or the framework's, or a test that torch makes in Python
+    TORCH = auto()  # a tensor operation
+    DEVICE_ASSERT = auto()  # a kernel, some time ago; the device cannot be read
+    DEVICE_FAILURE = auto()  # the device or its libraries, perhaps after an assert; it cannot be read either
+    OUT_OF_MEMORY = auto()
+
+
+class Phase(Flag):
+    """What the run was doing."""
+
+    LOAD = auto()
+    COLLATE = auto()
+    STEP = auto()
+    BACKWARD = auto()
+    UPDATE = auto()
+    OTHER = auto()
+
+
+MISTAKES = Kind.PYTHON | Kind.TORCH  # the kinds after which tensors can be read, and the error points at its cause
+_ANY_PHASE = ~Phase(0)
+
+
+def fault_of_the_device(error: BaseException) -> Kind | None:
+    """The kind of an error that says nothing about the call which happened to be running. None for any other."""
+    if device_errors.is_device_error(error):
+        return Kind.DEVICE_ASSERT if device_errors.is_assert(error) else Kind.DEVICE_FAILURE
+    return Kind.OUT_OF_MEMORY if device_errors.is_out_of_memory(error) else None
+
+
+class Crash:
+    """An exception, with what its traceback and the run so far show about it. Its batch is the step's."""
+
+    def __init__(
+        self,
+        error: BaseException,
+        call: Call | None,
+        step: Step,
+        was_audited: bool,
+        find_rows: Callable[[], Served | None],
+    ) -> None:
+        self.raised = error  # as it leaves the run
+        self.call = call  # of torch's, that has failed
+        self.error = call.error if call and call.error else error  # past any library that has reworded it
+        self.kind = fault_of_the_device(error) or (Kind.TORCH if failures.is_operator(call) else Kind.PYTHON)
+        lines = traceback_lines(self.error.__traceback__)
+        self.frames = list(lines)  # innermost first, with the callers of the traceback's own
+        self.site = call.site if call else locate_in(lines, lines)
+        self.frame = call.frame if call else self.frames[0]
+        self.load = failed_load.of(self.error)
+        self.phase = self._phase(was_audited or step.info.batch is not None)
+        self.was_audited = was_audited  # it has ended a step that was being observed
+        self.history = step.state(History)
+        self.asserted: Origin | None = None  # the result of the one call that can have caused a device assert
+        self._find_rows = find_rows
+
+    def _phase(self, is_in_a_step: bool) -> Phase:
+        if failed_load.batch_number(self.error) is not None:
+            return Phase.COLLATE if self.load and self.load.is_in_collation else Phase.LOAD
+        if failures.is_of_a_backward(self.error):
+            return Phase.BACKWARD
+        if failed_optimizer(self.error):
+            return Phase.UPDATE
+        return Phase.STEP if is_in_a_step else Phase.OTHER
+
+    @cached_property
+    def served(self) -> Served | None:
+        """The rows of the batch and their loader, if they are known."""
+        return self._find_rows()
+
+    def mentions(self, *words: str) -> bool:
+        """Whether the error's text holds one of these lower-case words."""
+        return mentions(self.error, *words)
+
+    def is_within(self, library: str) -> bool:
+        """Whether the error began in this package or module, or in code that it calls other than the user's."""
+        return any(comes_from(frame, library) for frame in takewhile(lambda frame: not is_users(frame), self.frames))
+
+    def variables(self) -> Iterator[tuple[str, Any]]:
+        """The names and values in its frames, innermost first."""
+        for frame in self.frames:
+            if not comes_from(frame, "sanity_callbacks"):
+                yield from variables(frame).items()
+
+    def users_expression(self) -> tuple[FrameType, ast.AST | None] | None:
+        """The user's innermost frame that the error has left, and the piece of its source that was running."""
+        entries = [entry for entry in entries_of(self.error.__traceback__) if is_users(entry.tb_frame)]
+        return next(
+            ((last.tb_frame, expression_at(last.tb_frame.f_code, last.tb_lasti)) for last in entries[-1:]), None
+        )
+
+
+CrashCheck = Callable[[Step, Crash], Iterable[Finding]]
+
+
+def on_crash(
+    *,
+    codes: Codes,
+    kind: Kind = MISTAKES,
+    phase: Phase = _ANY_PHASE,
+    library: str | None = None,
+    raised: type[BaseException] | tuple[type[BaseException], ...] = Exception,
+    saying: str | tuple[str, ...] = "",
+    hides: Codes = (),
+    is_fallback: bool = False,
+) -> Callable[[CrashCheck], CrashCheck]:
+    """Register `check(step, crash)` for the crashes that pass every filter. `saying` lists words of the error."""
+    words = [word.lower() for word in ([saying] if isinstance(saying, str) else saying)]
+
+    def add(check: CrashCheck) -> CrashCheck:
+        @wraps(check)
+        def filtered(step: Step, crash: Crash) -> Iterable[Finding]:
+            is_due = crash.kind in kind and crash.phase in phase and isinstance(crash.error, raised)
+            is_due = is_due and crash.mentions(*words) and (library is None or crash.is_within(library))
+            return check(step, crash) if is_due else ()
+
+        adding_check(CRASHED, codes, (), hides, is_fallback)(filtered)
+        return check
+
+    return add
+
+
+def on_refused_data(*, codes: Codes) -> Callable[[CrashCheck], CrashCheck]:
+    """Register `check(step, crash)` for a framework that raises on the arrays it was given, before any step."""
+    return adding_check(REFUSED, codes)
