@@ -101,6 +101,11 @@ def test_each_class_says_what_it_is():
     assert [node.name for node in classes if not ast.get_docstring(node)] == []
 
 
+def test_the_report_has_one_writer():
+    writes = re.compile(r"report\.\w+(\[.*])?( [-+|]?= |\.(append|extend|remove|update|clear)\()")
+    assert [path.name for path in PACKAGE.rglob("*.py") if writes.search(path.read_text())] == ["reporter.py"]
+
+
 def test_the_public_docstrings_list_the_options(framework):
     for holder in (type(callback_for(framework)), audit, watch):
         assert re.findall(r"^    (\w+): ", holder.__doc__, re.MULTILINE) == list(DEFINITIONS)

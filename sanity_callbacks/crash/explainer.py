@@ -55,11 +55,6 @@ class CrashExplainer(Follower):
         self._asserts = self._asserts or LateAsserts(self._loaders)
         self._asserts.batches.start()
 
-    def batches_in_hand(self) -> list[tuple[Any, int]]:
-        """Each loader that is in the middle of a pass, with the number of its latest batch. The newest comes first."""
-        passes = reversed(list(self._loaders.latest.items()))
-        return [(loader, number) for loader, latest in passes if (number := latest.latest_served) is not None]
-
     def close(self) -> None:
         """The run is over."""
         self._explained = None

@@ -23,10 +23,6 @@ def failed_expression(error: BaseException) -> tuple[FrameType, ast.AST | None]:
     return last.tb_frame, expression_at(last.tb_frame.f_code, last.tb_lasti)
 
 
-def is_of_a_backward(error: BaseException) -> bool:
-    return any(module_of(frame) == "torch.autograd" for frame in frames_of(error))
-
-
 def reworded_cause(error: BaseException) -> BaseException | None:
     """The error that a library has raised this one for. A loader's is judged by the rows, which only it leads to."""
     is_the_users = any(map(is_users, frames_of(error)[:1]))

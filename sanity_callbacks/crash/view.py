@@ -15,7 +15,7 @@ from sanity_callbacks.crash.optimizer_state import failed_optimizer
 from sanity_callbacks.introspect import device_errors
 from sanity_callbacks.introspect.error_text import mentions
 from sanity_callbacks.introspect.expressions import expression_at
-from sanity_callbacks.introspect.sites import entries_of, locate_in, traceback_lines, variables
+from sanity_callbacks.introspect.sites import entries_of, is_of_a_backward, locate_in, traceback_lines, variables
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.report import Finding
@@ -86,7 +86,7 @@ class Crash:
     def _phase(self, is_in_a_step: bool) -> Phase:
         if failed_load.batch_number(self.error) is not None:
             return Phase.COLLATE if self.load and self.load.is_in_collation else Phase.LOAD
-        if failures.is_of_a_backward(self.error):
+        if is_of_a_backward(self.error):
             return Phase.BACKWARD
         if failed_optimizer(self.error):
             return Phase.UPDATE

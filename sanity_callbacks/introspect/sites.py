@@ -174,3 +174,7 @@ def locate(
             if layer is not None or not in_step:
                 break
     return Site(file, line, None if layer is None else weakref.ref(layer), issuer)
+
+
+def is_of_a_backward(error: BaseException) -> bool:
+    return any(module_of(frame) == "torch.autograd" for frame in frames_of(error))

@@ -39,7 +39,7 @@ class LightningRun(Adapter):
     def __init__(self, trainer: Any) -> None:
         self._trainer_ref = weakref.ref(trainer)
         self._next_step, self._loops = Patches(), Patches()
-        self._has_failed = False
+        self._has_ended = False
         self.finished_loaders: set[tuple[str, int]] = set()
 
     @property
@@ -76,17 +76,15 @@ class LightningRun(Adapter):
         return not (self.session.needs_more("train") or self.session.follows("train"))
 
     def end(self, error: BaseException | None) -> None:
+        """End the session. Several hooks may report the same end."""
+        if self._has_ended:
+            return
+        self._has_ended, known = True, len(getattr(error, "__notes__", ()))
         self._next_step.remove()
         self._loops.remove()
-        try:
-            if error is None:
-                self.session.summarize()
-            elif not self._has_failed:
-                self._has_failed = True
-                if (notes := self._explain(error)) and device_errors.is_device_error(error):
-                    Patches().add_for_one_call(self._trainer, internals.TEAR_DOWN, partial(_repeating, notes))
-        finally:
-            self.session.close()
+        self.session.end(error)
+        if error and device_errors.is_device_error(error) and (notes := getattr(error, "__notes__", [])[known:]):
+            Patches().add_for_one_call(self._trainer, internals.TEAR_DOWN, partial(_repeating, notes))
 
     def _run_loops(self, run_loops: Callable[[], Any]) -> Any:
         """A spawned process gets no `on_exception`, and nor do we if an earlier callback raises in it."""
@@ -100,15 +98,13 @@ class LightningRun(Adapter):
         tear_down()
         self.end(None)
 
-    def _explain(self, error: BaseException) -> list[str]:
+    def failed_step(self, error: BaseException) -> StepInfo:
         trainer = self._trainer
         running = getattr(trainer.state.stage, "value", None)
         stage = _STAGES.get(running or "", running)
         if stage not in _STEPS:
-            info = StepInfo({"": trainer.lightning_module}, device=trainer.strategy.root_device)
-        else:
-            info = self._info(stage, *internals.failed_batch(trainer, error))
-        return self.session.failed(error, info)
+            return StepInfo({"": trainer.lightning_module}, device=trainer.strategy.root_device)
+        return self._info(stage, *internals.failed_batch(trainer, error))
 
     def _audit_step(
         self, stage: str, index: int, dataloader: int, step: Callable[..., Any], /, *args: Any, **kwargs: Any

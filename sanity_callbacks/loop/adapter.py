@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from sanity_callbacks import render
 from sanity_callbacks.loop.candidate import Batch
-from sanity_callbacks.step.adapter import Adapter, LoaderInfo
+from sanity_callbacks.step.adapter import Adapter, LoaderInfo, StepInfo
 
 
 class PlainLoop(Adapter):
@@ -15,6 +15,10 @@ class PlainLoop(Adapter):
 
     def __init__(self) -> None:
         self.advice = {}
+        self.latest_step = StepInfo({})
+
+    def failed_step(self, error: BaseException) -> StepInfo:
+        return self.latest_step
 
 
 class WatchedLoop(PlainLoop):

@@ -16,7 +16,6 @@ from sanity_callbacks.report import Report
 from sanity_callbacks.session.callback import CheckedOptions
 from sanity_callbacks.session.session import Session
 from sanity_callbacks.step.adapter import StepInfo
-from sanity_callbacks.step.audit import StepAudit
 
 
 @lists_options
@@ -70,30 +69,28 @@ class audit(CheckedOptions):
         if not isinstance(self.model, nn.Module) and not is_off(self):
             raise TypeError(f"audit() takes the model, an nn.Module, first; got a {type(self.model).__name__}")
         super().__post_init__()
-        self._open: tuple[Session, StepAudit] | None = None
+        self._session: Session | None = None
 
     @never_compiled
     def __enter__(self) -> Report:
-        session = Session.start(self, PlainLoop(), "audit")
+        adapter = PlainLoop()
+        session = self._session = Session.start(self, adapter, "audit")
         if session is None:
             return Report()
         roots = {"": self.model}
+        adapter.latest_step = StepInfo(roots)
         try:
             if session.settings.rehearse_gpu:
                 devices = (parameter.device for parameter in self.model.parameters() if not parameter.is_cpu)
                 session.begin(StepInfo(roots, device=next(devices, torch.device("cpu"))))
-            self._open = session, session.step(StepInfo(roots, batch=self.batch)).open()
-        except BaseException:
-            session.close()
+            session.step(StepInfo(roots, batch=self.batch)).open()
+        except BaseException as error:
+            session.end(error)
             raise
         return session.report
 
     @never_compiled
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        opened, self._open = self._open, None
-        if opened:
-            session, step = opened
-            try:
-                step.close(error)
-            finally:
-                session.close()
+        session, self._session = self._session, None
+        if session:
+            session.end(error)

@@ -68,7 +68,7 @@ class Candidate(Follower):
         self.has_run_in_train_mode = False
         self._session = session
         self._errors_before = session.errors_raised
-        self._findings_before, self._skipped_before = len(session.report.findings), list(session.report.skipped)
+        self._findings_before = len(session.report.findings)
         self._layers: WeakList[nn.Module] = WeakList()
         self._main_name: str | None = None
         self._calls: set[tuple[int, stack.Place]] = set()
@@ -123,7 +123,6 @@ class Candidate(Follower):
 
     def drop(self) -> None:
         self._audit.drop()
-        self._session.report.skipped[:] = self._skipped_before
 
     @property
     def has_called_a_model(self) -> bool:

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sanity_callbacks.config.options import Options
-from sanity_callbacks.crash import failures
+from sanity_callbacks.introspect.sites import is_of_a_backward
 from sanity_callbacks.introspect.weak import WeakList, weak_batch
 from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.adapter import WatchedLoop
@@ -28,9 +28,9 @@ from sanity_callbacks.loop.shortening import Shortener
 from sanity_callbacks.loop.taps import Feed, LoopEvents, Tap, Taps
 from sanity_callbacks.loop.training import TRAIN, VALIDATION, Training
 from sanity_callbacks.ops.optimizers import optimized
-from sanity_callbacks.report import SanityError, Skipped
+from sanity_callbacks.report import SanityError
 from sanity_callbacks.session.precedence import STANDBYS
-from sanity_callbacks.session.session import Session, distributed_rank
+from sanity_callbacks.session.session import Session
 from sanity_callbacks.step.adapter import Adapter, StepInfo
 
 _MOST_TRIES = 3  # for one reason, after which that reason is taken for no sign of a step
@@ -88,31 +88,33 @@ class Watcher(LoopEvents):
             STANDBYS.of(self._thread).remove(self)
         if self._shortener:
             self._shortener.end()
-        if session := self.session:
-            try:
-                self._conclude(session, error)
-            finally:
-                session.close(has_run=bool(error or session.report.batches or session.report.findings))
+        if self.session is None:
+            return
+        try:
+            self._close_last_step(self.session, error)
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            self.session.end(error)
+            self.adapter.latest_step.batch = error = None  # a traceback holds this frame
 
-    def _conclude(self, session: Session, error: BaseException | None) -> None:
-        step = self._step
+    def _close_last_step(self, session: Session, error: BaseException | None) -> None:
         if error is None:
             self._end_step()
-            session.summarize()
-        elif step:
-            self._step = None
+        elif step := self._step:
+            self._step, self.adapter.latest_step = None, step.info
             step.close(error)
-            session.failed(error, step.info)  # a device's error passes the step untouched
         else:
-            session.failed(error, self._failed_step(session, error))
+            self.adapter.latest_step = self._failed_step(session, error)
 
     def _failed_step(self, session: Session, error: BaseException) -> StepInfo:
         training = self._training
-        is_evaluating = training.is_in_eval_mode and not failures.is_of_a_backward(error)
+        is_evaluating = training.is_in_eval_mode and not is_of_a_backward(error)
         stage = VALIDATION if is_evaluating else TRAIN if training.was_seen else None
         info = StepInfo(training.roots, stage, optimizers=self._optimizers)
         info.epoch = epoch_at(error)
-        in_hand = session.crashes.batches_in_hand()
+        in_hand = session.batches_in_hand()
         feeding = [pair for pair in in_hand if stage != TRAIN or training.has_dataset_of(pair[0])]
         for loader, number in feeding[:1]:
             ahead = self._taps.batches_ahead + self._prefetching.is_one_ahead(loader)
@@ -138,7 +140,7 @@ class Watcher(LoopEvents):
             step.drop()
         if may_train:
             if self.session and not self.session.report.batches:
-                self.session.report.skipped.append(Skipped("the loop", "a callback or an inner block audits it"))
+                self.session.skip("the loop", "a callback or an inner block audits it")
             self.end()
         else:
             self._is_paused = True
@@ -155,7 +157,7 @@ class Watcher(LoopEvents):
         if (session := self.started()) and loader not in self._training.loaders:
             self._expect_evaluation(Tap.LOADERS)
             if not session.audited(TRAIN):
-                session.crashes.expect_training()
+                session.expect_training()
 
     def optimizer_built(self) -> None:
         self._note_sign_of_training(Tap.OPTIMIZERS)
@@ -169,7 +171,7 @@ class Watcher(LoopEvents):
             if is_from_the_same and step.waits_through_a_fetch():
                 return
             if is_from_the_same and not self._is_a_step(step) and self.session:
-                self.session.suspects.batch_was_left_out()
+                self.session.batch_left_out()
                 self._prefetching.note_passed_over(step)
                 # A loop may skip many batches, or fetch a whole window, before it trains.
                 self._drop(step, is_a_try=step.has_called_a_model or step.info.stage != TRAIN)
@@ -187,7 +189,7 @@ class Watcher(LoopEvents):
 
     def pass_ended(self, feed: Feed) -> None:
         if self.session:
-            self.session.suspects.pass_ended(feed.loader(), feed.iterator())
+            self.session.pass_ended(feed.loader(), feed.iterator())
         self._adjust_taps()
 
     def _take_batch(self, batch: Batch) -> None:
@@ -213,10 +215,9 @@ class Watcher(LoopEvents):
 
     def _stage_of_suspect(self, batch: Batch) -> str | None:
         """None unless the batch holds a suspect row."""
-        loader, suspects = batch.feed.loader(), self.session and self.session.suspects
-        if suspects and loader is not None and (stage := suspects.stage_of(loader, batch.feed.iterator())):
-            return stage if suspects.batch_begins(StepInfo({}, stage, batch.value(), batch.number), loader) else None
-        return None
+        if self.session is None or not self.session.watches_rows:
+            return None
+        return self.session.batch_fetched(batch.feed.loader(), batch.feed.iterator(), batch.value(), batch.number)
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._step and self._step.waits_through_a_call((args, kwargs)):
@@ -319,7 +320,6 @@ class Watcher(LoopEvents):
         index = session.audited(stage) if self._wants(stage) else batches[0].number
         info = StepInfo({}, stage, whole_batch(batches), index, inputs=inputs, optimizers=self._optimizers)
         info.is_stage_guessed = True
-        session.report.rank = distributed_rank()  # the process group may be younger than the session
         self.adapter.feeding = batches
         if session.settings.rehearse_gpu and not torch.cuda.is_available():
             session.begin(StepInfo({}, device=torch.device("cpu")))
@@ -390,7 +390,7 @@ class Watcher(LoopEvents):
         self._tries[step.reason] += _MOST_TRIES if step.is_too_long else is_a_try
         step.drop()
         if self.session:
-            self.session.suspects.forget_batch()
+            self.session.batch_lost()
         self._give_up_evaluation()
 
     def _spend_patience(self) -> None:
@@ -432,7 +432,7 @@ class Watcher(LoopEvents):
         elif self._wants(VALIDATION):
             for sign in (Tap.LOADERS, Tap.EVAL):
                 taps |= sign if self._tries[sign] < _MOST_TRIES else Tap.NONE
-        if self.session and self.session.suspects.are_watched():
+        if self.session and self.session.watches_rows:
             taps |= Tap.LOADERS | Tap.BATCHES
         self._taps.listen_to(Tap.NONE if self.is_over or self._is_paused else taps)
 

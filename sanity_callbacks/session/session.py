@@ -4,7 +4,8 @@ import os
 import sys
 import threading
 from collections import Counter
-from typing import Any
+from types import TracebackType
+from typing import Any, Self
 
 import torch
 
@@ -45,7 +46,7 @@ def distributed_rank() -> int | None:
 
 
 class Session:
-    """One run, from the adapter's first hook to its last."""
+    """One run. Leaving it as a context manager, or calling `end`, explains any error and removes every hook."""
 
     def __init__(
         self, settings: Settings, adapter: Adapter, reporter: Reporter, task: str, channel: CheckChannel | None
@@ -55,21 +56,21 @@ class Session:
         self._thread = os.getpid(), threading.get_ident()
         self._nan_watch = NanWatch(reporter)
         self._loaders = LoaderWatch(describing_worker_loop)
-        self.suspects = Suspects(reporter, self._loaders, self._nan_watch)
-        self.crashes = CrashExplainer(reporter, adapter, self._loaders)
+        self._suspects = Suspects(reporter, self._loaders, self._nan_watch)
+        self._crashes = CrashExplainer(reporter, adapter, self._loaders)
         self._updates = UpdateAudit(reporter, lists_optimizers=task == "fit", when_over=self._summarize_if_asked)
         self._followers = [
             ContractWriter(),
             StepFacts(reporter),
-            self.crashes,
+            self._crashes,
             self._updates,
-            self.suspects,
+            self._suspects,
             self._nan_watch,
         ]
         if settings.scan_labels:
-            self._followers.append(StoredData(reporter, self.suspects, self._loaders, may_load=channel is not None))
-        self._is_one_step = task == "audit"
-        self._may_train = task in ("fit", "watch")
+            self._followers.append(StoredData(reporter, self._suspects, self._loaders, may_load=channel is not None))
+        self._task = task
+        self._latest_step: StepAudit | None = None
         self._owes_summary = False
         self._audited: Counter[tuple[str | None, int]] = Counter()
         self._rehearsal: Rehearsal | None = None
@@ -91,8 +92,14 @@ class Session:
         session = cls(settings, adapter, Reporter(settings, report, outputs, task), task, channel)
         if channel and task in ("fit", "watch"):
             FILE_GUARD.watch_for(session, session._has_begun, session._end_before)
-            adapter.shorten_run(settings.batches, session.close)
+            adapter.shorten_run(settings.batches, session.end)
         return session
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.end(error)
 
     def begin(self, info: StepInfo) -> None:
         """The model is known, and the framework's hooks are about to run."""
@@ -101,8 +108,8 @@ class Session:
             self._rehearsal = Rehearsal(self._reporter, self._adapter)
             self._followers.append(self._rehearsal)
         self._loaders.start()
-        self.crashes.begin(info)
-        if self._may_train:
+        self._crashes.begin(info)
+        if self._task in ("fit", "watch"):
             self._updates.expect_training()
         if self._rehearsal and not self.audited("train"):
             self._rehearsal.observe_hooks(info.roots)
@@ -120,11 +127,11 @@ class Session:
 
     def follows(self, stage: str, dataloader: int = 0) -> bool:
         """Whether the adapter has to call `batch_begins` for this loader's next batch."""
-        return self.wants(stage, dataloader) or self.suspects.are_watched(stage, dataloader)
+        return self.wants(stage, dataloader) or self._suspects.are_watched(stage, dataloader)
 
     def batch_begins(self, stage: str, batch: Any, index: int | None, dataloader: int = 0) -> bool:
         """Whether to audit this batch: it is one of the first, or holds a suspect row. No optimizer is in its step."""
-        holds_a_suspect = self.suspects.batch_begins(StepInfo({}, stage, batch, index, dataloader))
+        holds_a_suspect = self._suspects.batch_begins(StepInfo({}, stage, batch, index, dataloader))
         is_audited = holds_a_suspect or self.wants(stage, dataloader)
         if is_audited and stage == "train":
             self._nan_watch.expect_step()
@@ -140,13 +147,15 @@ class Session:
 
     def step(self, info: StepInfo) -> StepAudit:
         """The audit of a step, which begins with its `open` or its `with` block."""
-        audit = self.possible_step(info)
+        audit = self._latest_step = self.possible_step(info)
         self.count(info)
         return audit
 
     def possible_step(self, info: StepInfo, *followers: Follower) -> StepAudit:
         """The audit of what may turn out to be a step. The adapter will `count` it, or `drop` it."""
         reporter = self._reporter
+        if self._task == "watch":  # the process group may be younger than the session
+            reporter.set_rank(distributed_rank())
         record = StepRecord(Observer(Names(info.roots), reporter.contain, self.settings.eager_audit))
         step = Step(self.settings, self._adapter, info, record, reporter.skip)
         step.has_trained, step.is_first = bool(self.audited("train")), not self.audited(info.stage, info.dataloader)
@@ -155,15 +164,6 @@ class Session:
     def count(self, info: StepInfo) -> None:
         self._audited[info.stage, info.dataloader] += 1
         self._reporter.count_batch(info.stage)
-
-    def failed(self, error: BaseException, info: StepInfo) -> list[str]:
-        """This exception ends the run. Gives the notes that it has gained, unless an audited step has explained it."""
-        self._stop_observing_hooks()
-        earlier = len(getattr(error, "__notes__", ()))
-        self._updates.abandon()
-        self.crashes.explain(error, info)
-        self._nan_watch.close(has_failed=True, is_whole_step=False)
-        return list(getattr(error, "__notes__", ())[earlier:])
 
     def summarize(self) -> None:
         """The line waits for the audit of the first updates, or for the end of the run."""
@@ -176,29 +176,82 @@ class Session:
             self._owes_summary = False
             self._reporter.summarize()
 
-    def close(self, has_run: bool = True) -> None:
-        """The run is over, however it ended. A run that goes on after all may use the session again."""
-        self._stop_observing_hooks()
+    def end(self, error: BaseException | None = None) -> None:
+        """End the run, and any step that is still open. A run that goes on after all may use the session again."""
+        step, self._latest_step = self._latest_step, None
+        try:
+            if step:
+                step.close(error)
+            if error is not None:
+                self._updates.abandon()
+                self._crashes.explain(error, self._adapter.failed_step(error))
+                self._nan_watch.close(has_failed=True, is_whole_step=False)
+            elif self._task != "audit":
+                self.summarize()
+        finally:
+            # An idle `watch()` has no report worth putting in the place of another.
+            self._release(has_run=self._task != "watch" or bool(error or self.report.batches or self.report.findings))
+
+    def _release(self, has_run: bool) -> None:
         FILE_GUARD.release(self)
+        if self._rehearsal:
+            self._rehearsal.stop_observing_hooks()
         self._loaders.stop()
-        self.crashes.close()
+        self._crashes.close()
         try:
             try:
-                self._nan_watch.close(sys.exception() is not None, self._is_one_step)
+                self._nan_watch.close(sys.exception() is not None, is_whole_step=self._task == "audit")
             finally:
                 self._updates.close(may_raise=sys.exception() is None)
             if not isinstance(sys.exception(), SanityError):
                 self._summarize_if_asked()
         finally:
-            self.suspects.close()
-            if has_run:  # else there is no report worth putting in the place of another
+            self._suspects.close()
+            if has_run:
                 self._reporter.close()
             STANDBYS.audit_ends()
 
+    def skip(self, what: str, why: str) -> None:
+        self._reporter.skip(what, why)
+
     def skip_evaluation(self, why: str) -> None:
-        """List it, unless one of its batches has been audited."""
+        """List the evaluation as skipped, unless one of its batches has been audited."""
         if "validation" not in self.report.batches:
-            self._reporter.skip("the evaluation", why)
+            self.skip("the evaluation", why)
+
+    # For an adapter that sees loaders and not steps
+
+    def expect_training(self) -> None:
+        """A loader starts that may be the one to train on."""
+        self._crashes.expect_training()
+
+    def batches_in_hand(self) -> list[tuple[Any, int]]:
+        """Each loader that is in the middle of a pass, with the number of its latest batch. The newest comes first."""
+        passes = reversed(list(self._loaders.latest.items()))
+        return [(loader, number) for loader, latest in passes if (number := latest.latest_served) is not None]
+
+    @property
+    def watches_rows(self) -> bool:
+        """Whether `batch_fetched` and `pass_ended` have to be called."""
+        return self._suspects.are_watched()
+
+    def batch_fetched(self, loader: Any, iterator: Any, batch: Any, number: int) -> str | None:
+        """The stage in which to audit this batch, if it holds a suspect row."""
+        stage = None if loader is None else self._suspects.stage_of(loader, iterator)
+        return stage if stage and self._suspects.batch_begins(StepInfo({}, stage, batch, number), loader) else None
+
+    def batch_left_out(self) -> None:
+        """The loop has fetched again without training on the latest batch."""
+        self._suspects.batch_was_left_out()
+
+    def batch_lost(self) -> None:
+        """Nothing shows what became of the latest batch."""
+        self._suspects.forget_batch()
+
+    def pass_ended(self, loader: Any, iterator: Any) -> None:
+        self._suspects.pass_ended(loader, iterator)
+
+    # Under `check`
 
     def _has_begun(self) -> bool:
         return bool(self._audited) or self._adapter.is_in_a_step()
@@ -212,7 +265,3 @@ class Session:
         self.skip_evaluation("`check` ended the run before any")
         if self._channel:
             self._channel.interrupt(self.report, None if is_complete else harm)
-
-    def _stop_observing_hooks(self) -> None:
-        if self._rehearsal:
-            self._rehearsal.stop_observing_hooks()

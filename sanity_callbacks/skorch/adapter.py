@@ -5,7 +5,7 @@ class, and only while there is a batch to audit: on the net itself, a patch woul
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -57,20 +57,18 @@ class SkorchRun(Adapter):
         self.advice = advice_for(data.get("X"), data.get("y"))
         self._fit = fit = _Fit(self._session, net, (data.get("X"), data.get("y")), self._stop)
         try:
-            fit.begin()
-            result = fit_loop(*args, **kwargs)
-            fit.finish()
-            return result
-        except BaseException as error:
-            if isinstance(error, Exception):  # early stopping raises KeyboardInterrupt
-                self._identity = None  # the next call may bring mended data, or the same fault
-            fit.fail(error)
+            with self._session, fit.hooked():
+                return fit_loop(*args, **kwargs)
+        except Exception:  # early stopping raises KeyboardInterrupt
+            self._identity = None  # the next call may bring mended data, or the same fault
             raise
         finally:
-            try:
-                fit.leave()
-            finally:
-                self._fit = None
+            self._fit = None
+
+    def failed_step(self, error: BaseException) -> StepInfo:
+        assert self._fit is not None
+        stage, batch, index = internals.failed_batch(self._fit.net, error)
+        return replace(self._fit.info(stage, batch), batch_index=index)
 
     def loaders(self, stage: str, dataloader: int) -> list[LoaderInfo]:
         assert self._fit is not None
@@ -121,25 +119,14 @@ class _Fit:
         self._batch_index: dict[str, int] = {}
         self._hears_of_epochs = False
 
-    def begin(self) -> None:
-        self._on_the_net.add(self.net, "get_iterator", self._note_loader)
-        self._hooks.add(NeuralNet, "notify", self._notify)
-        self._epochs.add(NeuralNet, "run_single_epoch", self._run_epoch)
-        self._session.begin(self._info())
-
-    def finish(self) -> None:
-        self._end_step()  # a custom loop may never announce a batch's end
-        self._session.summarize()
-
-    def fail(self, error: BaseException) -> None:
-        self._end_step(error=error)
-        stage, batch, index = internals.failed_batch(self.net, error)
-        self._session.failed(error, replace(self._info(stage, batch), batch_index=index))
-
-    def leave(self) -> None:
-        for patches in (self._on_the_net, self._hooks, self._epochs):
-            patches.remove()
-        self._session.close()
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        with self._on_the_net, self._hooks, self._epochs:
+            self._on_the_net.add(self.net, "get_iterator", self._note_loader)
+            self._hooks.add(NeuralNet, "notify", self._notify)
+            self._epochs.add(NeuralNet, "run_single_epoch", self._run_epoch)
+            self._session.begin(self.info())
+            yield
 
     def _note_loader(self, get_iterator: Callable[..., Any], dataset: Any, training: bool = False) -> Any:
         stage = _STAGES[bool(training)]
@@ -182,7 +169,7 @@ class _Fit:
         if method_name == "on_batch_begin":
             self._batch_index[stage] = self._batch_index.get(stage, -1) + 1
             if self._session.batch_begins(stage, arguments.get("batch"), self._batch_index[stage]):
-                self._audit = self._session.step(self._info(stage, arguments.get("batch"))).open()
+                self._audit = self._session.step(self.info(stage, arguments.get("batch"))).open()
         return None
 
     def _batch_ended(self, stage: str) -> None:
@@ -194,13 +181,13 @@ class _Fit:
             self._hooks.remove()
             self._epochs.remove()
 
-    def _end_step(self, loss: Any = None, error: BaseException | None = None) -> None:
+    def _end_step(self, loss: Any) -> None:
         audit, self._audit = self._audit, None
         if audit:
             audit.returned(loss, trained=False)
-            audit.close(error)
+            audit.close()
 
-    def _info(self, stage: str | None = None, batch: Any = None) -> StepInfo:
+    def info(self, stage: str | None = None, batch: Any = None) -> StepInfo:
         net, criterion = self.net, getattr(self.net, "criterion_", None)
         is_compiled = torch_internals.without_compilation(criterion) is not criterion
         return StepInfo(

@@ -17,8 +17,15 @@ class FailedPrediction(Adapter):
     name = "skorch"
     packages = frozenset({"skorch"})
 
-    def __init__(self, features: Any, loader: Any) -> None:
-        self.advice, self._loader = advice_for(features, None, "predict"), loader
+    def __init__(self, net: Any, error: BaseException, batch_index: int) -> None:
+        features, self._loader, batch = internals.failed_prediction(net, error)
+        self.advice = advice_for(features, None, "predict")
+        self._info = StepInfo(
+            roots_of(net), "predict", batch, batch_index, device=device_of(net), data=(features, None)
+        )
+
+    def failed_step(self, error: BaseException) -> StepInfo:
+        return self._info
 
     def all_loaders(self) -> list[LoaderInfo]:
         return [LoaderInfo("predict", (), self._loader)]
@@ -31,11 +38,6 @@ class FailedPrediction(Adapter):
 def explain(callback: AuditingCallback, net: Any, error: Exception, batch_index: int) -> None:
     if internals.is_fitting(net, error):  # a scorer has asked, and the fit explains whatever ends it
         return
-    features, loader, batch = internals.failed_prediction(net, error)
-    if session := Session.start(callback, FailedPrediction(features, loader), "predict"):
+    if session := Session.start(callback, FailedPrediction(net, error, batch_index), "predict"):
         callback.report_ = session.report
-        try:
-            info = StepInfo(roots_of(net), "predict", batch, batch_index, device=device_of(net), data=(features, None))
-            session.failed(error, info)
-        finally:
-            session.close()
+        session.end(error)

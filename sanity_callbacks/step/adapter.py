@@ -82,13 +82,16 @@ class Handover(NamedTuple):
 class Adapter(Protocol):
     """One run of a framework. Every method has a default, for a framework that has nothing to say to it.
 
-    The adapter, in turn, calls a `Session`: `step` around each batch that `batch_begins` picks, `failed` with any
-    exception that ends the run, and `close` however the run ends.
+    The adapter, in turn, calls a `Session`: `step` around each batch that `batch_begins` picks.
     """
 
     name: str  # as messages spell it
     packages: frozenset[str]  # whose frames are the framework's
     advice: Mapping[str, str]  # its wording of named edits: "cast-target" -> "fit on `y.astype(np.{dtype})`"
+
+    def failed_step(self, error: BaseException) -> StepInfo:
+        """As much as is known of the step in which this error has ended the run."""
+        return StepInfo({})
 
     def loaders(self, stage: str, dataloader: int) -> list[LoaderInfo]:
         """Those that feed this step, and any other whose batches the step treats in the same way."""

@@ -41,7 +41,8 @@ class StepAudit(Listener):
         self.step, self._observer = step, step.record.observer
         self._reporter, self._followers = reporter, followers
         self._held = step.state(HeldFindings)
-        self._has_error = self._has_raised = False
+        self._is_open = self._has_error = self._has_raised = False
+        self._skipped_before = list(reporter.report.skipped)
         self._latest_loss: Objective | None = None
 
     def __enter__(self) -> Self:
@@ -51,7 +52,7 @@ class StepAudit(Listener):
         self.close(error)
 
     def open(self) -> Self:
-        step = self.step
+        step, self._is_open = self.step, True
         try:
             self._record_batch()
             self._tell_followers(lambda follower: follower.step_opened(step))
@@ -88,6 +89,7 @@ class StepAudit(Listener):
         """End what has turned out to be no step. Findings that were waiting for a loss go untold."""
         self._observer.detach()
         self._tell_followers(lambda follower: follower.step_dropped(self.step))
+        self._reporter.restore_skipped(self._skipped_before)
         self._release()
 
     def returned(self, loss: Any, trained: bool) -> None:
@@ -103,6 +105,8 @@ class StepAudit(Listener):
                 self._latest_loss = Objective(loss, origin, origin.site, trained)
 
     def close(self, error: BaseException | None = None) -> None:
+        if not self._is_open:
+            return
         self._observer.detach()
         try:
             if error is None:
@@ -128,6 +132,7 @@ class StepAudit(Listener):
                 tell(follower)
 
     def _release(self) -> None:
+        self._is_open = False
         self.step.record.release_tensors()
         self.step.info = replace(self.step.info, batch=None, inputs=None, data=(None, None))
         self._latest_loss = None  # a traceback holds this object
@@ -224,7 +229,7 @@ class StepAudit(Listener):
     def _flush(self) -> None:
         step, observer, reporter = self.step, self._observer, self._reporter
         named_calls = sum(count for name, count in observer.seen.items() if registry.is_named(name))
-        reporter.report.checks += step.checks + named_calls
+        reporter.count_work(checks=step.checks + named_calls)
         step.checks = 0
         observer.seen.clear()
         for kind in observer.unseen:

@@ -20,6 +20,7 @@ from sanity_callbacks.outputs import short_tracebacks
 from sanity_callbacks.outputs.console import Output
 from sanity_callbacks.outputs.report_file import new_run_id
 from sanity_callbacks.report import OWN_BUG, Finding, Report, SanityError, Skipped
+from sanity_callbacks.report.contents import FirstStep
 from sanity_callbacks.report.facts import ModelFacts, Run
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.findings import Found, ToldFindings, any_error
@@ -47,6 +48,19 @@ class Reporter:
         started = datetime.now().astimezone().isoformat(timespec="seconds")
         report.run = Run(started, task, torch=str(torch.__version__), id=new_run_id())
         report.ignored_rules = list(settings.ignore)
+
+    def set_rank(self, rank: int | None) -> None:
+        self.report.rank = rank
+
+    def set_first_step(self, facts: FirstStep | None) -> None:
+        self.report.first_step = facts
+
+    def name_model(self, framework: str, model: str | None) -> None:
+        self.report.run = self.report.run and self.report.run._replace(framework=framework, model=model)
+
+    def count_work(self, checks: int = 0, rows: int = 0) -> None:
+        self.report.checks += checks
+        self.report.scanned_rows += rows
 
     def count_batch(self, stage: str | None) -> None:
         name = stage or "audited"
@@ -99,6 +113,9 @@ class Reporter:
 
     def unskip(self, what: str) -> None:
         self.report.skipped[:] = [skipped for skipped in self.report.skipped if skipped.what != what]
+
+    def restore_skipped(self, earlier: list[Skipped]) -> None:
+        self.report.skipped[:] = earlier
 
     def contain(self, what: str, error: Exception) -> None:
         """A check has raised. That must not end the user's run."""

@@ -44,7 +44,7 @@ class StepFacts(Follower):
     """Fills in the report's facts of one run."""
 
     def __init__(self, reporter: Reporter) -> None:
-        self._report = reporter.report
+        self._reporter = reporter
         self._step: Step | None = None  # while it is the one to describe
         self._facts = FirstStep()
         self._replaced: FirstStep | None = None
@@ -54,11 +54,11 @@ class StepFacts(Follower):
 
     def step_opened(self, step: Step) -> None:
         self._step, self._unread = None, []
-        known, stage = self._report.first_step, step.info.stage
+        known, stage = self._reporter.report.first_step, step.info.stage
         if known and (known.stage == "train" or stage != "train"):
             return
-        self._step, self._replaced = step, known
-        self._facts = self._report.first_step = FirstStep(stage)
+        self._step, self._replaced, self._facts = step, known, FirstStep(stage)
+        self._reporter.set_first_step(self._facts)
         self._describe_model(step)
         # A fit's first training step takes the place of its sanity check, whose values are not worth a read.
         self._describe_batch(step.origins.fields, may_read=not step.is_validation_of_a_fit)
@@ -70,7 +70,8 @@ class StepFacts(Follower):
 
     def step_dropped(self, step: Step) -> None:
         if step is self._step:
-            self._step, self._unread, self._report.first_step = None, [], self._replaced
+            self._step, self._unread = None, []
+            self._reporter.set_first_step(self._replaced)
 
     def wants(self, op: Op) -> bool:
         return self._step is not None and op.name in LOSSES
@@ -129,10 +130,8 @@ class StepFacts(Follower):
             devices = tuple(map(str, dict.fromkeys(parameter.device for parameter in parameters)))
             dtypes = tuple(map(values.dtype_name, dict.fromkeys(parameter.dtype for parameter in parameters)))
             self._facts.model = ModelFacts(devices, dtypes, trainable=sizes[True], frozen=sizes[False])
-        if run := self._report.run:
-            model = torch_internals.without_compilation(step.info.roots.get(""))
-            name = None if model is None else type(model).__name__
-            self._report.run = run._replace(framework=step.adapter.name, model=name)
+        model = torch_internals.without_compilation(step.info.roots.get(""))
+        self._reporter.name_model(step.adapter.name, None if model is None else type(model).__name__)
 
     def _read_losses(self, along_with: Tensor | None = None) -> Span | None:
         """Gives the span of `along_with`, which shares the read."""

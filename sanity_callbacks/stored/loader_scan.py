@@ -145,7 +145,7 @@ class LoaderScan:
                 query.counted_rows = self._loader.share
         search.search(self._loader.dataset, queries, self._history.budget)
         rows_read = max([self._history.rows_counted, *(query.rows_read for query in queries)])
-        self._reporter.report.scanned_rows += rows_read - self._history.rows_counted
+        self._reporter.count_work(rows=rows_read - self._history.rows_counted)
         self._history.rows_counted = rows_read
 
     def _note_gaps(self, question: Question) -> None:

@@ -67,15 +67,11 @@ class TrainerRun(Adapter):
         self._training_step.remove()
         self._patches.remove()
         self.under_way.pop(id(self._trainer), None)
-        if session := self._session:
-            try:
-                if error is None:
-                    session.summarize()
-                else:
-                    session.failed(error, self._failed_step(error))
-            finally:
-                session.close()
-                self._session = None
+        try:
+            if self._session:
+                self._session.end(error)
+        finally:
+            self._session = None
 
     @contextmanager
     def evaluating(self, evaluation: Evaluation) -> Iterator[None]:
@@ -126,7 +122,7 @@ class TrainerRun(Adapter):
         if session.follows(stage, number):
             patches.add(self._trainer, method, audited_step)
 
-    def _failed_step(self, error: BaseException) -> StepInfo:
+    def failed_step(self, error: BaseException) -> StepInfo:
         stage = self._evaluation.stage if self._evaluation else "train"
         number = self._evaluation_sets[self._evaluation.name] if self._evaluation else 0
         batch, index = internals.failed_batch(error)

@@ -203,7 +203,7 @@ class UpdateAudit(Follower, UpdateListener):
                 pending = self._audit[1].before_update(call)
                 self._is_updating = True
                 if pending.update.is_judged:
-                    self._reporter.report.checks += 1
+                    self._reporter.count_work(checks=1)
                     self._audit[1].look(call, pending)
         if pending and pending.update.spoiled:
             self._judge(NON_FINITE_UPDATE)
