@@ -42,6 +42,9 @@ class Patch:
             if key in _attributes and not _attributes[key].discard(self):
                 _attributes.pop(key).let_go()
 
+    def set_installed(self, is_wanted: bool) -> None:
+        (self.install if is_wanted else self.remove)()
+
 
 class Patches:
     """Patches that are removed together."""

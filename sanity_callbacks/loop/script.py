@@ -14,7 +14,9 @@ from sanity_callbacks import render
 from sanity_callbacks.authors import comes_from
 from sanity_callbacks.config.options import Options
 from sanity_callbacks.introspect.patches import Patch
+from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.loop.watcher import Watcher
+from sanity_callbacks.observe.update_hooks import Hook, UpdateHooks, UpdateListener
 from sanity_callbacks.outputs.check_channel import FOLDER_VARIABLE
 from sanity_callbacks.outputs.file_guard import FILE_GUARD
 from sanity_callbacks.report import SanityError
@@ -24,7 +26,7 @@ from sanity_callbacks.step.adapter import Adapter
 _MOST_TRAININGS = 10  # a step that builds an optimizer of its own must not be audited for ever
 
 
-class Script:
+class Script(UpdateListener):
     """Stands in for the `with` block that the script does not have."""
 
     def __init__(self) -> None:
@@ -32,7 +34,7 @@ class Script:
         self._watcher = Watcher(Options(), self._thread)
         self._trainings = 1
         self._is_audited_elsewhere = False
-        self._optimizers_built = Patch(Optimizer, "__init__", self._build_optimizer)
+        self._hooks = UpdateHooks(self, lambda optimizer: threading.current_thread() is self._thread)
 
     def begin(self) -> None:
         if FOLDER_VARIABLE in os.environ:
@@ -41,7 +43,7 @@ class Script:
         Patch(sys, "exit", self._exit).install()
         atexit.register(self._at_exit)
         STANDBYS.of(self._thread).append(self)
-        self._optimizers_built.install()
+        self._hooks.listen_to(Hook.BUILD)
         self._watcher.listen()
 
     def other_audit_begins(self, adapter: Adapter | None, may_train: bool) -> None:
@@ -50,17 +52,16 @@ class Script:
     def other_audit_ends(self) -> None:
         self._is_audited_elsewhere = False
 
-    def _build_optimizer(self, build: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+    def optimizer_built(self, optimizer: Optimizer, site: Site) -> None:
         """One for another model begins another training, as of the next fold. The earlier model is then let go."""
-        build(optimizer, *args, **kwargs)
         watcher = self._watcher
-        if self._is_audited_elsewhere or threading.current_thread() is not self._thread or watcher.is_in_training_step:
+        if self._is_audited_elsewhere or watcher.is_in_training_step:
             return
         if watcher.is_over or watcher.has_trained_other_than(optimizer):
             self._explain_afterwards(None)  # a finding of the earlier training must not fail this one
             self._trainings += 1
             if self._trainings == _MOST_TRAININGS:
-                self._optimizers_built.remove()
+                self._hooks.listen_to(Hook.NONE)
             self._watcher = Watcher(Options(), self._thread)
             self._watcher.listen()
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -48,11 +49,11 @@ class Shortener(LoopEvents):
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._stop_if_done()
 
-    def before_backward(self) -> None:
+    def before_backward(self, losses: Any, caller: FrameType) -> None:
         self._stop_if_done()
         self._updates += 1
 
-    def before_update(self, optimizer: Optimizer) -> None:
+    def step_called(self, optimizer: Optimizer) -> None:
         self._updates += 1
 
     def _stop_if_done(self) -> None:

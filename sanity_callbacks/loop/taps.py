@@ -5,12 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from enum import Flag, auto
-from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.utils.data import DataLoader, get_worker_info
 
 from sanity_callbacks.introspect import loader_internals, torch_internals
@@ -18,7 +16,7 @@ from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.introspect.patches import Patch
 from sanity_callbacks.loop import internals
 from sanity_callbacks.observe.observer import is_inside_an_observed_call, switched_off
-from sanity_callbacks.observe.update_hooks import STEP_HOOK, Arguments
+from sanity_callbacks.observe.update_hooks import Hook, UpdateHooks, UpdateListener
 
 _MODULE_CALL = nn.Module.__call__
 
@@ -38,6 +36,9 @@ class Tap(Flag):
     ALL = LOADERS | EVAL | BATCHES | MODELS | UPDATES | OPTIMIZERS
 
 
+_HOOKS = {Tap.BACKWARD: Hook.BACKWARD, Tap.STEPS: Hook.STEP, Tap.OPTIMIZERS: Hook.BUILD}
+
+
 class Feed(NamedTuple):
     """One pass over a loader, held weakly."""
 
@@ -45,7 +46,7 @@ class Feed(NamedTuple):
     loader: Callable[[], Any]  # gives None if the pass began before we listened
 
 
-class LoopEvents:
+class LoopEvents(UpdateListener):
     """Hears of a loop, in the thread that runs it. Each method is optional."""
 
     def loader_starts(self, loader: Any) -> None:
@@ -72,18 +73,6 @@ class LoopEvents:
     def dry_run_begins(self) -> None:
         """A model on the meta device is called on inputs that are there too."""
 
-    def before_backward(self) -> None:
-        pass
-
-    def after_backward(self) -> None:
-        pass
-
-    def before_update(self, optimizer: Optimizer) -> None:
-        pass
-
-    def optimizer_built(self) -> None:
-        pass
-
 
 class Taps:
     """Patches what it is asked to listen to, and nothing else."""
@@ -101,9 +90,8 @@ class Taps:
             Tap.EVAL: Patch(nn.Module, "eval", self._eval),
             Tap.BATCHES: Patch(loader_internals.BASE_ITERATOR, "__next__", self._fetch),
             Tap.MODELS: Patch(nn.Module, "__call__", self._call),
-            Tap.BACKWARD: Patch(Tensor, "backward", self._backward),
-            Tap.OPTIMIZERS: Patch(Optimizer, "__init__", self._build_optimizer),
         }
+        self._updates = UpdateHooks(events, lambda given: self._is_the_loops_call() and not _is_on_meta(given), Tensor)
 
     def listen_to(self, wanted: Tap) -> None:
         self._wanted = wanted
@@ -115,21 +103,15 @@ class Taps:
 
     def _install(self, taps: Tap) -> None:
         for tap, patch in self._patches.items():
-            if tap in taps:
-                patch.install()
-            else:
-                patch.remove()
+            patch.set_installed(tap in taps)
         if Tap.MODELS in self._installed:
             internals.correct_the_compiler(_MODULE_CALL)
         self._installed = taps
-        if Tap.STEPS in taps:
-            STEP_HOOK.add(self)
-        else:
-            STEP_HOOK.discard(self)
+        self._updates.listen_to(Hook(sum(hook.value for tap, hook in _HOOKS.items() if tap in taps)))
 
     def _is_the_loops_call(self) -> bool:
         """Not one that a dataset, a backward pass, a tracer or the audit itself makes."""
-        if self._is_busy or threading.get_ident() != self._thread.ident:
+        if self._is_busy or self._updates.is_in_backward or threading.get_ident() != self._thread.ident:
             return False
         return get_worker_info() is None and not torch_internals.is_tracing() and not is_inside_an_observed_call()
 
@@ -204,25 +186,6 @@ class Taps:
             self._is_in_model = False
             if self._installed != self._wanted:
                 self._install(self._wanted)
-
-    def _backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_the_loops_call() or _is_on_meta(args[0]):
-            return backward(*args, **kwargs)
-        with self._busy():
-            self._events.before_backward()
-            result = backward(*args, **kwargs)
-            self._events.after_backward()
-        return result
-
-    def _build_optimizer(self, build: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        build(*args, **kwargs)
-        if self._is_the_loops_call():
-            self._events.optimizer_built()
-
-    def step_begins(self, optimizer: Optimizer, arguments: Arguments, frame: FrameType) -> Arguments:
-        if self._is_the_loops_call():
-            self._events.before_update(optimizer)
-        return arguments
 
 
 def _is_on_meta(value: Any) -> bool:

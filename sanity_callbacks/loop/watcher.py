@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sanity_callbacks.config.options import Options
-from sanity_callbacks.introspect.sites import is_of_a_backward
+from sanity_callbacks.introspect.sites import Site, is_of_a_backward
 from sanity_callbacks.introspect.weak import WeakList, weak_batch
 from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.adapter import WatchedLoop
@@ -159,7 +160,7 @@ class Watcher(LoopEvents):
             if not session.audited(TRAIN):
                 session.expect_training()
 
-    def optimizer_built(self) -> None:
+    def optimizer_built(self, optimizer: Optimizer, site: Site) -> None:
         self._note_sign_of_training(Tap.OPTIMIZERS)
 
     def eval_called(self, model: nn.Module) -> None:
@@ -253,7 +254,7 @@ class Watcher(LoopEvents):
             self._drop(self._step)
         self._spend_patience()
 
-    def before_backward(self) -> None:
+    def before_backward(self, losses: Any, caller: FrameType) -> None:
         if self._owed and self._owed.at_model(None):
             self._raise()
         step = self._step
@@ -281,7 +282,7 @@ class Watcher(LoopEvents):
         elif self._step and self._step.has_had_its_rounds:
             self._end_step()
 
-    def before_update(self, optimizer: Optimizer) -> None:
+    def step_called(self, optimizer: Optimizer) -> None:
         step = self._step if self._step and self._step.info.stage == TRAIN else None
         if step or self._wants(TRAIN):
             self._optimizers.extend([optimizer])

@@ -1,11 +1,12 @@
-"""Tells a listener of the backward passes and optimizer steps of one thread, and changes neither."""
+"""The one place where backward and the optimizers are hooked. It tells listeners of them, and changes neither."""
 
 import os
 import sys
 import threading
 from collections.abc import Callable
+from enum import Flag, auto
 from types import CodeType, FrameType
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +17,21 @@ from torch.utils.hooks import RemovableHandle
 
 from sanity_callbacks.introspect import hook_internals, torch_internals
 from sanity_callbacks.introspect.compiler_internals import never_compiled, not_compiled_itself
-from sanity_callbacks.introspect.patches import Patches
+from sanity_callbacks.introspect.patches import Patch
 from sanity_callbacks.introspect.sites import Site, locate, outward
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Hook(Flag):
+    """What a listener can ask to hear of."""
+
+    NONE = 0
+    BUILD = auto()  # of an optimizer
+    BACKWARD = auto()
+    ZERO_GRAD = auto()
+    STEP = auto()  # an optimizer's `step` is called
+    UPDATE = auto()  # its gradients are ready, and then its weights are written
 
 
 class StepCall(NamedTuple):
@@ -49,6 +61,9 @@ class UpdateListener:
     def gradients_cleared(self, owner: Optimizer | nn.Module, site: Site) -> None:
         """Its `zero_grad` has run."""
 
+    def step_called(self, optimizer: Optimizer) -> None:
+        """Any closure has yet to run."""
+
     def before_update(self, call: StepCall) -> object:
         """The gradients are ready, so a closure has run once. What this returns goes to `after_update`."""
         return None
@@ -58,78 +73,82 @@ class UpdateListener:
 
 
 class UpdateHooks:
-    """`attach` hooks the optimizers, `follow_gradients` adds the rest, and `detach` may be called from any event."""
+    """The hooks of one listener. `listen_to` may be called from any event."""
 
-    def __init__(self, listener: UpdateListener) -> None:
-        self._listener = listener
-        self._patches = Patches()
+    def __init__(
+        self, listener: UpdateListener, hears: Callable[[Any], bool] | None = None, backward_of: Any = torch.autograd
+    ) -> None:
+        """`hears` gets each optimizer or loss, and by default admits those of the thread that has asked to listen.
+
+        `Tensor.backward` is reached before any observer, as a listener that attaches observers needs.
+        """
+        self._listener, self._hears = listener, hears
+        self._patches = [
+            (Hook.BUILD, Patch(Optimizer, "__init__", self._build)),
+            (Hook.BACKWARD, Patch(backward_of, "backward", self._backward)),
+            (Hook.ZERO_GRAD, Patch(Optimizer, "zero_grad", self._zero_grad)),
+            (Hook.ZERO_GRAD, Patch(nn.Module, "zero_grad", self._zero_grad)),
+        ]
+        self._hooks = Hook.NONE
         self._steps: dict[int, _RunningStep] = {}  # by their id
         self._thread: tuple[int, int] | None = None
-        self._in_backward = False
+        self.is_in_backward = False
 
-    def attach(self) -> None:
-        if self._thread is None:
-            self._patches.add(Optimizer, "__init__", self._build)
-        self._thread = _this_thread()
-        STEP_HOOK.add(self)
-
-    def follow_gradients(self) -> None:
-        self.attach()
-        self._patches.remove()
-        self._patches.add(torch.autograd, "backward", self._backward)
-        for owner in (Optimizer, nn.Module):
-            self._patches.add(owner, "zero_grad", self._zero_grad)
-
-    def detach(self) -> None:
-        self._thread = None
+    def listen_to(self, hooks: Hook) -> None:
+        self._hooks, self._thread = hooks, _this_thread() if hooks else None
         try:
-            self._patches.remove()
+            for hook, patch in self._patches:
+                patch.set_installed(hook in hooks)
         finally:
-            STEP_HOOK.discard(self)
-            for step in [*self._steps.values()]:
+            _STEP_HOOK.set_user(self, Hook.STEP in hooks or Hook.UPDATE in hooks)
+            for step in () if hooks else [*self._steps.values()]:
                 step.unhook()
 
-    def is_in_its_thread(self) -> bool:
-        return self._thread == _this_thread()
+    def hears(self, subject: Any = None) -> bool:
+        return self._hears(subject) if self._hears else self._thread == _this_thread()
 
     def _build(self, build: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         build(optimizer, *args, **kwargs)
-        if self.is_in_its_thread():
+        if self.hears(optimizer):
             self._listener.optimizer_built(optimizer, locate(sys._getframe()).in_layer(None))
 
     def _backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_backward or not self.is_in_its_thread():  # a reentrant checkpoint runs one pass inside another
+        losses = args[0] if args else kwargs.get("tensors")
+        if self.is_in_backward or not self.hears(losses):  # a reentrant checkpoint runs one pass inside another
             return backward(*args, **kwargs)
-        self._listener.before_backward(args[0] if args else kwargs.get("tensors"), sys._getframe(1))
         try:
-            self._in_backward = True
+            self.is_in_backward = True
+            self._listener.before_backward(losses, sys._getframe(1))
             result = backward(*args, **kwargs)
+            self._listener.after_backward()
         finally:
-            self._in_backward = False
-        self._listener.after_backward()
+            self.is_in_backward = False
         return result
 
     def _zero_grad(self, zero_grad: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = zero_grad(owner, *args, **kwargs)
-        if self.is_in_its_thread() and not self._in_backward:
+        if self.hears(owner) and not self.is_in_backward:
             self._listener.gradients_cleared(owner, locate(sys._getframe()))
         return result
 
     def _is_in_its_backward(self, optimizer: Optimizer) -> bool:
         """An accelerator runs backward in a thread of its own, where a hook may step. Other trials use that too."""
-        if not (self._in_backward and torch_internals.is_in_backward()):
+        if not (self.is_in_backward and torch_internals.is_in_backward()):
             return False
         return any(self._listener.trains(weight) for group in optimizer.param_groups for weight in group["params"])
 
     def step_begins(self, optimizer: Optimizer, arguments: Arguments, frame: FrameType) -> Arguments:
         """`frame` is that of torch's wrapper around `step`."""
-        if not (self.is_in_its_thread() or self._is_in_its_backward(optimizer)):
+        if not (self.hears(optimizer) or self._is_in_its_backward(optimizer)):
+            return arguments
+        self._listener.step_called(optimizer)
+        if Hook.UPDATE not in self._hooks:
             return arguments
         for earlier in [*self._steps.values()]:
             if earlier.is_over or earlier.key == id(frame):  # or has failed
                 earlier.unhook()
         site = locate(frame)
-        is_inner = self._in_backward or site.layer is not None or _is_inside_a_step(frame)
+        is_inner = self.is_in_backward or site.layer is not None or _is_inside_a_step(frame)
         args, kwargs = arguments
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         has_closure = callable(closure) and not isinstance(closure, nn.Module)
@@ -218,35 +237,26 @@ def _this_thread() -> tuple[int, int]:
     return os.getpid(), threading.get_ident()
 
 
-class StepListener(Protocol):
-    """Hears of every optimizer's step, in any thread, and may change its arguments."""
-
-    def step_begins(self, optimizer: Optimizer, arguments: Arguments, frame: FrameType) -> Arguments: ...
-
-
 class _SharedHook:
     """One global hook for all audits: a change of torch's list breaks any thread that is halfway through it."""
 
     def __init__(self) -> None:
-        self.users: tuple[StepListener, ...] = ()
+        self.users: tuple[UpdateHooks, ...] = ()
         self._handle: RemovableHandle | None = None
         self._lock = threading.RLock()
 
-    def add(self, user: StepListener) -> None:
+    def set_user(self, user: UpdateHooks, is_listening: bool) -> None:
         with self._lock:
-            if user not in self.users:
-                self.users = (*self.users, user)
-            self._handle = self._handle or register_optimizer_step_pre_hook(_before_step)
-
-    def discard(self, user: StepListener) -> None:
-        with self._lock:
-            self.users = tuple(other for other in self.users if other is not user)
-            if self._handle and not self.users:
+            if is_listening != (user in self.users):
+                self.users = (*self.users, user) if is_listening else tuple(u for u in self.users if u is not user)
+            if self.users:
+                self._handle = self._handle or register_optimizer_step_pre_hook(_before_step)
+            elif self._handle:
                 self._handle.remove()
                 self._handle = None
 
 
-STEP_HOOK = _SharedHook()
+_STEP_HOOK = _SharedHook()
 
 
 @never_compiled
@@ -254,6 +264,6 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if is_compiling():
         return None
     arguments = args, kwargs
-    for user in STEP_HOOK.users:
+    for user in _STEP_HOOK.users:
         arguments = user.step_begins(optimizer, arguments, sys._getframe(1))
     return arguments

@@ -20,7 +20,7 @@ from sanity_callbacks.introspect.sites import Site, locate
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.observe.origins import PARAMETER
-from sanity_callbacks.observe.update_hooks import StepCall, UpdateHooks, UpdateListener
+from sanity_callbacks.observe.update_hooks import Hook, StepCall, UpdateHooks, UpdateListener
 from sanity_callbacks.ops.optimizers import is_called_off, optimized_anywhere
 from sanity_callbacks.report import SanityError
 from sanity_callbacks.step.findings import any_error
@@ -55,7 +55,7 @@ class UpdateAudit(Follower, UpdateListener):
     def expect_training(self) -> None:
         """A framework may run the first step as the optimizer's closure, so the hook has to be there before."""
         if not self._is_over and not self._audit:
-            self._hooks.attach()
+            self._hooks.listen_to(Hook.BUILD | Hook.UPDATE)
 
     def batch_ended(self) -> None:
         self._batches += self.is_running
@@ -97,14 +97,14 @@ class UpdateAudit(Follower, UpdateListener):
         modes.progress = self._progress
         updates = Updates(step.record, modes, step.info.optimizers if self._lists_optimizers else ())
         self._audit, self._is_step_open = (step, UpdateRecorder(updates, self._built_at)), True
-        self._hooks.follow_gradients()
+        self._hooks.listen_to(Hook.BACKWARD | Hook.ZERO_GRAD | Hook.UPDATE)
         self._patches.add(nn.Module, "train", modes.record)
         self._in_the_step.add(CheckpointFunction, "apply", self._run_checkpoint)
 
     def step_dropped(self, step: Step) -> None:
         if self._audit and self._audit[0] is step:
             self._leave()
-            self._hooks.attach()
+            self._hooks.listen_to(Hook.BUILD | Hook.UPDATE)
 
     def loss_known(self, step: Step, objective: Objective) -> None:
         if self._audit and objective.trained and objective.value.is_floating_point():
@@ -151,7 +151,7 @@ class UpdateAudit(Follower, UpdateListener):
     def _run_checkpoint(self, apply: Callable[..., Any], /, *args: Any) -> Any:
         with torch_internals.unobserved():
             needs_gradient = any(isinstance(value, Tensor) and value.requires_grad for value in args)
-        if self._audit is None or needs_gradient or not (torch.is_grad_enabled() and self._hooks.is_in_its_thread()):
+        if self._audit is None or needs_gradient or not (torch.is_grad_enabled() and self._hooks.hears()):
             return apply(*args)
         step, recorder = self._audit
         known = len(step.origins.parameters)
@@ -284,7 +284,7 @@ class UpdateAudit(Follower, UpdateListener):
     def _leave(self) -> None:
         audit, self._audit, self._is_step_open = self._audit, None, False
         try:
-            self._hooks.detach()
+            self._hooks.listen_to(Hook.NONE)
         finally:
             self._in_the_step.remove()
             self._patches.remove()

@@ -11,7 +11,7 @@ from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
 from sanity_callbacks.introspect.weak import WeakList
-from sanity_callbacks.observe.update_hooks import StepCall, UpdateHooks, UpdateListener
+from sanity_callbacks.observe.update_hooks import Hook, StepCall, UpdateHooks, UpdateListener
 from sanity_callbacks.ops.gradients import norms, not_finite
 from sanity_callbacks.ops.optimizers import applies_as_given, gradients_of, parameters_of
 from sanity_callbacks.report import Finding, SanityError
@@ -48,7 +48,7 @@ class NanWatch(Follower, UpdateListener):
     def expect_step(self) -> None:
         """A framework may run the step as the optimizer's closure, so the hook has to be there before."""
         self._expects_a_loss = True
-        self._hooks.attach()
+        self._listen()
 
     def step_opened(self, step: Step) -> None:
         if step.may_train:
@@ -65,7 +65,7 @@ class NanWatch(Follower, UpdateListener):
             weights += self._plain_weights(step)
             info = StepInfo({}, step.info.stage, None, step.info.batch_index, step.info.dataloader)
             self._case = _Case(finding, info, WeakList(w for w in weights if not is_lazy(w)), if_harmless)
-            self._hooks.follow_gradients()
+            self._listen()
         elif self._case.if_harmless and not if_harmless:
             self._case.finding = finding
 
@@ -79,8 +79,7 @@ class NanWatch(Follower, UpdateListener):
 
     def step_ended(self, step: Step, error: BaseException | None) -> None:
         self._expects_a_loss = False
-        if self._case is None:
-            self._hooks.detach()
+        self._listen()
 
     def step_dropped(self, step: Step) -> None:
         self.step_ended(step, None)
@@ -97,8 +96,13 @@ class NanWatch(Follower, UpdateListener):
                 is_harmful = self._look(case)
                 self._settle(is_whole_step if is_harmful is None else is_harmful)
         finally:
-            self._case = None
-            self._hooks.detach()
+            self._case, self._expects_a_loss = None, False
+            self._listen()
+
+    def _listen(self) -> None:
+        self._hooks.listen_to(
+            Hook.BACKWARD | Hook.UPDATE if self._case else Hook.UPDATE if self._expects_a_loss else Hook.NONE
+        )
 
     def trains(self, parameter: Tensor) -> bool:
         return self._case is not None and parameter in self._case.parameters
@@ -152,8 +156,7 @@ class NanWatch(Follower, UpdateListener):
         if is_harmful is None or self._case is None:
             return
         case, self._case = self._case, None
-        if not self._expects_a_loss:
-            self._hooks.detach()
+        self._listen()
         if case.if_harmless and not is_harmful:
             case.if_harmless()
         elif self._reporter.publish([replace(case.finding, severity="error" if is_harmful else "warning")], case.info):
