@@ -28,7 +28,8 @@ def check(command: list[str], environment: dict[str, str]) -> int:
     for number in filter(None, (getattr(signal, f"SIG{name}", None) for name in _ENDING_SIGNALS)):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, frame: received.append(number))
-    with tempfile.TemporaryDirectory(prefix="sanity-callbacks-", ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(prefix="sanity-callbacks-", ignore_cleanup_errors=True) as parent:
+        os.mkdir(folder := os.path.join(parent, "reports"))
         # In a group of its own, so that its ranks and loader workers can be ended with it.
         script = subprocess.Popen(
             command,
@@ -43,6 +44,8 @@ def check(command: list[str], environment: dict[str, str]) -> int:
             exit_code = script.poll()
             entries = _entries(folder)
             _end(script)
+            with suppress(OSError):  # in one move, so that a rank which is still writing cannot keep it there
+                os.rename(folder, f"{folder}.read")
     return 128 + received[0] if received else _verdict(entries, exit_code)
 
 

@@ -44,11 +44,14 @@ class CheckChannel(Output):
         return channel
 
     def changed(self, report: Report, state: str = RUNNING) -> None:
-        if not self._folder.is_dir():  # the command has its answer, and this process was out of its reach
-            os._exit(0)
         if self._task == "watch" and "train" in report.batches:  # a launcher, which never trains, is not waited for
             self._task = "fit"
-        write_json(self._path, {"task": self._task, "state": state, "report": report.to_dict()} | self._interruption)
+        try:
+            write_json(
+                self._path, {"task": self._task, "state": state, "report": report.to_dict()} | self._interruption
+            )
+        except FileNotFoundError:  # the command has its answer, and this process was out of its reach
+            os._exit(0)
 
     def found(self, report: Report, new: Sequence[Finding], is_fatal: bool) -> None:
         if is_fatal or any(finding.severity == "error" for finding in new):

@@ -54,7 +54,6 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
             file.write(text)
         return
     path = Path(os.path.realpath(path))
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.parent / f".{path.name}.{os.getpid()}.{threading.get_ident()}.tmp"
     try:
         draft.write_text(text, encoding="ascii")

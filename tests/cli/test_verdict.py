@@ -47,3 +47,21 @@ def test_an_annotation_is_one_line_for_all_ranks_whatever_its_text(monkeypatch, 
         r"::warning file=x%2Cy%3Az.py,line=3,title=a::50%25\r\nof it%0Ahelp: b",
         "::error title=c::d%0Ahelp: e",
     ]
+
+
+def test_a_rank_that_writes_after_the_verdict_ends_and_leaves_no_folder():
+    Path("reports").mkdir()
+    late_rank = """
+        import os, pathlib
+        from sanity_callbacks.outputs import check_channel
+        from sanity_callbacks.report import Report
+
+        def as_the_command_ends(*arguments, write=check_channel.write_json):
+            os.rmdir("reports")
+            write(*arguments)
+
+        check_channel.write_json = as_the_command_ends
+        check_channel.CheckChannel(pathlib.Path("reports"), "fit").stop(Report())
+    """
+    assert python(script(late_rank), timeout=30).returncode == 0
+    assert not Path("reports").exists()
