@@ -9,6 +9,7 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
+PACKAGE = "sanity_callbacks"
 SCALER_MODULE = "torch.amp.grad_scaler"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 

@@ -104,7 +104,7 @@ class Rehearsal(Follower):
         self.attached(step.origins, step.names)
 
     def step_ended(self, step: Step, error: BaseException | None) -> None:
-        if error is None and step.info.stage == "validation" and not step.has_trained:
+        if error is None and step.stage == "validation" and not step.has_trained:
             self.observe_hooks(self._roots)
         else:  # the run goes on unwatched, and may move anything
             self._saw_everything, self._has_missed_a_run = False, True

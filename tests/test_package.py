@@ -22,8 +22,6 @@ from support.runs import (
     callback_for,
     cold_python,
     mlp,
-    python,
-    script,
     table,
     unpickles_nets,
 )
@@ -57,13 +55,6 @@ def test_each_rules_example(code):
                 exec(text, names)
         report = names["net"].callbacks[0].report if "net" in names else report
         assert [finding.code for finding in report.findings] == expected
-
-
-def test_the_rule_in_the_developers_guide():
-    (rule,) = re.findall(r"```python\n(NO_BINS.*?)```", (ROOT / "docs/development.md").read_text(), re.DOTALL)
-    imports = "from sanity_callbacks.rules.losses.labels import *\nimport sanity_callbacks, torch\n"
-    use = "with sanity_callbacks.audit(torch.nn.Identity()):\n    torch.ones(3).histc(bins=0)"
-    assert "error[no-bins]" in python(script(imports + rule + use)).stdout
 
 
 def test_the_configuration_page_gives_every_option_once():

@@ -14,7 +14,7 @@ from typing import Any
 from sanity_callbacks.cli import github
 from sanity_callbacks.outputs import check_channel
 from sanity_callbacks.render import NO_RUN_SEEN, printable
-from sanity_callbacks.report import OWN_BUG, Report
+from sanity_callbacks.report import BUG_IN, Report
 
 CLEAN, FINDINGS, NOT_AUDITED = 0, 1, 2
 
@@ -94,7 +94,7 @@ def _verdict(entries: list[dict[str, Any]], exit_code: int | None) -> int:
         problem = "the audit could not be completed, for the reason above"
     elif harms := [entry["harm"] for entry in entries if entry.get("harm")]:
         problem = printable(f"the audit could not be completed: before its second update, the script would {harms[0]}")
-    elif bugs := [entry for report in reports for entry in report.skipped if entry.why.startswith(OWN_BUG)]:
+    elif bugs := [entry for report in reports for entry in report.skipped if entry.why.startswith(BUG_IN)]:
         problem = printable(f"the audit could not be completed: {bugs[0]}")
     elif not audited:
         problem = NO_RUN_SEEN

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 from sanity_callbacks import __version__
@@ -12,6 +13,7 @@ from sanity_callbacks.cli import launch
 from sanity_callbacks.config import settings
 from sanity_callbacks.config.options import DEFINITIONS, ConfigError, checked_options, nearest, rule_code
 from sanity_callbacks.config.search import CONFIG_VARIABLE
+from sanity_callbacks.render import printable, remark
 from sanity_callbacks.session.callback import rule_codes
 
 _COMMANDS = {
@@ -34,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
         command.add_argument("script", nargs=argparse.REMAINDER, help="the script, and its own arguments")
     explain = commands.add_parser("explain", help="print a rule's page, or list the rules")
+    explain.add_argument("--import", dest="module", help="a module with rules of your own, to import first")
     explain.add_argument("code", nargs="?")
     return parser
 
@@ -58,17 +61,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         spellings = [f"--{name.replace('_', '-')}" for name in _FLAGS]
         parser.error(f"unknown argument {unknown[0]!r}; {nearest(unknown[0].partition('=')[0], spellings)}")
     try:
-        return _explain(given.code) if given.command == "explain" else _launch(given, words)
+        return _explain(given.code, given.module) if given.command == "explain" else _launch(given, words)
     except ConfigError as error:
         print(f"sanity-callbacks: error: {error}", file=sys.stderr)
         return 2
 
 
-def _explain(code: str | None) -> int:
-    from sanity_callbacks.rules import RULES, pages
+def _explain(code: str | None, module: str | None) -> int:
+    from sanity_callbacks.rules import RULES, UNLOADED, pages
 
+    for entry in UNLOADED:
+        remark(printable(f"sanity-callbacks: skipped {entry}"))
+    if module:
+        sys.path.insert(0, os.getcwd())  # as `python -m` does
+        try:
+            import_module(module)
+        except ImportError as error:
+            raise ConfigError(f"cannot import {module!r}: {error}") from None
     if code is not None and rule_code(code) not in RULES:
-        raise ConfigError(f"unknown rule code {code!r}; {nearest(rule_code(code), RULES)}")
+        hint = "; for a rule that no entry point names, pass `--import MODULE`" * ("/" in code)
+        raise ConfigError(f"unknown rule code {code!r}; {nearest(rule_code(code), RULES)}{hint}")
     print(pages.listing() if code is None else pages.page(RULES[rule_code(code)]))
     return 0
 

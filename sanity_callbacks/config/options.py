@@ -164,11 +164,18 @@ def checked_options(values: Mapping[str, Any], rule_codes: RuleCodes, where: str
         try:
             checked[name] = DEFINITIONS[name].check(values[key])
             for code in checked[name] if name == "ignore" else ():
-                if code not in rule_codes():
+                if code not in rule_codes() and not _may_be_imported_later(code, rule_codes()):
                     raise ConfigError(f"has the unknown rule code {code!r}; {nearest(code, rule_codes())}")
         except ConfigError as error:
             raise ConfigError(f"{where}option {key!r} {error}") from None
     return checked
+
+
+def _may_be_imported_later(code: str, known: Iterable[str]) -> bool:
+    """Whether it is a team's code, and no misspelling of one that is loaded."""
+    prefix, slash, name = code.partition("/")
+    names = [other.partition("/")[2] for other in known if other.startswith(prefix + slash)]
+    return bool(slash) and not difflib.get_close_matches(name, names, cutoff=0.85)
 
 
 def given_options(options: Options, rule_codes: RuleCodes) -> dict[str, Any]:

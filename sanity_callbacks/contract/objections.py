@@ -31,7 +31,7 @@ def objection(step: Step, info: LoaderInfo, term: Term) -> str | None:
         return "the loop may end before that batch"
     if route.crops and record.uses.has_read_batch_numbers:
         return f"the step may slice `{route.field.name}` by a number from the batch"
-    if info.stage != step.info.stage and not requirement.is_target:
+    if info.stage != step.stage and not requirement.is_target:
         for kind, module in {type(module): module for module in step.modules}.items():
             if is_users(kind) and source.branches_on_training(module):
                 return f"`{kind.__name__}` may treat it otherwise in evaluation"

@@ -1,6 +1,6 @@
 """Asks the rules for the cause of a crash, in an audited step or in any later one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -11,12 +11,12 @@ from sanity_callbacks.contract.requirements import Breach, Need
 from sanity_callbacks.contract.routes import Term
 from sanity_callbacks.contract.view import findings_of
 from sanity_callbacks.crash import history, rows
-from sanity_callbacks.crash.view import CRASHED, MISTAKES, Crash
+from sanity_callbacks.crash.view import CRASHED, MISTAKES, Crash, CrashCheck
 from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.ops.values import dtype_name
 from sanity_callbacks.report import Finding
-from sanity_callbacks.step.registry import When
+from sanity_callbacks.step.registry import Codes, When, adding_check
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
 
@@ -30,6 +30,7 @@ _SIGNS = {
 }
 _NOT_ABOUT_THE_BATCH = ("stale-graph", "inplace-edit", "unused-parameter")
 _MOST_DIFFERENCES = 3
+REFUSED = "refused"  # the moment at which a framework raises on its arrays
 
 
 def diagnose(step: Step, crash: Crash, reporter: Reporter, terms: Sequence[Term] = ()) -> list[Finding]:
@@ -40,7 +41,7 @@ def diagnose(step: Step, crash: Crash, reporter: Reporter, terms: Sequence[Term]
             pair for when in (When.FAILED, When.GUARD) for pair in reporter.due(when, step, call, subject=call.name)
         ]
     findings = reporter.findings(due, has_error=True)  # which leaves out the fallbacks
-    tensors = {leaf.path: leaf.value for leaf in leaves(step.info.batch, "", kinds=(Tensor,))}
+    tensors = {leaf.path: leaf.value for leaf in leaves(step.batch, "", kinds=(Tensor,))}
     tested = ((term, tensors.get(term.route.field.path)) for term in terms if term.requirement.need in _SIGNS)
     breaches = list(late_batches.breaches(tested, "this batch"))
     for breach, _ in breaches:
@@ -67,10 +68,10 @@ def _operands_note(step: Step, call: Call) -> str:
 
 def _evidence(step: Step, crash: Crash, finding: Finding, breaches: list[tuple[Breach, list[int]]]) -> list[str]:
     """How the batch differs from one that worked, and where it lies in the dataset."""
-    if step.info.batch is None or step.info.batch_index == 0 or finding.code in _NOT_ABOUT_THE_BATCH:
+    if step.batch is None or step.info.batch_index == 0 or finding.code in _NOT_ABOUT_THE_BATCH:
         return []
     notes = []
-    changes = history.differences(crash.history.first_batch, history.layouts_of(step.info.batch))
+    changes = history.differences(crash.history.first_batch, history.layouts_of(step.batch))
     if changes and crash.history.is_of_this_loader and finding.code != "last-batch":
         notes.append(f"the first batch worked; in this one {'; '.join(changes[:_MOST_DIFFERENCES])}")
     blamed = [
@@ -79,3 +80,8 @@ def _evidence(step: Step, crash: Crash, finding: Finding, breaches: list[tuple[B
     if served := crash.served:
         notes.append(rows.whereabouts(served.loader.dataset, served.rows, min(blamed, default=None)))
     return notes
+
+
+def on_refused_data(*, codes: Codes) -> Callable[[CrashCheck], CrashCheck]:
+    """Register `check(step, crash)` for a framework that raises on the arrays it was given, before any step."""
+    return adding_check(REFUSED, codes)

@@ -13,10 +13,10 @@ from sanity_callbacks.contract.view import Contract
 from sanity_callbacks.crash import failed_load, failures, rebuilding
 from sanity_callbacks.crash.asserts import assert_causes
 from sanity_callbacks.crash.asserts.late_asserts import LateAsserts, StepKey
-from sanity_callbacks.crash.diagnosis import diagnose
+from sanity_callbacks.crash.diagnosis import REFUSED, diagnose
 from sanity_callbacks.crash.first_steps import FirstStep
 from sanity_callbacks.crash.history import History, Served, layouts_of
-from sanity_callbacks.crash.view import MISTAKES, REFUSED, Crash, Kind, fault_of_the_device
+from sanity_callbacks.crash.view import MISTAKES, Crash, Kind, fault_of_the_device
 from sanity_callbacks.introspect import device_errors, graph_internals, torch_internals
 from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.introspect.names import Names
@@ -74,10 +74,10 @@ class CrashExplainer(Follower):
         return []
 
     def step_ended(self, step: Step, error: BaseException | None) -> None:
-        key = step.info.stage, step.info.dataloader
+        key = step.stage, step.info.dataloader
         if error is None and key not in self._first_steps:
             first = self._first_steps[key] = FirstStep(step)
-            if step.info.stage and _is_on_an_accelerator(step):
+            if step.stage and _is_on_an_accelerator(step):
                 self.keep_host_batches()
             elif self._asserts and step.info.is_stage_guessed and step.may_train:
                 self._asserts.batches.stop()
@@ -132,9 +132,9 @@ class CrashExplainer(Follower):
         if fault_of_the_device(error):
             return failures.failed_call(error)
         if first := self._first_step(step.info):
-            first.revive(step.info.batch)
+            first.revive(step.batch)
         else:
-            for leaf in leaves(step.info.batch, "batch", kinds=(Tensor,)):
+            for leaf in leaves(step.batch, "batch", kinds=(Tensor,)):
                 step.origins.add_field(leaf)
         call = rebuilding.rebuilt_call(error, step.origins, first.origins if first else [])
         if call and call.name == "backward":

@@ -7,7 +7,7 @@ from types import FrameType
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from sanity_callbacks.authors import comes_from, is_users, module_of
+from sanity_callbacks.authors import PACKAGE, comes_from, is_users, module_of
 from sanity_callbacks.crash import failed_load
 from sanity_callbacks.introspect.expressions import expression_at
 from sanity_callbacks.introspect.sites import Site, entries_of, frames_of, locate_in, traceback_lines
@@ -61,7 +61,7 @@ def _unobserved_call(frames: list[FrameType], lines: dict[FrameType, int]) -> Ca
 
 
 def _is_torchs(frame: FrameType) -> bool:
-    return comes_from(frame, "torch", "sanity_callbacks")
+    return comes_from(frame, "torch", PACKAGE)
 
 
 def _failed_layer(frames: list[FrameType]) -> FrameType | None:

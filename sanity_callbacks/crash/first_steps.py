@@ -22,8 +22,8 @@ class FirstStep:
 
     def __init__(self, step: Step) -> None:
         self.record, self.contract = step.record, step.state(Contract)
-        self._moment = step.info.stage, step.info.epoch, step.info.batch_index
-        self.batch = history.layouts_of(step.info.batch)
+        self._moment = step.stage, step.info.epoch, step.info.batch_index
+        self.batch = history.layouts_of(step.batch)
         self.nodes = range(step.state(History).first_node or 0, graph_internals.nodes_made())
         given = (origin for origin in step.origins if not origin.parents and origin.op is not BATCH)
         self._origin_by_id = {id(tensor): origin for origin in given if (tensor := origin.tensor()) is not None}

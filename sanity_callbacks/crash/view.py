@@ -8,7 +8,7 @@ from itertools import takewhile
 from types import FrameType
 from typing import Any
 
-from sanity_callbacks.authors import comes_from, is_users
+from sanity_callbacks.authors import PACKAGE, comes_from, is_users
 from sanity_callbacks.crash import failed_load, failures
 from sanity_callbacks.crash.history import History, Served
 from sanity_callbacks.crash.optimizer_state import failed_optimizer
@@ -22,7 +22,7 @@ from sanity_callbacks.report import Finding
 from sanity_callbacks.step.registry import Codes, adding_check
 from sanity_callbacks.step.view import Step
 
-CRASHED, REFUSED = "crashed", "refused"  # the moments of a crash
+CRASHED = "crashed"  # the moment
 
 
 class Kind(Flag):
@@ -77,7 +77,7 @@ class Crash:
         self.site = call.site if call else locate_in(lines, lines)
         self.frame = call.frame if call else self.frames[0]
         self.load = failed_load.of(self.error)
-        self.phase = self._phase(was_audited or step.info.batch is not None)
+        self.phase = self._phase(was_audited or step.batch is not None or step.info.batch_index is not None)
         self.was_audited = was_audited  # it has ended a step that was being observed
         self.history = step.state(History)
         self.asserted: Origin | None = None  # the result of the one call that can have caused a device assert
@@ -108,7 +108,7 @@ class Crash:
     def variables(self) -> Iterator[tuple[str, Any]]:
         """The names and values in its frames, innermost first."""
         for frame in self.frames:
-            if not comes_from(frame, "sanity_callbacks"):
+            if not comes_from(frame, PACKAGE):
                 yield from variables(frame).items()
 
     def users_expression(self) -> tuple[FrameType, ast.AST | None] | None:
@@ -119,7 +119,7 @@ class Crash:
         )
 
 
-CrashCheck = Callable[[Step, Crash], Iterable[Finding]]
+CrashCheck = Callable[[Step, Crash], Iterable[Finding] | None]
 
 
 def on_crash(
@@ -138,7 +138,7 @@ def on_crash(
 
     def add(check: CrashCheck) -> CrashCheck:
         @wraps(check)
-        def filtered(step: Step, crash: Crash) -> Iterable[Finding]:
+        def filtered(step: Step, crash: Crash) -> Iterable[Finding] | None:
             is_due = crash.kind in kind and crash.phase in phase and isinstance(crash.error, raised)
             is_due = is_due and crash.mentions(*words) and (library is None or crash.is_within(library))
             return check(step, crash) if is_due else ()
@@ -147,8 +147,3 @@ def on_crash(
         return check
 
     return add
-
-
-def on_refused_data(*, codes: Codes) -> Callable[[CrashCheck], CrashCheck]:
-    """Register `check(step, crash)` for a framework that raises on the arrays it was given, before any step."""
-    return adding_check(REFUSED, codes)

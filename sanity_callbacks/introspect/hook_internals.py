@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils.hooks import RemovableHandle
 
-from sanity_callbacks.authors import comes_from
+from sanity_callbacks.authors import PACKAGE, comes_from
 
 
 def has_gradient_hook(tensor: Tensor) -> bool:
@@ -39,5 +39,5 @@ def is_last(handle: RemovableHandle) -> bool:
 def has_later_pre_hooks(optimizer: Optimizer, ours: object) -> bool:
     """Whether somebody else's hook runs between this global one and the optimizer's work."""
     later = dropwhile(lambda hook: hook is not ours, _global_optimizer_pre_hooks.values())
-    is_foreign = (not comes_from(hook, "sanity_callbacks") for hook in later)
+    is_foreign = (not comes_from(hook, PACKAGE) for hook in later)
     return bool(optimizer._optimizer_step_pre_hooks) or any(is_foreign)

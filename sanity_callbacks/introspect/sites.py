@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from sanity_callbacks.authors import AUTHORS_BY_FILE, Author, author_of, comes_from, is_within, module_of
+from sanity_callbacks.authors import AUTHORS_BY_FILE, PACKAGE, Author, author_of, comes_from, is_within, module_of
 from sanity_callbacks.introspect.torch_internals import MODULE_CALL_CODE
 from sanity_callbacks.render import place
 
@@ -107,7 +107,7 @@ def variables_in_use(frame: FrameType) -> dict[str, Any]:
 def method_owners(frame: FrameType | None) -> Iterator[Any]:
     """The `self` of each running method but ours, from `frame` outward."""
     for caller in outward(frame):
-        if caller.f_code.co_varnames[:1] == ("self",) and not comes_from(caller, "sanity_callbacks"):
+        if caller.f_code.co_varnames[:1] == ("self",) and not comes_from(caller, PACKAGE):
             yield variables(caller).get("self")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from sanity_callbacks.authors import comes_from, is_frameworks
+from sanity_callbacks.authors import PACKAGE, comes_from, is_frameworks
 from sanity_callbacks.introspect.containers import Path
 from sanity_callbacks.introspect.guesses import may_return_minus_one, touches_argument
 from sanity_callbacks.lightning import internals
@@ -45,7 +45,7 @@ def gradient_hook(trainer: Any) -> str | None:
 
 
 def _has_foreign(owner: Any, hook: str) -> bool:
-    return overrides(owner, hook) and not comes_from(getattr(owner, hook), "sanity_callbacks")
+    return overrides(owner, hook) and not comes_from(getattr(owner, hook), PACKAGE)
 
 
 def of_step(trainer: Any, stage: str, dataloader: int) -> list[LoaderInfo]:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sanity_callbacks.authors import comes_from, module_of
+from sanity_callbacks.authors import PACKAGE, comes_from, module_of
 from sanity_callbacks.introspect.sites import outward, variables
 
 NO_BATCH = object()
@@ -16,7 +16,7 @@ NO_BATCH = object()
 
 def batch_handed_on(fetched: Any, frame: FrameType) -> Any:
     """What the loop gets after this fetch. accelerate's loader stays one batch ahead, and moves the one before."""
-    caller = next((f for f in outward(frame) if not comes_from(f, "sanity_callbacks")), frame)
+    caller = next((f for f in outward(frame) if not comes_from(f, PACKAGE)), frame)
     if module_of(caller) == "accelerate.data_loader" and "current_batch" in caller.f_code.co_varnames:
         return variables(caller).get("current_batch", NO_BATCH)
     return fetched

@@ -11,7 +11,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from sanity_callbacks import render
-from sanity_callbacks.authors import comes_from
+from sanity_callbacks.authors import PACKAGE, comes_from
 from sanity_callbacks.config.options import Options
 from sanity_callbacks.introspect.patches import Patch
 from sanity_callbacks.introspect.sites import Site
@@ -102,7 +102,7 @@ class Script(UpdateListener):
 
 def _as_far_as_the_script(named: TracebackType | None, original: TracebackType | None) -> TracebackType | None:
     """An error raised in the hook has the hook's frames, and none of the script's unless it was given them."""
-    while named is not None and comes_from(named.tb_frame, "sanity_callbacks"):
+    while named is not None and comes_from(named.tb_frame, PACKAGE):
         named = named.tb_next
     return named or original
 

@@ -8,8 +8,8 @@ from sanity_callbacks.report.finding import Finding, Severity, Skipped
 from sanity_callbacks.report.summary_line import summary, summary_with_remarks
 
 __all__ = [
+    "BUG_IN",
     "FORMAT_VERSION",
-    "OWN_BUG",
     "Finding",
     "Report",
     "SanityError",
@@ -20,7 +20,7 @@ __all__ = [
     "summary_with_remarks",
 ]
 
-OWN_BUG = "a bug in sanity_callbacks"  # opens the reason of a check that crashed
+BUG_IN = "a bug in"  # opens the reason of a check that crashed
 
 Finding.__module__ = Skipped.__module__ = __name__  # pickles name this module, wherever a class is written
 

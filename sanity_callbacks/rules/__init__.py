@@ -1,10 +1,11 @@
-"""The built-in rules, one file a topic. A file registers its codes and checks when it is imported."""
+"""Loads the built-in rules, one file a topic, and then those that installed packages name in an entry point."""
 
-from importlib import import_module
+from importlib import import_module, metadata
 
+from sanity_callbacks.report import BUG_IN, Skipped
 from sanity_callbacks.step.registry import RULES
 
-__all__ = ["RULES"]
+__all__ = ["RULES", "UNLOADED"]
 
 # Checks run, and their findings are told, in this order: that in which data passes through a step.
 TOPICS = (
@@ -22,3 +23,11 @@ TOPICS = (
 
 for _topic in TOPICS:
     import_module(f"{__name__}.{_topic}")
+
+UNLOADED: list[Skipped] = []  # a broken package of rules must not end every run in its environment
+for _entry in sorted(metadata.entry_points(group=__name__), key=lambda entry: entry.name):
+    try:
+        _entry.load()
+    except Exception as _error:
+        _why = f"{BUG_IN} {_entry.module}: {type(_error).__name__}: {_error}"
+        UNLOADED.append(Skipped(f"the rules of {_entry.name}", _why))

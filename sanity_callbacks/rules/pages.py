@@ -1,6 +1,7 @@
 """Each rule's page, for `sanity-callbacks explain` and docs/rules.md."""
 
 import textwrap
+from typing import Any
 
 from sanity_callbacks.step.registry import RULES, Rule
 
@@ -15,19 +16,18 @@ def _wrapped(text: str) -> str:
 
 def page(rule: Rule) -> str:
     example = "\n".join(filter(None, (rule.setup, "# Fails:", rule.failing, "# Mended:", rule.fixed)))
-    parts = [
+    parts: list[Any] = [
         f"## {rule.code}",
         _wrapped(f"{rule.summary} {rule.mistake}"),
         _wrapped(f"Quiet for: {rule.quiet_for}") if rule.quiet_for else "",
-        "Without the audit you would see:",
-        "```text\n" + "\n".join(rule.torch_errors) + "\n```",
-        f"```python\n{example}\n```",
+        rule.torch_errors and "\n".join(["Without the audit you would see:\n\n```text", *rule.torch_errors, "```"]),
+        rule.failing and f"```python\n{example}\n```",
     ]
     return "\n\n".join(filter(None, parts))
 
 
 def listing() -> str:
-    return "\n".join(f"{code:<23}{RULES[code].summary}" for code in sorted(RULES))
+    return "\n".join(f"{code:<22} {RULES[code].summary}" for code in sorted(RULES))
 
 
 def manual() -> str:

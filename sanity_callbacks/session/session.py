@@ -25,7 +25,7 @@ from sanity_callbacks.outputs.report_file import ReportFile
 from sanity_callbacks.outputs.run_marker import RunMarker
 from sanity_callbacks.rehearsal import Rehearsal
 from sanity_callbacks.report import Report, SanityError
-from sanity_callbacks.rules import RULES
+from sanity_callbacks.rules import RULES, UNLOADED
 from sanity_callbacks.session.precedence import STANDBYS
 from sanity_callbacks.step.adapter import Adapter, StepInfo
 from sanity_callbacks.step.audit import StepAudit
@@ -88,7 +88,7 @@ class Session:
         add_framework(adapter.packages)
         outputs: list[Output] = [ReportFile(settings.report_path)] if settings.report_path else []
         outputs += [RunMarker(), channel or Console(adapter.say)]
-        report = Report(rank=distributed_rank() if rank is None else rank)
+        report = Report(rank=distributed_rank() if rank is None else rank, skipped=list(UNLOADED))
         session = cls(settings, adapter, Reporter(settings, report, outputs, task), task, channel)
         if channel and task in ("fit", "watch"):
             FILE_GUARD.watch_for(session, session._has_begun, session._end_before)

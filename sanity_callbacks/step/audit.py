@@ -19,10 +19,10 @@ from sanity_callbacks.ops import placement
 from sanity_callbacks.ops.losses import LOSSES
 from sanity_callbacks.report import Finding, SanityError
 from sanity_callbacks.step import registry
-from sanity_callbacks.step.findings import Found, HeldFindings, any_error
+from sanity_callbacks.step.findings import ErrorIfApplied, Found, HeldFindings, any_error
 from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.record import Objective
-from sanity_callbacks.step.registry import ErrorIfApplied, When
+from sanity_callbacks.step.registry import When
 from sanity_callbacks.step.reporter import Due, Reporter
 from sanity_callbacks.step.view import Step
 
@@ -200,7 +200,7 @@ class StepAudit(Listener):
         if self._has_raised:  # the step caught it, but on a GPU it would not have got this far
             raise SanityError(self._reporter.report)
         loss, self._latest_loss = self._latest_loss, None
-        if loss and (loss.trained or not (self.step.record.trained_losses or self.step.info.stage == "train")):
+        if loss and (loss.trained or not (self.step.record.trained_losses or self.step.stage == "train")):
             self._judge_loss(loss)
         findings = self._release_rest() + self._findings(When.END)
         self._tell([*findings, *self._foreseen(findings)])

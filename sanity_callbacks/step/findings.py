@@ -2,13 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from sanity_callbacks.observe.origins import Origin, ancestry
-from sanity_callbacks.report import Finding
-from sanity_callbacks.step.registry import IfTrained
+from sanity_callbacks.report import Finding, Severity
 
 _MOST_HELD = 1000
+
+
+class IfTrained(NamedTuple):
+    """A finding about a call that holds only if its result is backpropagated."""
+
+    finding: Finding
+
+
+class ErrorIfApplied(NamedTuple):
+    """A warning about a loss that becomes an error if its NaN or inf reaches a weight."""
+
+    finding: Finding
 
 
 class Found(NamedTuple):
@@ -17,6 +28,18 @@ class Found(NamedTuple):
     finding: Finding
     kind: type  # `Finding`, `IfTrained` or `ErrorIfApplied`
     hides: frozenset[str]
+
+
+class BadFindingError(TypeError):
+    """A check has yielded something that it may not."""
+
+
+def finding_in(given: object, codes: frozenset[str]) -> Finding:
+    """The finding that a check with these codes has yielded."""
+    finding = given.finding if isinstance(given, IfTrained | ErrorIfApplied) else given
+    if not isinstance(finding, Finding) or finding.code not in codes or finding.severity not in get_args(Severity):
+        raise BadFindingError("a check must yield `step.finding(...)`, with one of its codes and a known severity")
+    return finding
 
 
 def any_error(findings: Iterable[Finding]) -> bool:

@@ -1,50 +1,48 @@
 """What a rule is, and when its checks run."""
 
+import inspect
+import re
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from sanity_callbacks.authors import PACKAGE, comes_from, is_within, module_of
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.report import Finding
+from sanity_callbacks.step.findings import ErrorIfApplied, IfTrained
 from sanity_callbacks.step.view import Step
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A code and its page. The tests run `setup` with `failing`, and again with `fixed`."""
+    """A code and its page. For a built-in one, the tests run `setup` with `failing`, and again with `fixed`."""
 
     code: str
     summary: str
-    mistake: str
-    torch_errors: tuple[str, ...]
-    failing: str
-    fixed: str
+    mistake: str = ""
+    torch_errors: tuple[str, ...] = ()
+    failing: str = ""
+    fixed: str = ""
     setup: str = ""
     quiet_for: str = ""
 
 
 RULES: dict[str, Rule] = {}
+_module_of_code: dict[str, str] = {}
 
 
 def register(rule: Rule) -> str:
-    """Gives the code, for the rule's own checks to use."""
-    if RULES.setdefault(rule.code, rule) is not rule:
-        raise ValueError(f"two rules have the code {rule.code!r}")
+    """Add the rule and return its code. A module that runs again, as a notebook's cell does, replaces its own."""
+    module = module_of(sys._getframe(1))
+    if not is_within(module, PACKAGE) and not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", rule.code):
+        raise ValueError(f"a rule's code needs a prefix and lower case, as in 'acme/pixel-range'; got {rule.code!r}")
+    if _module_of_code.setdefault(rule.code, module) != module and RULES[rule.code] != rule:
+        raise ValueError(f"both {_module_of_code[rule.code]} and {module} have a rule with the code {rule.code!r}")
+    RULES[rule.code] = rule
     return rule.code
-
-
-class IfTrained(NamedTuple):
-    """A finding about a call that holds only if its result is backpropagated."""
-
-    finding: Finding
-
-
-class ErrorIfApplied(NamedTuple):
-    """A warning about a loss that becomes an error if its NaN or inf reaches a weight."""
-
-    finding: Finding
 
 
 class When(IntEnum):
@@ -70,7 +68,22 @@ class Check:
     hides: frozenset[str]  # codes that its findings make needless at the same moment
     is_fallback: bool  # it runs only while no error has been found, of which its finding could be the consequence
 
+    @property
+    def is_built_in(self) -> bool:
+        return comes_from(self.function, PACKAGE)
 
+    def replaces(self, earlier: "Check") -> bool:
+        """Whether it is a new definition of the earlier check. Those that one factory makes share their code."""
+        new, old = (inspect.unwrap(check.function) for check in (self, earlier))
+        is_namesake = (new.__module__, new.__qualname__, self.codes) == (
+            old.__module__,
+            old.__qualname__,
+            earlier.codes,
+        )
+        return is_namesake and new.__code__ is not old.__code__
+
+
+_OF_STEPS = (When.START, When.LOSS, When.END)
 CHECKS: list[Check] = []
 
 Codes = str | Iterable[str]
@@ -82,11 +95,15 @@ def on_call(
     when: When, names: Iterable[str] = (), *, codes: Codes, hides: Codes = (), is_fallback: bool = False
 ) -> Callable[[_CallCheck], _CallCheck]:
     """Register `check(step, call)` for the torch calls with these names, or for all."""
+    if when in _OF_STEPS:
+        raise ValueError(f"When.{when.name} is a moment of a step: use `on_step`")
     return adding_check(when, codes, names, hides, is_fallback)
 
 
 def on_step(when: When, *, codes: Codes, is_fallback: bool = False) -> Callable[[_StepCheck], _StepCheck]:
     """Register `check(step)` for the start, the loss or the end of each audited step."""
+    if when not in _OF_STEPS:
+        raise ValueError(f"When.{when.name} is a moment of a call: use `on_call`")
     return adding_check(when, codes, is_fallback=is_fallback)
 
 
@@ -96,7 +113,14 @@ def adding_check(
     """The decorator behind those of every moment."""
 
     def add(function: Any) -> Any:
-        CHECKS.append(Check(function, moment, _as_set(subjects), _as_set(codes), _as_set(hides), is_fallback))
+        check = Check(function, moment, _as_set(subjects), _as_set(codes), _as_set(hides), is_fallback)
+        if not check.is_built_in:
+            if unknown := [code for code in check.codes if code not in RULES or "/" not in code]:
+                raise ValueError(
+                    f"`{function.__name__}` has the code {unknown[0]!r}: `register` a rule of your own first"
+                )
+            CHECKS[:] = [earlier for earlier in CHECKS if not check.replaces(earlier)]
+        CHECKS.append(check)
         checks_for.cache_clear()
         is_named.cache_clear()
         return function
@@ -110,10 +134,10 @@ def _as_set(given: Iterable[Any]) -> frozenset[Any]:
 
 @cache
 def checks_for(moment: Hashable, subject: object, ignored: tuple[str, ...]) -> tuple[Check, ...]:
-    """The checks that are due, in the order of their registration, with the fallbacks last."""
+    """The checks that are due, in the order of their registration: the built-in ones first, and fallbacks last."""
     due = [check for check in CHECKS if check.moment == moment and (not check.subjects or subject in check.subjects)]
     wanted = [check for check in due if not check.codes.issubset(ignored)]
-    return tuple(sorted(wanted, key=lambda check: check.is_fallback))
+    return tuple(sorted(wanted, key=lambda check: (check.is_fallback, not check.is_built_in)))
 
 
 @cache

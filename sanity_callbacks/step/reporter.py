@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from sanity_callbacks.authors import PACKAGE, module_of
 from sanity_callbacks.config.settings import Settings
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.device_errors import is_device_error, is_out_of_memory
@@ -19,11 +20,11 @@ from sanity_callbacks.ops.values import UnreadableError
 from sanity_callbacks.outputs import short_tracebacks
 from sanity_callbacks.outputs.console import Output
 from sanity_callbacks.outputs.report_file import new_run_id
-from sanity_callbacks.report import OWN_BUG, Finding, Report, SanityError, Skipped
+from sanity_callbacks.report import BUG_IN, Finding, Report, SanityError, Skipped
 from sanity_callbacks.report.contents import FirstStep
 from sanity_callbacks.report.facts import ModelFacts, Run
 from sanity_callbacks.step.adapter import StepInfo
-from sanity_callbacks.step.findings import Found, ToldFindings, any_error
+from sanity_callbacks.step.findings import BadFindingError, Found, ToldFindings, any_error, finding_in
 from sanity_callbacks.step.registry import Check, checks_for
 
 # The project's own tests set this, so that a bug in a rule fails them and is not contained.
@@ -94,10 +95,9 @@ class Reporter:
         for check, arguments in due:
             if check.is_fallback and (has_error or any_error(entry.finding for entry in found)):
                 continue
-            with self.containing(check.function.__name__):
+            with self.containing(check.function.__name__, PACKAGE if check.is_built_in else module_of(check.function)):
                 for given in check.function(*arguments) or ():
-                    finding = given if isinstance(given, Finding) else given.finding
-                    assert finding.code in check.codes, f"it has not declared {finding.code}"
+                    finding = finding_in(given, check.codes)
                     if finding.code in (*self.settings.ignore, *ignored_codes(finding.source or "")):
                         ignored.append(finding)
                     else:
@@ -117,7 +117,7 @@ class Reporter:
     def restore_skipped(self, earlier: list[Skipped]) -> None:
         self.report.skipped[:] = earlier
 
-    def contain(self, what: str, error: Exception) -> None:
+    def contain(self, what: str, error: Exception, author: str = PACKAGE) -> None:
         """A check has raised. That must not end the user's run."""
         if is_device_error(error):  # the user's own, which our read was the first to meet
             raise error
@@ -128,16 +128,16 @@ class Reporter:
         elif os.environ.get(STRICT_VARIABLE):
             raise error
         else:
-            self.skip(what, f"{OWN_BUG}: {quoted(error)}")
+            self.skip(what, f"{BUG_IN} {author}: {error if isinstance(error, BadFindingError) else quoted(error)}")
 
     @contextmanager
-    def containing(self, what: str) -> Iterator[None]:
+    def containing(self, what: str, author: str = PACKAGE) -> Iterator[None]:
         """Run a block of ours that no mode sees, and `contain` its error."""
         try:
             with torch_internals.OffTheRecord():
                 yield
         except Exception as error:
-            self.contain(what, error)
+            self.contain(what, error, author)
 
     def complain(self, text: str) -> None:
         if text not in self._complaints:

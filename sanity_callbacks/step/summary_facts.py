@@ -54,7 +54,7 @@ class StepFacts(Follower):
 
     def step_opened(self, step: Step) -> None:
         self._step, self._unread = None, []
-        known, stage = self._reporter.report.first_step, step.info.stage
+        known, stage = self._reporter.report.first_step, step.stage
         if known and (known.stage == "train" or stage != "train"):
             return
         self._step, self._replaced, self._facts = step, known, FirstStep(stage)
@@ -100,7 +100,7 @@ class StepFacts(Follower):
     def step_ended(self, step: Step, error: BaseException | None) -> None:
         if step is not self._step:
             return
-        self._step, self._facts.stage = None, step.info.stage  # a plain loop's may show only as it runs
+        self._step, self._facts.stage = None, step.stage  # a plain loop's may show only as it runs
         model = self._facts.model
         is_incomplete = self._has_lazy_layer or self._has_more_models
         if model is None or (is_incomplete and model.without_gradient is None):  # else an update has counted

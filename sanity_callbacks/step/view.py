@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
+from sanity_callbacks.authors import PACKAGE, comes_from
 from sanity_callbacks.config.settings import Settings
 from sanity_callbacks.introspect import source
 from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.names import Names
-from sanity_callbacks.introspect.sites import Site, locate
+from sanity_callbacks.introspect.sites import Site, locate, outward
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import SAME_VALUES, Origin, Origins
 from sanity_callbacks.ops.losses import Loss, loss_of
@@ -39,6 +40,19 @@ class Step:
     complaints: list[str] = field(default_factory=list)
     checks: int = 0
     states: dict[type, Any] = field(default_factory=dict)
+
+    @property
+    def stage(self) -> str | None:
+        return self.info.stage
+
+    @property
+    def batch(self) -> Any:
+        return self.info.batch
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The batch's tensors that are still alive, by their names."""
+        return {field.name: tensor for field in self.origins.fields if (tensor := field.origin.tensor()) is not None}
 
     @property
     def origins(self) -> Origins:
@@ -93,6 +107,10 @@ class Step:
             return default.replace("{data}", "the validation data")
         return self.advice(edit, default.replace("{data}", "the dataset"), None, **values)
 
+    def rerun_advice(self, gain: str) -> str:
+        """The advice to audit every batch. Empty where this run has done so."""
+        return "" if self.settings.batches < 0 else f"rerun with `batches=-1`, which {gain}"
+
     def layer(self, module: nn.Module | None) -> str:
         name, kind = self.names.layer(module), type(module).__name__
         return "the model" if name is None else f"`{name}`" if name == kind else f"`{name}` ({kind})"
@@ -108,8 +126,9 @@ class Step:
                 return str(holder)
         return None
 
-    def describe(self, origin: Origin, fallback: str, frame: FrameType | None = None) -> str:
-        return self.name_of(origin, frame) or fallback
+    def describe(self, tensor: Tensor | Origin, fallback: str, frame: FrameType | None = None) -> str:
+        """The user's name for the tensor, in backticks, or else `fallback`."""
+        return self.name_of(self.origins.of(tensor) if isinstance(tensor, Tensor) else tensor, frame) or fallback
 
     def made_by(self, origin: Origin) -> str:
         """As in "`F.softmax` in `net.head` at model.py:12"."""
@@ -122,14 +141,15 @@ class Step:
         code: str,
         site: Site | None,
         message: str,
-        help: str,
+        help: str = "",
         notes: Iterable[str | None] = (),
         severity: Severity = "error",
         cause: object = None,
     ) -> Finding:
         """Without a site, the finding points at the line that started the run."""
         if site is None or site == Site():
-            site = locate(sys._getframe())._replace(layer_ref=None, issuer=None)
+            past_the_check = next((frame for frame in outward(sys._getframe(1)) if comes_from(frame, PACKAGE)), None)
+            site = locate(past_the_check)._replace(layer_ref=None, issuer=None)
         all_notes = [note for note in notes if note]
         if site.issuer and site.is_in_a_library:
             all_notes.append(f"the call is in {site}: `{source.line_text(site.issuer.file, site.issuer.line)}`")
@@ -146,8 +166,3 @@ class Step:
             layer,
             cause=str((site.file, site.line, layer, site.issuer) if cause is None else cause),
         )
-
-
-def audit_every_batch(step: Step, gain: str) -> str:
-    """Empty where this run has done so."""
-    return "" if step.settings.batches < 0 else f"rerun with `batches=-1`, which {gain}"

@@ -31,7 +31,7 @@ class StoredData(Follower):
 
     def foresee(self, step: Step) -> list[Finding]:
         with self._reporter.containing("the scan"):
-            return self._scan(step, step.info.stage) if step.is_first and step.info.stage else []
+            return self._scan(step, step.stage) if step.is_first and step.stage else []
         return []
 
     def _scan(self, step: Step, stage: str) -> list[Finding]:
@@ -90,7 +90,7 @@ class StoredData(Follower):
     def _foreseen(
         self, step: Step, info: LoaderInfo, requirements: list[Requirement], comparisons: Comparisons
     ) -> Iterator[tuple[_Key, Foreseen]]:
-        key, is_the_steps = (info.stage, info.key), info.stage == step.info.stage
+        key, is_the_steps = (info.stage, info.key), info.stage == step.stage
         history = self._scans.setdefault(key, ScanHistory())
         scan = LoaderScan(self._reporter, step, info, history, self._may_load)
         if (loader := scan.open(requirements)) is None:

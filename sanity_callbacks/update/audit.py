@@ -128,9 +128,7 @@ class UpdateAudit(Follower, UpdateListener):
             return
         used = ((origin.tensor(), origin) for origin in step.origins.parameters)
         updates.ran = {id(parameter): origin for parameter, origin in used if parameter is not None}
-        for field in step.origins.fields:
-            if field.origin.dtype.is_floating_point and (tensor := field.origin.tensor()) is not None:
-                updates.fields[field.name] = weakref.ref(tensor)
+        updates.fields |= {name: weakref.ref(t) for name, t in step.tensors.items() if t.is_floating_point()}
 
     def wants(self, op: Op) -> bool:
         if self._audit is None or not self._is_step_open or not self._audit[0].origins.is_complete:

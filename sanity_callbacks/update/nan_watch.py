@@ -63,7 +63,7 @@ class NanWatch(Follower, UpdateListener):
             used = [tensor for origin in step.origins.parameters if (tensor := origin.tensor()) is not None]
             weights = [*used, *parameters_in(step.modules)] if step.record.observer.unseen or not used else used
             weights += self._plain_weights(step)
-            info = StepInfo({}, step.info.stage, None, step.info.batch_index, step.info.dataloader)
+            info = StepInfo({}, step.stage, None, step.info.batch_index, step.info.dataloader)
             self._case = _Case(finding, info, WeakList(w for w in weights if not is_lazy(w)), if_harmless)
             self._listen()
         elif self._case.if_harmless and not if_harmless:

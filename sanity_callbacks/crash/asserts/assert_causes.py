@@ -19,7 +19,7 @@ from sanity_callbacks.ops import values
 from sanity_callbacks.report import Finding
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.reporter import Reporter
-from sanity_callbacks.step.view import Step, audit_every_batch
+from sanity_callbacks.step.view import Step
 
 StepFor = Callable[[StepKey], Step]
 
@@ -101,7 +101,7 @@ def _by_elimination(
         f"sanity_callbacks: the assert came to light {_moment(info)}, and may stem from an earlier batch",
         *[*dict.fromkeys(map(_what_was_seen, enforced, tests))][:_MOST_CALLS_NAMED],
         calls and f"  calls that could have asserted: {calls}",
-        (rerun := audit_every_batch(step, "checks every batch before its kernels")) and f"  to name it, {rerun}",
+        (rerun := step.rerun_advice("checks every batch before its kernels")) and f"  to name it, {rerun}",
     ]
     crash.raised.add_note("\n".join(map(render.printable, filter(None, lines))))
     return []

@@ -88,7 +88,7 @@ class LateAsserts:
 
     def learn(self, step: Step, first: FirstStep) -> None:
         """The first step of a loader has worked."""
-        key = stage, dataloader = step.info.stage, step.info.dataloader
+        key = stage, dataloader = step.stage, step.info.dataloader
         feeding = [info for info in step.adapter.loaders(stage, dataloader) if info.stage == stage] if stage else []
         feeding = feeding or [LoaderInfo(stage or "", (), None)]
         if mover := step.adapter.batch_mover():

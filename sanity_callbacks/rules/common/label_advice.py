@@ -6,9 +6,9 @@ from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.ops.heads import head_of, head_width
+from sanity_callbacks.plugin import Step
 from sanity_callbacks.render import counted
 from sanity_callbacks.step import libraries
-from sanity_callbacks.step.view import Step
 
 _FROM_NAN = (-(2**63), -(2**31))
 _MOST_SIGNED_CLASSES = 5  # as in a scale of sentiments

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from sanity_callbacks.authors import comes_from
 from sanity_callbacks.crash.history import History
-from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.ops import EMBEDDINGS, FORWARD, NORMS, WEIGHTED
 from sanity_callbacks.observe.origins import PARAMETER, Origin
-from sanity_callbacks.step.view import Step
+from sanity_callbacks.plugin import Call, Step
 
 ATTENTION = frozenset({"multi_head_attention_forward", "scaled_dot_product_attention"})
 PRODUCTS = frozenset({"matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum", "tensordot", "dot"})

@@ -7,13 +7,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sanity_callbacks.crash.rebuilding import Freed
-from sanity_callbacks.crash.view import Crash
 from sanity_callbacks.introspect.error_text import contradicts, words_of_torch
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import Origin
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Call, Crash, Finding, Step
 from sanity_callbacks.rules.common.layers import earlier_use
-from sanity_callbacks.step.view import Step
 
 _MOST_FIELDS = 4
 _ORDINALS = ("first", "second", "third", "fourth")

@@ -7,9 +7,9 @@ from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.origins import BATCH, OUTSIDE, PARAMETER, UNTRACED, Origin, ancestry
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.losses import LOSSES, REGRESSION_LOSSES
-from sanity_callbacks.report import Finding, Severity
+from sanity_callbacks.plugin import Finding, Step
+from sanity_callbacks.report import Severity
 from sanity_callbacks.rules.common.wording import edit_at, non_finite_advice
-from sanity_callbacks.step.view import Step
 
 NAN = 2
 _STEEP = frozenset(

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 
 from sanity_callbacks.introspect.names import Keeping
-from sanity_callbacks.step.view import Step
+from sanity_callbacks.plugin import Step
 from sanity_callbacks.update.view import Stepper
 
 MOVE_ZERO_GRAD = "call `zero_grad()` before `backward()` or after `step()`, not between them"

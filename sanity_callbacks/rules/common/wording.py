@@ -10,10 +10,10 @@ from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.losses import Loss
 from sanity_callbacks.ops.values import Outliers, dtype_name
+from sanity_callbacks.plugin import Finding, Step
 from sanity_callbacks.render import counted
-from sanity_callbacks.report import Finding, Severity
+from sanity_callbacks.report import Severity
 from sanity_callbacks.rules.common.label_advice import Limits, either, range_advice, widen_head
-from sanity_callbacks.step.view import Step
 
 BUILD_ONCE = "build the layer once, in `__init__`, and assign it to an attribute"
 DROP_LAST = "pass `drop_last=True` to the training loader"

@@ -9,15 +9,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sanity_callbacks.crash.evaluation import Evaluation
-from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.introspect.containers import children, leaves
 from sanity_callbacks.introspect.expressions import UNKNOWN, parent_of
+from sanity_callbacks.plugin import Crash, Finding, Rule, Step, on_crash, register
 from sanity_callbacks.render import counted
-from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.contents import contents, keys_of
 from sanity_callbacks.rules.common.wording import TENSOR_IN_THE_DATASET
-from sanity_callbacks.step.registry import Rule, register
-from sanity_callbacks.step.view import Step
 
 BATCH_STRUCTURE = register(
     Rule(
@@ -66,7 +63,7 @@ def explain_misread_batch(step: Step, crash: Crash) -> Iterator[Finding]:
         wish = f"{step.adapter.name} needs 2 parts, the input and the target"
         found: _Misreading | None = _Misreading(_Part("batch", pair), wish, step.advice("give-pairs", "return pairs"))
     else:
-        found = None if step.info.batch is None else _keys_for_values(step, crash) or _in_the_line(step, crash)
+        found = None if step.batch is None else _keys_for_values(step, crash) or _in_the_line(step, crash)
     if found:
         message = f"`{found.part.name}` is {contents(found.part.value, depth=0)}, but {found.wish}"
         parts = children(found.part.value) if isinstance(found.part.value, list | tuple) else []
@@ -79,7 +76,7 @@ def explain_keys_as_arguments(step: Step, crash: Crash) -> Iterator[Finding]:
     """As in `model(**batch)`."""
     extra = re.search(r"(\S+\(\)) got an unexpected keyword argument '(\w+)'", str(crash.error))
     lacking = re.search(r"(\S*forward\(\)) missing \d+ required \w+ arguments?: (.+)", str(crash.error))
-    batch = step.info.batch
+    batch = step.batch
     if not isinstance(batch, Mapping):
         return
     if extra and extra[2] in batch and not re.fullmatch(r"labels?", extra[2]):
@@ -99,7 +96,7 @@ def _passes_keywords(crash: Crash) -> bool:
 
 
 def _parts_of_the_batch(step: Step) -> Iterator[_Part]:
-    level = [_Part("batch", step.info.batch)]
+    level = [_Part("batch", step.batch)]
     for _ in range(_DEEPEST_PART):
         yield from level
         holders = [part for part in level if not isinstance(part.value, Tensor)][:16]
@@ -127,7 +124,7 @@ def _as_part(step: Step, value: Any) -> _Part | None:
 
 def _keys_for_values(step: Step, crash: Crash) -> _Misreading | None:
     """`x, y = batch` succeeds on a dict of two, and the error comes later."""
-    batch = step.info.batch
+    batch = step.batch
     if not isinstance(batch, Mapping) or not re.search(r"\bstr\b", str(crash.error)):
         return None
     keys = [key for key, _, _ in children(batch)]
@@ -159,18 +156,18 @@ def _unpacked(step: Step, frame: FrameType, scope: Evaluation, target: ast.expr)
     """What the names are assigned from."""
     parent = parent_of(frame.f_code, target)
     if isinstance(parent, ast.Assign):
-        value, batch = scope.value(parent.value), step.info.batch
+        value, batch = scope.value(parent.value), step.batch
         names = (scope.value(name) for name in ast.walk(parent.value) if isinstance(name, ast.Name))
         is_moved_batch = value is UNKNOWN and any(named is batch for named in names) and _wraps(parent.value)
         return batch if is_moved_batch and len(children(batch)) != len(getattr(target, "elts", ())) else value
     if isinstance(parent, ast.For):
         is_over_a_loader = not isinstance(scope.value(parent.iter), Tensor | Mapping | list | tuple)
-        return step.info.batch if is_over_a_loader else UNKNOWN
+        return step.batch if is_over_a_loader else UNKNOWN
     if not isinstance(parent, ast.Tuple | ast.List):
         return UNKNOWN
     loop = parent_of(frame.f_code, parent)
     if isinstance(loop, ast.For) and ast.unparse(loop.iter).startswith("enumerate("):
-        return step.info.batch
+        return step.batch
     outer = _unpacked(step, frame, scope, parent)
     return outer[parent.elts.index(target)] if isinstance(outer, list | tuple) else UNKNOWN
 
@@ -220,7 +217,7 @@ def _attribute(part: _Part, attribute: str) -> _Misreading | None:
 
 def _given_whole(step: Step, crash: Crash, scope: Evaluation, node: ast.Call) -> _Misreading | None:
     """A part that is no tensor is left to the rules of layers and losses, which know what it should be."""
-    batch = step.info.batch
+    batch = step.batch
     if isinstance(batch, Tensor) or not crash.mentions(type(batch).__name__.lower()):
         return None
     part, advice = _Part("batch", batch), (_by_key if isinstance(batch, Mapping) else _by_position)("batch", batch)

@@ -7,10 +7,10 @@ from sanity_callbacks.contract.requirements import Breach, Need, Requirement
 from sanity_callbacks.contract.view import on_breach
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.optimizers import is_scaled
+from sanity_callbacks.plugin import Finding, Step
 from sanity_callbacks.render import counted
-from sanity_callbacks.report import Finding, Severity
+from sanity_callbacks.report import Severity
 from sanity_callbacks.rules.common.wording import DROP_LAST, MAKE_ROOM, consequence, non_finite_advice
-from sanity_callbacks.step.view import Step
 
 _CAP_THE_GRADIENT = ("F.smooth_l1_loss", "F.huber_loss")  # of an infinite target, though not of NaN
 

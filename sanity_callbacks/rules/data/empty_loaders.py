@@ -5,13 +5,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.introspect import samplers
 from sanity_callbacks.introspect.datasets import length_of
+from sanity_callbacks.plugin import Crash, Finding, Rule, Step, on_crash, register
 from sanity_callbacks.render import counted, split_name
-from sanity_callbacks.report import Finding
-from sanity_callbacks.step.registry import Rule, register
-from sanity_callbacks.step.view import Step
 
 EMPTY_LOADER = register(
     Rule(
@@ -47,7 +44,7 @@ def explain_empty_loader(step: Step, crash: Crash) -> Iterator[Finding]:
             yield _no_rows(step, crash, dataset, "so there is nothing to shuffle")
         return
     is_from_nothing = isinstance(crash.error, StopIteration | ZeroDivisionError) or crash.mentions(*_FROM_NOTHING)
-    if not is_from_nothing or (step.info.batch is not None and crash.mentions("out of range")):
+    if not is_from_nothing or (step.batch is not None and crash.mentions("out of range")):
         return
     named = [(f"the {split_name(info.stage)} loader", info.loader) for info in step.adapter.all_loaders()]
     named += [(f"`{name}`", value) for name, value in in_frames if isinstance(value, DataLoader)]

@@ -6,17 +6,14 @@ from typing import NamedTuple
 
 from sanity_callbacks.authors import comes_from
 from sanity_callbacks.crash import history
-from sanity_callbacks.crash.view import Crash, Kind, on_crash
 from sanity_callbacks.introspect import samplers, source
 from sanity_callbacks.introspect.error_text import SHAPE_WORDS
 from sanity_callbacks.observe.ops import FORWARD
 from sanity_callbacks.observe.origins import Origin, ancestry
+from sanity_callbacks.plugin import Crash, Finding, Kind, Rule, Step, on_crash, register
 from sanity_callbacks.render import counted
-from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.operands import failed_in, operands_of, shape_note, torch_says
 from sanity_callbacks.rules.common.wording import DROP_LAST
-from sanity_callbacks.step.registry import Rule, register
-from sanity_callbacks.step.view import Step
 
 LAST_BATCH = register(
     Rule(
@@ -98,7 +95,7 @@ def _has_later_batches(served: history.Served) -> bool:
 
 
 def _shortfall(step: Step, crash: Crash) -> _Shortfall | None:
-    first, now = crash.history.first_batch, history.layouts_of(step.info.batch)
+    first, now = crash.history.first_batch, history.layouts_of(step.batch)
     pairs = [(first[name].shape, now[name].shape) for name in now if name in first and first[name].shape]
     changed = [(was, shape) for was, shape in pairs if was != shape]
     is_only_change = bool(changed) and all(shape and was[1:] == shape[1:] for was, shape in changed)

@@ -9,14 +9,11 @@ from torch.utils.data import Subset
 from sanity_callbacks.authors import comes_from
 from sanity_callbacks.crash import rows
 from sanity_callbacks.crash.failed_load import FailedLoad, Part
-from sanity_callbacks.crash.view import Crash, Phase, on_crash
 from sanity_callbacks.introspect.datasets import length_of
 from sanity_callbacks.introspect.error_text import contradicts
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Crash, Finding, Phase, Rule, Step, on_crash, register
 from sanity_callbacks.rules.common.wording import ENCODE_NAMES
 from sanity_callbacks.step import libraries
-from sanity_callbacks.step.registry import Rule, register
-from sanity_callbacks.step.view import Step
 
 _NET = "net = NeuralNetClassifier(model, criterion=nn.CrossEntropyLoss, train_split=None, callbacks=[SanityCallback()])"
 _ROWS = """class Rows(torch.utils.data.Dataset):

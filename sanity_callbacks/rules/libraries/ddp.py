@@ -5,11 +5,9 @@ from collections.abc import Iterator
 
 from torch.nn.parallel import DistributedDataParallel
 
-from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.introspect.sites import variables
+from sanity_callbacks.plugin import Crash, Finding, Step, on_crash
 from sanity_callbacks.render import counted
-from sanity_callbacks.report import Finding
-from sanity_callbacks.step.view import Step
 
 _MOST_NAMED = 8
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from sanity_callbacks.crash.view import Crash, Kind, Phase, on_crash, on_refused_data
+from sanity_callbacks.crash.diagnosis import on_refused_data
 from sanity_callbacks.introspect.torch_internals import without_compilation
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Crash, Finding, Kind, Phase, Rule, Step, on_crash, register
 from sanity_callbacks.rules.common.wording import (
     ENCODE_NAMES,
     is_in_a_pipeline,
@@ -20,8 +20,6 @@ from sanity_callbacks.rules.common.wording import (
     not_a_tensor,
     not_floating,
 )
-from sanity_callbacks.step.registry import Rule, register
-from sanity_callbacks.step.view import Step
 
 FORWARD_ARGUMENTS = register(
     Rule(

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from sanity_callbacks.authors import comes_from, module_of
-from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.values import dtype_name
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Crash, Finding, Step, on_crash
 from sanity_callbacks.rules.common.label_advice import Limits
 from sanity_callbacks.rules.common.wording import MATCH_SHAPES, disagreement, out_of_range
-from sanity_callbacks.step.view import Step
 
 _CODES = ("swapped-arguments", "num-classes", "label-range", "target-shape", "target-dtype", "target-range")
 
@@ -73,7 +71,7 @@ def _range_faults(step: Step, crash: Crash, given: dict[str, Any], metric: str) 
     if width and width > classes and (predicts_more or (found and found.span.low >= 0 and found.span.high < width)):
         yield disagreement(step, crash.site, head, width, f"{metric} is for", classes)
     elif found:
-        name = step.describe(step.origins.of(target), "the target")
+        name = step.describe(target, "the target")
         if "num_labels" in given:
             message = f"{name} spans {found.span}, but {metric} needs 0 and 1"
             yield step.finding("target-range", crash.site, message, "pass 0 or 1 for each label")

@@ -6,15 +6,13 @@ from torch.optim import Optimizer
 
 from sanity_callbacks.authors import SCALER_MODULE
 from sanity_callbacks.crash.history import History
-from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.sites import variables
 from sanity_callbacks.introspect.weak import instances_of
 from sanity_callbacks.observe.origins import PARAMETER
 from sanity_callbacks.ops.optimizers import optimized, optimized_anywhere, parameters_of
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Crash, Finding, Step, on_crash
 from sanity_callbacks.rules.common.update_wording import MOVE_ZERO_GRAD, REBUILD_OPTIMIZER, UNFREEZE, layers
-from sanity_callbacks.step.view import Step
 from sanity_callbacks.update.view import parameters_in
 
 _NO_UPDATE = "no-update"

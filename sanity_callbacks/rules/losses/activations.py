@@ -7,15 +7,14 @@ from torch import Tensor
 
 from sanity_callbacks.authors import comes_from
 from sanity_callbacks.introspect.sites import Site
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES, SAME_VALUES, Origin, ancestry
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.heads import LOG_SOFTMAXES, SCORING_LAYERS, SIGMOIDS, SOFTMAXES
 from sanity_callbacks.ops.losses import BINARY_LOSSES
-from sanity_callbacks.report import Finding, Severity
+from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, on_step, register
+from sanity_callbacks.report import Severity
 from sanity_callbacks.rules.common.tracing import non_finite
-from sanity_callbacks.step.registry import IfTrained, Rule, When, on_call, on_step, register
-from sanity_callbacks.step.view import Step
+from sanity_callbacks.step.findings import IfTrained
 
 WRONG_ACTIVATION = register(
     Rule(
@@ -96,7 +95,7 @@ def _finding(
 
 
 def _unless_only_logged(step: Step, finding: Finding) -> Finding | IfTrained:
-    return IfTrained(finding) if step.info.stage == "train" else finding
+    return IfTrained(finding) if step.stage == "train" else finding
 
 
 @on_call(When.AFTER, (*_TAKES_LOGITS, "nll_loss", "binary_cross_entropy"), codes=WRONG_ACTIVATION)

@@ -6,16 +6,13 @@ from dataclasses import replace
 from torch import Tensor
 
 from sanity_callbacks.contract.view import Contract
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import ancestry
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.heads import SCORING_LAYERS, head_of, head_width
 from sanity_callbacks.ops.losses import BINARY_LOSSES, CLASS_LOSSES, CROSS_ENTROPIES, Loss
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, on_step, register
 from sanity_callbacks.rules.common.label_advice import head_name
 from sanity_callbacks.rules.common.wording import disagreement, target_name
-from sanity_callbacks.step.registry import Rule, When, on_call, on_step, register
-from sanity_callbacks.step.view import Step
 
 NUM_CLASSES = register(
     Rule(

@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sanity_callbacks.contract.view import Contract
-from sanity_callbacks.crash.view import Crash, Kind, on_crash
 from sanity_callbacks.introspect import containers
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.values import Outliers
-from sanity_callbacks.report import Finding, Severity
+from sanity_callbacks.plugin import Crash, Finding, Kind, Step, When, on_crash, on_step
+from sanity_callbacks.report import Severity
 from sanity_callbacks.rules.common.label_advice import Limits, is_padding
 from sanity_callbacks.rules.common.wording import out_of_range
-from sanity_callbacks.step.registry import When, on_step
-from sanity_callbacks.step.view import Step
 
 _CONVENTIONAL = ("1", "labels", "label", "target", "targets", "y")
 _CODES = ("label-range", "num-classes")
@@ -107,9 +105,9 @@ def _finding(step: Step, name: str, found: Outliers, severity: Severity) -> Find
 
 
 def _find_labels(step: Step) -> _Labels | None:
-    path, batch = step.settings.target, step.info.batch
+    path, batch = step.settings.target, step.batch
     if path is None:
-        if step.info.is_compiled and step.settings.num_classes and step.info.stage != "predict":
+        if step.info.is_compiled and step.settings.num_classes and step.stage != "predict":
             for place in _CONVENTIONAL:
                 with suppress(LookupError):
                     return _labels_at(batch, place)
@@ -120,7 +118,7 @@ def _find_labels(step: Step) -> _Labels | None:
     try:
         return _labels_at(batch, path)
     except LookupError as error:
-        if step.info.stage != "predict":
+        if step.stage != "predict":
             step.skip("`target`", error.args[0])
         if step.may_train:
             step.complain(f"option 'target' is {path!r}, but {error.args[0]}")

@@ -6,18 +6,16 @@ from itertools import islice
 
 from sanity_callbacks.authors import SCALER_MODULE
 from sanity_callbacks.crash.asserts import asserting
-from sanity_callbacks.crash.view import Crash, Kind, on_crash
 from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.origins import BATCH, Origin, ancestry
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.heads import SIGMOIDS, SOFTMAXES
 from sanity_callbacks.ops.optimizers import is_scaled
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Crash, Finding, Kind, Rule, Step, When, on_crash, on_step, register
 from sanity_callbacks.rules.common import tracing
 from sanity_callbacks.rules.common.tracing import non_finite
+from sanity_callbacks.step.findings import ErrorIfApplied
 from sanity_callbacks.step.record import SeenLoss
-from sanity_callbacks.step.registry import ErrorIfApplied, Rule, When, on_step, register
-from sanity_callbacks.step.view import Step, audit_every_batch
 
 NON_FINITE = register(
     Rule(
@@ -115,7 +113,7 @@ def suspect_nan_probabilities(step: Step, crash: Crash) -> Iterator[Finding]:
             "no other call is left that could have asserted, and only NaN takes its input out of [0, 1]",
             tracing.risky_calls(step, [taker]),
         ]
-        advice = audit_every_batch(step, "finds where the NaN begins")
+        advice = step.rerun_advice("finds where the NaN begins")
         message = f"the input of `{taker.op.label}` has most likely turned NaN"
         yield step.finding(NON_FINITE, taker.site, message, advice, notes)
 

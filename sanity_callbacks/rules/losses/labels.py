@@ -7,16 +7,13 @@ from torch import Tensor
 
 from sanity_callbacks.contract.requirements import Breach, Need
 from sanity_callbacks.contract.view import on_breach
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import FORWARD
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.losses import CLASS_LOSSES, Loss
+from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
 from sanity_callbacks.render import counted
-from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.label_advice import Limits, range_advice
 from sanity_callbacks.rules.common.wording import consequence, out_of_range, target_name
-from sanity_callbacks.step.registry import Rule, When, on_call, register
-from sanity_callbacks.step.view import Step
 
 LABEL_RANGE = register(
     Rule(
@@ -110,7 +107,7 @@ def explain_checks_made_in_python(step: Step, call: Call) -> Iterator[Finding]:
     else:
         classes = owner.n_classes if isinstance(owner, torch.nn.AdaptiveLogSoftmaxWithLoss) else None
     if classes and isinstance(labels, Tensor) and (found := values.outliers(labels, 0, classes)):
-        name = step.describe(step.origins.of(labels), "the target")
+        name = step.describe(labels, "the target")
         yield out_of_range(step, call.site, name, found, Limits(classes))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.origins import BATCH, SAME_VALUES
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.heads import LOG_SOFTMAXES, SCORING_LAYERS, SOFTMAXES
@@ -21,7 +21,7 @@ from sanity_callbacks.ops.losses import (
 )
 from sanity_callbacks.ops.probes import fails_in_backward
 from sanity_callbacks.ops.values import dtype_name
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
 from sanity_callbacks.rules.common.label_advice import either
 from sanity_callbacks.rules.common.wording import (
     ENCODE_NAMES,
@@ -32,8 +32,7 @@ from sanity_callbacks.rules.common.wording import (
     not_floating,
     target_name,
 )
-from sanity_callbacks.step.registry import IfTrained, Rule, When, on_call, register
-from sanity_callbacks.step.view import Step
+from sanity_callbacks.step.findings import IfTrained
 
 TARGET_DTYPE = register(
     Rule(

@@ -11,17 +11,14 @@ from torch import Tensor, nn
 from sanity_callbacks.authors import comes_from, is_users
 from sanity_callbacks.crash import failures
 from sanity_callbacks.crash.evaluation import Evaluation
-from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.introspect.expressions import Unknown
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops.losses import LOSSES
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Crash, Finding, Rule, Step, on_crash, register
 from sanity_callbacks.rules.common.contents import contents, keys_of
 from sanity_callbacks.rules.common.update_wording import listed
-from sanity_callbacks.step.registry import Rule, register
-from sanity_callbacks.step.view import Step
 
 LOSS_NOT_SCALAR = register(
     Rule(
@@ -119,7 +116,7 @@ def explain_missing_loss(step: Step, crash: Crash) -> Iterator[Finding]:
 
 
 def _is_fed_by_name(step: Step) -> bool:
-    return isinstance(step.info.batch, Mapping) and bool(_label_arguments(_model(step)))
+    return isinstance(step.batch, Mapping) and bool(_label_arguments(_model(step)))
 
 
 def _no_loss_in_the_output(step: Step, crash: Crash, output: Any) -> Finding:
@@ -179,7 +176,7 @@ def _advice(step: Step, model: nn.Module | None) -> str:
     takes = _label_arguments(model)
     if not takes:
         return "use a model class with a head for the task, or compute the loss from the output and the labels"
-    keys = list(step.info.batch) if isinstance(step.info.batch, Mapping) else []
+    keys = list(step.batch) if isinstance(step.batch, Mapping) else []
     if takes[0] in keys and is_users(type(model)):
         returning = step.advice("loss-from-forward", "return the loss from `forward`")
         return f"{returning}; if it does so only with labels, pass it {listed(takes)}"
@@ -191,7 +188,7 @@ def _advice(step: Step, model: nn.Module | None) -> str:
 
 
 def _batch_note(step: Step) -> str | None:
-    return f"the batch has the keys {keys_of(step.info.batch)}" if isinstance(step.info.batch, Mapping) else None
+    return f"the batch has the keys {keys_of(step.batch)}" if isinstance(step.batch, Mapping) else None
 
 
 def _step_site(step: Step) -> Site | None:

@@ -6,17 +6,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES, ancestry
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.heads import LOG_SOFTMAXES, SIGMOIDS, head_of
 from sanity_callbacks.ops.losses import CLASS_LOSSES, LOSSES, REGRESSION_LOSSES, Loss
 from sanity_callbacks.ops.probes import fails_in_backward
-from sanity_callbacks.report import Finding, Severity
+from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
+from sanity_callbacks.report import Severity
 from sanity_callbacks.rules.common.label_advice import either, widen_head
 from sanity_callbacks.rules.common.wording import MATCH_SHAPES, edit_at, target_name
-from sanity_callbacks.step.registry import IfTrained, Rule, When, on_call, register
-from sanity_callbacks.step.view import Step
+from sanity_callbacks.step.findings import IfTrained
 
 TARGET_SHAPE = register(
     Rule(

@@ -5,15 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.losses import BINARY_LOSSES, CROSS_ENTROPIES, SIGNED_LOSSES, Loss
 from sanity_callbacks.ops.values import Span
-from sanity_callbacks.report import Finding, Severity
+from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
+from sanity_callbacks.report import Severity
 from sanity_callbacks.rules.common.tracing import non_finite
 from sanity_callbacks.rules.common.wording import target_name
-from sanity_callbacks.step.registry import Rule, When, on_call, register
-from sanity_callbacks.step.view import Step
 
 TARGET_RANGE = register(
     Rule(

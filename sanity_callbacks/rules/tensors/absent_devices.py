@@ -8,13 +8,11 @@ from itertools import takewhile
 import torch
 
 from sanity_callbacks.authors import Author, author_of
-from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.introspect import device_errors
 from sanity_callbacks.introspect.sites import variables
 from sanity_callbacks.introspect.torch_internals import is_module_move
+from sanity_callbacks.plugin import Crash, Finding, Step, on_crash
 from sanity_callbacks.render import counted
-from sanity_callbacks.report import Finding
-from sanity_callbacks.step.view import Step
 
 _ABSENT = {
     "not compiled with cuda": "CUDA",

@@ -12,16 +12,13 @@ from sanity_callbacks.crash import optimizer_state
 from sanity_callbacks.introspect import source
 from sanity_callbacks.introspect.names import Holder, Keeping
 from sanity_callbacks.introspect.sites import Site
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import BATCH, MOVES, OUTSIDE, PARAMETER, Origin, ancestry
 from sanity_callbacks.ops import placement
 from sanity_callbacks.ops.losses import LOSSES
 from sanity_callbacks.ops.placement import Placed
+from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
 from sanity_callbacks.rehearsal import GPU, Rehearsal, on_rehearsal
-from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.wording import BUILD_ONCE, REGISTER_LAYERS
-from sanity_callbacks.step.registry import Rule, When, on_call, register
-from sanity_callbacks.step.view import Step
 
 _TWO_DEVICES = "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!"
 _ON_DEVICE = "model.to(device)\nx, y = x.to(device), y.to(device)"

@@ -7,17 +7,14 @@ import torch
 
 from sanity_callbacks.contract.view import Contract
 from sanity_callbacks.contract.writer import holds_labels
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import EMBEDDINGS
 from sanity_callbacks.observe.origins import BATCH, SAME_VALUES, Origin, ancestry
 from sanity_callbacks.ops import bounds, lookups, values
 from sanity_callbacks.ops.lookups import BRACKETS, INDEXING, Lookup
 from sanity_callbacks.ops.values import Outliers, dtype_name
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
 from sanity_callbacks.rules.common.label_advice import Limits
 from sanity_callbacks.rules.common.wording import MAKE_ROOM, disagreement, edit_at, out_of_range
-from sanity_callbacks.step.registry import Rule, When, on_call, register
-from sanity_callbacks.step.view import Step
 
 INDEX_RANGE = register(
     Rule(
@@ -123,7 +120,7 @@ def explain_unusable_labels(step: Step, call: Call) -> Iterator[Finding]:
         is_refused = call.error_mentions("int64", "long", "int32") and lookup.ids.dtype is not torch.int64
         if not holds_labels(step.origins, step.state(Contract), call, lookup):
             continue
-        name = step.describe(step.origins.of(lookup.ids), "the target", call.frame)
+        name = step.describe(lookup.ids, "the target", call.frame)
         if call.error_mentions("same number of dimensions") and lookup.indexed is not None:
             shapes = f"shape {tuple(lookup.ids.shape)}, but `{call.op.label}` needs {lookup.indexed.ndim} dimensions"
             advice = f"give the labels a class dimension: `y.unsqueeze({lookup.dim})`"

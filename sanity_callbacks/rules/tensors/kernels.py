@@ -7,16 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.ops import values
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call
 from sanity_callbacks.rules.common.wording import edit_at
-from sanity_callbacks.step.registry import When, on_call
-from sanity_callbacks.step.view import Step
-
-
-def _name(step: Step, call: Call, tensor: Tensor, fallback: str) -> str:
-    return step.describe(step.origins.of(tensor), fallback, call.frame)
 
 
 def _least_and_total(counts: Tensor) -> tuple[int, list[int]]:
@@ -44,7 +37,10 @@ def check_scattered_values(step: Step, call: Call) -> Iterator[Finding]:
         return
     needed = int(values.readable(mask).sum()) * (entries // mask.numel())
     if source.numel() < needed:
-        mask_name, source_name = _name(step, call, mask, "the mask"), _name(step, call, source, "the source")
+        mask_name, source_name = (
+            step.describe(mask, "the mask", call.frame),
+            step.describe(source, "the source", call.frame),
+        )
         yield step.finding(
             "index-range",
             call.site,
@@ -63,7 +59,7 @@ def check_repeats(step: Step, call: Call) -> Iterator[Finding]:
     least, (total, _) = _least_and_total(repeats)
     if repeats is not given and repeats.numel() == 1 and isinstance(given, Tensor) and given.ndim:
         total *= given.numel() if call.get("dim") is None else given.shape[call.get("dim")]
-    name = _name(step, call, repeats, "the repeats")
+    name = step.describe(repeats, "the repeats", call.frame)
     if least < 0:
         message = f"{name} holds {least}, but `{call.op.label}` needs counts from 0 up"
         advice = edit_at(call.site, "if that marks padding, use `repeats.clamp(min=0)`")
@@ -83,7 +79,7 @@ def check_segments(step: Step, call: Call) -> Iterator[Finding]:
     if _are_counts(lengths):
         least, totals = _least_and_total(lengths)
         if least < 0 or totals[1] > size or (totals[0] < size and not call.get("unsafe")):
-            name = _name(step, call, lengths, "the lengths")
+            name = step.describe(lengths, "the lengths", call.frame)
             fault = f"holds {least}" if least < 0 else f"adds up to {totals[totals[1] > size]}"
             message = f"{name} {fault}, but `{call.op.label}` has {size} rows to divide"
             yield step.finding("index-range", call.site, message, f"pass lengths from 0 up that add up to {size}")
@@ -125,7 +121,7 @@ def _check_offsets(step: Step, call: Call, offsets: Any, size: int, starts_at_ze
         fault = f"starts at {first}"
     else:
         return
-    name = _name(step, call, offsets, "`offsets`")
+    name = step.describe(offsets, "`offsets`", call.frame)
     yield step.finding(
         "index-range",
         call.site,
@@ -138,5 +134,7 @@ def _check_offsets(step: Step, call: Call, offsets: Any, size: int, starts_at_ze
 def check_rates(step: Step, call: Call) -> Iterator[Finding]:
     rates = call.get("input")
     if isinstance(rates, Tensor) and rates.is_floating_point() and not (span := values.span(rates)).low >= 0:
-        message = f"{_name(step, call, rates, 'the rate')} spans {span}, but `{call.op.label}` needs rates from 0 up"
+        message = (
+            f"{step.describe(rates, 'the rate', call.frame)} spans {span}, but `{call.op.label}` needs rates from 0 up"
+        )
         yield step.finding("wrong-activation", call.site, message, "make the rates positive with `softplus` or `exp`")

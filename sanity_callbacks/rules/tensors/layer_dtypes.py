@@ -8,19 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from sanity_callbacks.introspect.error_text import DTYPE_WORDS
-from sanity_callbacks.observe.calls import AUTOCAST_DTYPES, Call
+from sanity_callbacks.observe.calls import AUTOCAST_DTYPES
 from sanity_callbacks.observe.ops import EMBEDDINGS, FORWARD, WEIGHTED
 from sanity_callbacks.observe.origins import BATCH
 from sanity_callbacks.ops.dtypes import first_of_dtype, unusualness
 from sanity_callbacks.ops.lookups import INDEXING
 from sanity_callbacks.ops.losses import LOSSES
 from sanity_callbacks.ops.values import dtype_name, is_integer, is_whole
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
 from sanity_callbacks.rules.common.contents import keys_of
 from sanity_callbacks.rules.common.layers import ATTENTION, LAYER_CALLS, PRODUCTS, subject_of, weight_of
 from sanity_callbacks.rules.common.wording import edit_at, is_in_a_pipeline
-from sanity_callbacks.step.registry import Rule, When, on_call, register
-from sanity_callbacks.step.view import Step
 
 INPUT_DTYPE = register(
     Rule(
@@ -119,7 +117,7 @@ def explain_integer_input(step: Step, call: Call) -> Iterator[Finding]:
 def explain_mask_dtype(step: Step, call: Call) -> Iterator[Finding]:
     masks = [tensor for _, tensor in call.operands if is_integer(tensor)]
     if masks and call.error_mentions("bool"):
-        name = step.describe(step.origins.of(masks[-1]), "the mask", call.frame)
+        name = step.describe(masks[-1], "the mask", call.frame)
         message = f"{name} is {dtype_name(masks[-1].dtype)}, but {subject_of(step, call)} needs a mask of booleans"
         yield step.finding(INPUT_DTYPE, call.site, message, "cast the mask: `mask.bool()`")
 
@@ -138,7 +136,7 @@ def explain_class_weight_dtype(step: Step, call: Call) -> Iterator[Finding]:
         "binary_cross_entropy",
     )
     if strict and weight.dtype != needed and call.error_mentions(*DTYPE_WORDS):
-        name = step.describe(step.origins.of(weight), "the `weight`", call.frame)
+        name = step.describe(weight, "the `weight`", call.frame)
         yield step.finding(
             INPUT_DTYPE,
             call.site,

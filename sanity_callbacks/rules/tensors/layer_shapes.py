@@ -9,16 +9,13 @@ from torch import Tensor, nn
 
 from sanity_callbacks.introspect.error_text import DTYPE_WORDS
 from sanity_callbacks.introspect.names import Keeping
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import CONVOLUTIONS, FORWARD, NORMS
 from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES, Origin
 from sanity_callbacks.ops.values import is_integer
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
 from sanity_callbacks.rules.common.layers import LAYER_CALLS, PRODUCTS, earlier_use, subject_of, weight_of
 from sanity_callbacks.rules.common.operands import finding_at, fit_advice, torch_says
 from sanity_callbacks.rules.common.wording import before_training
-from sanity_callbacks.step.registry import Rule, When, on_call, register
-from sanity_callbacks.step.view import Step
 
 INPUT_SHAPE = register(
     Rule(
@@ -151,7 +148,7 @@ def _reshaping(given: Origin) -> Origin | None:
 
 def _size_advice(step: Step, call: Call, fit: _Fit, given: Origin) -> str:
     """A layer that has worked, or that is only being tested, keeps its size."""
-    if earlier_use(step, call) or step.info.stage in ("test", "predict"):
+    if earlier_use(step, call) or step.stage in ("test", "predict"):
         reshaping, rows = _reshaping(given), {field.origin.shape[:1] for field in step.origins.fields}
         if reshaping and reshaping.site.is_editable and rows and given.shape[:1] not in rows:
             return f"take the number of rows for that `{reshaping.op.name}` from the tensor: `x.size(0)`"

@@ -7,16 +7,12 @@ import torch
 
 from sanity_callbacks.crash import history
 from sanity_callbacks.crash.history import History
-from sanity_callbacks.crash.view import Crash, Kind, on_crash
 from sanity_callbacks.introspect.error_text import DTYPE_WORDS
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import BATCH
 from sanity_callbacks.ops.dtypes import first_of_dtype, unusualness
 from sanity_callbacks.ops.values import dtype_name
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Call, Crash, Finding, Kind, Rule, Step, When, on_call, on_crash, register
 from sanity_callbacks.rules.common.operands import Described, failed_in, finding_at, operands_of, torch_says
-from sanity_callbacks.step.registry import Rule, When, on_call, register
-from sanity_callbacks.step.view import Step
 
 TENSOR_DTYPE = register(
     Rule(
@@ -126,7 +122,7 @@ def explain_changed_dtype(step: Step, call: Call) -> Iterator[Finding]:
         for loss in step.record.losses
         if loss.prediction.fields & field.origin.fields
     }
-    for name, now in history.layouts_of(step.info.batch).items():
+    for name, now in history.layouts_of(step.batch).items():
         was = step.state(History).first_batch.get(name, now).dtype
         if now.dtype != was:
             code = TENSOR_DTYPE if name in fed_to_the_model else "target-dtype"

@@ -11,14 +11,12 @@ from torch import Tensor
 from sanity_callbacks.authors import comes_from
 from sanity_callbacks.crash import failures
 from sanity_callbacks.crash.evaluation import Evaluation
-from sanity_callbacks.crash.view import Crash, Kind, on_crash
 from sanity_callbacks.introspect.error_text import DTYPE_WORDS, SHAPE_WORDS
 from sanity_callbacks.introspect.expressions import parent_of
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import FORWARD
 from sanity_callbacks.observe.origins import BATCH, CASTS, MOVES
+from sanity_callbacks.plugin import Call, Crash, Finding, Kind, Rule, Step, on_crash, register
 from sanity_callbacks.render import counted
-from sanity_callbacks.report import Finding
 from sanity_callbacks.rules.common.layers import earlier_use
 from sanity_callbacks.rules.common.operands import (
     Described,
@@ -31,8 +29,6 @@ from sanity_callbacks.rules.common.operands import (
     torch_says,
 )
 from sanity_callbacks.rules.common.wording import before_training
-from sanity_callbacks.step.registry import Rule, register
-from sanity_callbacks.step.view import Step
 
 TENSOR_SHAPE = register(
     Rule(

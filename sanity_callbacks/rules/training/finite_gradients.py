@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops import gradients, values
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Finding, Step
 from sanity_callbacks.rules.common import update_wording
 from sanity_callbacks.rules.common.wording import FILL_OR_DROP, edit_at
-from sanity_callbacks.step.view import Step
 from sanity_callbacks.update.view import Update, Updates, on_non_finite_update
 
 _NON_FINITE = "non-finite"

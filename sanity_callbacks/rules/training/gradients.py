@@ -9,12 +9,10 @@ from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.graph_internals import nodes_behind
 from sanity_callbacks.introspect.sites import Site
-from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.origins import OUTSIDE, Origin, ancestry
 from sanity_callbacks.ops.optimizers import optimized, optimized_anywhere
-from sanity_callbacks.report import Finding
-from sanity_callbacks.step.registry import Rule, When, on_call, on_step, register
-from sanity_callbacks.step.view import Step
+from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, on_step, register
 
 DETACHED_LOSS = register(
     Rule(

@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops.optimizers import optimized_anywhere
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Finding, Rule, Step, register
 from sanity_callbacks.rules.common.update_wording import (
     MOVE_ZERO_GRAD,
     REBUILD_OPTIMIZER,
@@ -17,8 +17,6 @@ from sanity_callbacks.rules.common.update_wording import (
     optimizer_name,
     part,
 )
-from sanity_callbacks.step.registry import Rule, register
-from sanity_callbacks.step.view import Step
 from sanity_callbacks.update.view import Stepper, Update, Updates, on_updates
 
 NO_UPDATE = register(

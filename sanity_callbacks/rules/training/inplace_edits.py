@@ -11,13 +11,11 @@ from sanity_callbacks.crash.graphs import Overwritten
 from sanity_callbacks.introspect import source, torch_internals
 from sanity_callbacks.introspect.graph_internals import nodes_behind
 from sanity_callbacks.introspect.sites import Site
-from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.origins import PARAMETER, SAME_VALUES, Edit, ancestry
 from sanity_callbacks.ops.optimizers import optimized
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
 from sanity_callbacks.rules.common.operands import operands_of
-from sanity_callbacks.step.registry import Rule, When, on_call, register
-from sanity_callbacks.step.view import Step, audit_every_batch
 
 INPLACE_EDIT = register(
     Rule(
@@ -74,7 +72,7 @@ def _overwritten_unwatched(step: Step, call: Call, saved: Overwritten, saver: st
     seen = {edit.site[:2] for edit in step.origins.edits}
     suspects = [site for maker in makers for site in source.edits_in_place_after(maker.site) if site[:2] not in seen]
     what = f"a tensor of shape {saved.shape}" + (f" that {step.made_by(makers[0])} has saved" if makers else "")
-    advice = audit_every_batch(step, "names the line if it is in the step; then edit a `clone()` there")
+    advice = step.rerun_advice("names the line if it is in the step; then edit a `clone()` there")
     if not suspects:
         return step.finding(INPLACE_EDIT, call.site, f"{what} was overwritten before backward could use it", advice)
     edit = "if this is the line, assign a new tensor in place of editing the old one, or edit a `clone()`"

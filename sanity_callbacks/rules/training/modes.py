@@ -9,16 +9,12 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from sanity_callbacks.authors import comes_from
-from sanity_callbacks.crash.view import Crash, on_crash
 from sanity_callbacks.introspect import source, torch_internals
 from sanity_callbacks.introspect.sites import Site
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops.gradients import Stamp, stamp
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Call, Crash, Finding, Rule, Step, When, on_call, on_crash, on_step, register
 from sanity_callbacks.rules.common.update_wording import listed
-from sanity_callbacks.step.registry import Rule, When, on_call, on_step, register
-from sanity_callbacks.step.view import Step
 from sanity_callbacks.update.modes import ModeSwitches, Switch
 from sanity_callbacks.update.view import Updates, on_updates, parameters_in
 
@@ -126,9 +122,9 @@ def flag_live_evaluation(step: Step) -> Iterator[Finding]:
 def _is_evaluation(step: Step, uses: _Uses) -> bool:
     if step.record.trained_losses:  # adaptation at test time
         return False
-    if step.info.stage is None:
+    if step.stage is None:
         return bool(step.modules) and not uses.training
-    return step.info.stage in ("validation", "test")
+    return step.stage in ("validation", "test")
 
 
 def _is_whole_block(step: Step, uses: _Uses) -> bool:
@@ -168,7 +164,7 @@ def _in_train_mode(step: Step, uses: list[_Use], fact: str) -> Finding:
         site, advice = switch.site, "remove this call of `train()`"
     else:
         site, advice = uses[0].site, "call `model.eval()` before evaluating, and `train()` only after it"
-    message = fact.format(stage=step.info.stage or "evaluation")
+    message = fact.format(stage=step.stage or "evaluation")
     return step.finding(WRONG_MODE, site, message, advice, [f"in train mode: {listed(names)}"], "warning", "evaluation")
 
 
@@ -186,7 +182,7 @@ def _deaf_dropout(step: Step, use: _Use, known: set[int]) -> Finding | None:
         note, advice = f"`{label}` knows no mode", "pass `dropout_p=p if self.training else 0.0`"
     else:
         note, advice = f"`{label}` drops unless it is told the mode", "pass `training=self.training`"
-    message = f"dropout is live in {step.info.stage or 'eval mode'}, so the scores are random"
+    message = f"dropout is live in {step.stage or 'eval mode'}, so the scores are random"
     return step.finding(WRONG_MODE, site, message, advice, [note], "warning")
 
 
@@ -228,7 +224,7 @@ def _trained_on(step: Step, updates: Updates, at: int, inside: list[nn.Module]) 
     is_ever_switched_back = back < len(calls)
     if any(use.result in trained for use in off) and not any(use.is_live and use.result in trained for use in uses):
         has_side_pass = any(use.result not in trained for use in off)
-        is_stray = is_whole and has_dropout and step.info.stage is not None and not is_ever_switched_back
+        is_stray = is_whole and has_dropout and step.stage is not None and not is_ever_switched_back
         if is_stray or (has_side_pass and (is_whole or has_dropout)):
             return f"the loss is computed with {names} in eval mode"
         return None

@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 
 from sanity_callbacks.crash import optimizer_state
-from sanity_callbacks.crash.view import Crash, Phase, on_crash
 from sanity_callbacks.introspect.error_text import DTYPE_WORDS, SHAPE_WORDS
 from sanity_callbacks.ops.values import dtype_name
-from sanity_callbacks.report import Finding
-from sanity_callbacks.step.view import Step
+from sanity_callbacks.plugin import Crash, Finding, Phase, Step, on_crash
 
 _FUSED = "must have same dtype, device, and layout"  # the one complaint of CUDA's fused kernels
 _WORDS = {

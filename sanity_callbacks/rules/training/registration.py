@@ -7,10 +7,8 @@ from torch import Tensor, nn
 from sanity_callbacks.introspect.names import Keeping
 from sanity_callbacks.observe.origins import OUTSIDE, Origin
 from sanity_callbacks.ops.optimizers import optimized, optimized_anywhere
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Finding, Rule, Step, When, on_step, register
 from sanity_callbacks.rules.common.wording import BUILD_ONCE, REGISTER_LAYERS
-from sanity_callbacks.step.registry import Rule, When, on_step, register
-from sanity_callbacks.step.view import Step
 
 UNREGISTERED_MODULE = register(
     Rule(

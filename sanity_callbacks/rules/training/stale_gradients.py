@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 
 from sanity_callbacks.observe.origins import ancestry
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Finding, Rule, Step, register
 from sanity_callbacks.rules.common.update_wording import layers, optimizer_name, part
-from sanity_callbacks.step.registry import Rule, register
-from sanity_callbacks.step.view import Step
 from sanity_callbacks.update.view import Backward, Update, Updates, on_updates
 
 STALE_GRADIENT = register(

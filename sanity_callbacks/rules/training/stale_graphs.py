@@ -10,11 +10,9 @@ from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect import graph_internals, source
 from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.introspect.names import Holder, Keeping
-from sanity_callbacks.observe.calls import Call, tensors_in
+from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.origins import Origin, ancestry
-from sanity_callbacks.report import Finding
-from sanity_callbacks.step.registry import Rule, When, on_call, register
-from sanity_callbacks.step.view import Step
+from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
 
 STALE_GRAPH = register(
     Rule(
@@ -45,7 +43,7 @@ def explain_used_graph(step: Step, call: Call) -> Iterator[Finding]:
     elif not call.error_mentions(_USED_UP):
         return
     crossings = graphs.crossings(losses, first_node)
-    with_a_graph = (leaf.name for leaf in leaves(step.info.batch, "batch", kinds=(Tensor,)) if leaf.value.grad_fn)
+    with_a_graph = (leaf.name for leaf in leaves(step.batch, "batch", kinds=(Tensor,)) if leaf.value.grad_fn)
     if not crossings:
         yield _second_pass(step, call, losses)
     elif field := next(with_a_graph, None):

@@ -4,14 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sanity_callbacks.introspect import source
-from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops.optimizers import holdings_anywhere
-from sanity_callbacks.report import Finding
+from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
 from sanity_callbacks.rules.common.update_wording import layers
 from sanity_callbacks.step.record import SeenLoss
-from sanity_callbacks.step.registry import Rule, When, on_call, register
-from sanity_callbacks.step.view import Step
 from sanity_callbacks.update.view import Updates, on_updates
 
 UNUSED_PARAMETER = register(
