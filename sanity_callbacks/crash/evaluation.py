@@ -66,6 +66,14 @@ def is_torchs(function: Any) -> bool:
     return callable(function) and comes_from(getattr(function, "__objclass__", function), "torch")
 
 
+def _result_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make the call. It may fail, since it is part of a line that has."""
+    try:
+        return function(*args, **kwargs)
+    except Exception:
+        return UNKNOWN
+
+
 class Evaluation(Scope):
     """The values of expressions in one frame. Each tensor that is computed gets an origin at `site`."""
 
@@ -123,54 +131,54 @@ class Evaluation(Scope):
             return getattr(Tensor, node.func.attr, UNKNOWN), [owner, *args], kwargs
         return self._attribute(owner, node.func.attr), args, kwargs
 
-    @best_effort(UNKNOWN)
     def _attribute(self, owner: Any, name: str) -> Any:
         if isinstance(owner, Unknown):
             return UNKNOWN
         if isinstance(owner, Tensor) and name in _TENSOR_ATTRIBUTES:
-            return self._noted(getattr(owner, name), getattr(Tensor, name).__get__, [owner])
+            return self._noted(_result_of(getattr, owner, name), getattr(Tensor, name).__get__, [owner])
         is_torchs_module = isinstance(owner, ModuleType) and is_within(owner.__name__, "torch")
         if is_torchs_module or (isinstance(owner, tuple) and hasattr(type(owner), name)):
-            return getattr(owner, name)
+            return getattr(owner, name, UNKNOWN)
         if isinstance(owner, nn.Module) and name == "device":  # a framework's property
-            return next(owner.parameters()).device
+            return next((weight.device for weight in nn.Module.parameters(owner)), UNKNOWN)
         return stored_attribute(owner, name)
 
     def _item(self, owner: Any, index: Any) -> Any:
         if not is_known(index):
             return UNKNOWN
         if isinstance(owner, Tensor):
-            item = self._noted(owner[index], Tensor.__getitem__, [owner, index])
-            self._origins.of(item).index = None if tensors_in(index) else index
+            item = self._noted(_result_of(operator.getitem, owner, index), Tensor.__getitem__, [owner, index])
+            if item is not UNKNOWN:
+                self._origins.of(item).index = None if tensors_in(index) else index
             return item
         owner = owner.data if isinstance(owner, UserDict) else owner
         kind = next((kind for kind in (dict, list, tuple) if isinstance(owner, kind)), None)
-        if kind is dict and index not in dict.keys(owner):  # `__missing__` would run
-            return UNKNOWN
-        return kind.__getitem__(owner, index) if kind else UNKNOWN
+        if kind is dict:  # `__getitem__` would run a `__missing__`
+            return _result_of(dict.get, owner, index, UNKNOWN)
+        return _result_of(kind.__getitem__, owner, index) if kind else UNKNOWN
 
     def _operate(self, sign: ast.AST, *operands: Any) -> Any:
-        function, method = OPERATORS[type(sign)]
-        if not all(isinstance(operand, _PLAIN) and is_known(operand) for operand in operands):
+        if type(sign) not in OPERATORS or not all(isinstance(one, _PLAIN) and is_known(one) for one in operands):
             return UNKNOWN
-        return self._noted(function(*operands), getattr(Tensor, method), operands)
+        function, method = OPERATORS[type(sign)]
+        return self._noted(_result_of(function, *operands), getattr(Tensor, method), operands)
 
     def _call(self, node: ast.Call) -> Any:
         function, args, kwargs = self.parts_of_call(node)
         given = [*args, *kwargs.values()]
         if any(function is built_in for built_in in _BUILT_INS):
             is_plain = all(isinstance(value, _PLAIN) and is_known(value) for value in given)
-            return function(*args) if is_plain and not kwargs else UNKNOWN
+            return _result_of(function, *args) if is_plain and not kwargs else UNKNOWN
         if not is_torchs(function) or isinstance(function, type | nn.Module):
             return UNKNOWN
         op = op_of(function)
         if op.in_place:  # it has run, and gave the tensor that it edited
-            return args[0]
+            return next(iter(args), UNKNOWN)
         is_repeatable = op.name in _REPEATABLE or (torch_internals.is_elementwise(op.name) and op.name != "rrelu")
         writes = "out" in kwargs or kwargs.get("inplace") or ("inplace" in op.parameters and len(args) > 1)
         if writes or not is_repeatable or not is_known(given) or any(not keyword.arg for keyword in node.keywords):
             return UNKNOWN
-        return self._noted(function(*args, **kwargs), function, given)
+        return self._noted(_result_of(function, *args, **kwargs), function, given)
 
     def _each(self, item: ast.expr, name: str, source: Any) -> Any:
         if type(source) not in (list, tuple, range) or len(source) > _MOST_ITEMS:

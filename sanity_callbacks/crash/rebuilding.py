@@ -98,12 +98,12 @@ def _parts(node: ast.AST | None, scope: Evaluation) -> tuple[Any, list[Any], dic
     match node:
         case ast.Call():
             return scope.parts_of_call(node)
-        case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
+        case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]) if type(sign) in OPERATORS:
             return getattr(Tensor, OPERATORS[type(sign)][1]), scope.values([left, right]), {}
-        case ast.AugAssign(left, sign, right):
+        case ast.AugAssign(left, sign, right) if type(sign) in OPERATORS:
             method = OPERATORS[type(sign)][1]
             return getattr(Tensor, f"{method}_", None) or getattr(Tensor, method), scope.values([left, right]), {}
-        case ast.UnaryOp(sign, operand):
+        case ast.UnaryOp(sign, operand) if type(sign) in OPERATORS:
             return getattr(Tensor, OPERATORS[type(sign)][1]), [scope.value(operand)], {}
         case ast.Subscript(owner, index, context) if isinstance(indexed := scope.value(owner), Tensor | Unknown):
             if isinstance(context, ast.Load):

@@ -1,8 +1,15 @@
-"""Naming and wording must never cost a finding."""
+"""Keeps a bug in naming or wording from costing a finding."""
 
 import functools
+import logging
+import os
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
+
+from sanity_callbacks.authors import PACKAGE
+
+# The project's own tests set this, so that a bug fails them and is not contained.
+STRICT_VARIABLE = "SANITY_CALLBACKS_RAISE_BUGS"
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -12,14 +19,17 @@ _Fallback = TypeVar("_Fallback")
 def best_effort(
     fallback: _Fallback,
 ) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result | _Fallback]]:
-    """Give `fallback` where the function raises, as it may on the user's own objects and source files."""
+    """Log an unforeseen error of the function, and give `fallback`. Under `STRICT_VARIABLE`, raise it."""
 
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result | _Fallback]:
         @functools.wraps(function)
         def attempt(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result | _Fallback:
             try:
                 return function(*args, **kwargs)
-            except Exception:
+            except Exception as error:
+                if os.environ.get(STRICT_VARIABLE):
+                    raise
+                logging.getLogger(PACKAGE).debug("%s raised %s", function.__qualname__, type(error).__name__)
                 return fallback
 
         return attempt

@@ -40,10 +40,12 @@ def _is_instance(value: Any, module: str, name: str) -> bool:
     return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
 
 
-@best_effort(None)
-def length_of(dataset: Any) -> int:
-    """None for a stream."""
-    return len(dataset)
+def length_of(dataset: Any) -> int | None:
+    """The number of rows. None for a stream, or where the user's `__len__` raises."""
+    try:
+        return len(dataset)
+    except Exception:
+        return None
 
 
 def holder_of(dataset: Any, row: int) -> tuple[Any, int]:

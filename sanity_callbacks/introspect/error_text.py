@@ -4,7 +4,6 @@ import dis
 import re
 
 from sanity_callbacks.authors import comes_from, module_of
-from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.sites import entries_of
 
 _LONGEST = 200
@@ -54,7 +53,10 @@ def contradicts(text: str, advice: str) -> bool:
     return (named - {"torch", "tensor"}).isdisjoint(re.findall(r"\w+", text[edit.start() :]))
 
 
-@best_effort(False)
 def mentions(error: BaseException, *words: str) -> bool:
-    text = str(error).lower()
+    """Whether the error's text holds one of these lower-case words."""
+    try:
+        text = str(error).lower()
+    except Exception:  # the user's own `__str__`
+        return False
     return any(word in text for word in words)

@@ -61,7 +61,6 @@ def expression_at(code: CodeType, offset: int) -> ast.AST | None:
     return next(reversed(exact or chained), None)
 
 
-@best_effort(None)
 def parent_of(code: CodeType, child: ast.AST) -> ast.AST | None:
     tree = syntax_of(code)
     return next((node for node in ast.walk(tree) if child in ast.iter_child_nodes(node)), None) if tree else None
@@ -73,10 +72,9 @@ class Scope:
     def __init__(self, frame: FrameType) -> None:
         self._names = vars(builtins) | frame.f_globals | variables(frame)
 
-    @best_effort(UNKNOWN)
     def value(self, node: ast.AST) -> Any:
         if isinstance(node, ast.Name):
-            return self._names[node.id]
+            return self._names.get(node.id, UNKNOWN)
         if isinstance(node, ast.Attribute):
             return stored_attribute(self.value(node.value), node.attr)
         if isinstance(node, ast.Tuple):
@@ -90,7 +88,7 @@ def stored_attribute(owner: Any, name: str) -> Any:
         held = dict(registered_tensors(owner)) | dict(owner.named_children())
         if name in held:
             return held[name]
-    found: Any = inspect.getattr_static(owner, name)
+    found: Any = inspect.getattr_static(owner, name, UNKNOWN)
     if isinstance(found, FunctionType) and inspect.getattr_static(type(owner), name, None) is found:
         return MethodType(found, owner)
     return UNKNOWN if isinstance(found, property) else found

@@ -204,7 +204,8 @@ def _leaves(statements: list[ast.stmt]) -> bool:
 @best_effort(True)
 def touches_argument(method: Any, position: int, name: str) -> bool:
     """Whether a hook's body may use the argument that it gets at this position, or under this name."""
-    code = getattr(method, "__func__", method).__code__
+    if (code := getattr(method, "__code__", None)) is None:  # a partial, or an object that can be called
+        return True
     declared = code.co_varnames[inspect.ismethod(method) : code.co_argcount + code.co_kwonlyargcount]
     starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
     rest = code.co_varnames[code.co_argcount + code.co_kwonlyargcount :][:starred]

@@ -25,7 +25,6 @@ _LOGGING = re.compile(r"^[\w.]*\b(log\w*|print|info|debug|add_scalar|set_postfix
 _MOVE = re.compile(r"\.(to|cuda|cpu|type_as|type)\(|device=")
 
 
-@best_effort("")
 def line_text(file: str | None, line: int | None) -> str:
     return linecache.getline(file, line).strip() if file and line else ""
 

@@ -13,6 +13,7 @@ import torch
 from sanity_callbacks.authors import PACKAGE, module_of
 from sanity_callbacks.config.settings import Settings
 from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect.best_effort import STRICT_VARIABLE
 from sanity_callbacks.introspect.device_errors import is_device_error, is_out_of_memory
 from sanity_callbacks.introspect.error_text import quoted
 from sanity_callbacks.introspect.source import ignored_codes
@@ -26,9 +27,6 @@ from sanity_callbacks.report.facts import ModelFacts, Run
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.findings import BadFindingError, Found, ToldFindings, any_error, finding_in
 from sanity_callbacks.step.registry import Check, checks_for
-
-# The project's own tests set this, so that a bug in a rule fails them and is not contained.
-STRICT_VARIABLE = "SANITY_CALLBACKS_RAISE_BUGS"
 
 Due = list[tuple[Check, tuple[Any, ...]]]  # checks, each with its arguments
 
