@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from sanity_callbacks.authors import Author, author_of, is_frameworks
 from sanity_callbacks.introspect import torch_internals
-from sanity_callbacks.introspect.names import Holder, Keeping, Names
+from sanity_callbacks.introspect.names import HeldAs, Holder, Names
 from sanity_callbacks.introspect.weak import WeakList
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.observer import DEVICE_READS, Observer
@@ -141,7 +141,7 @@ class Rehearsal(Follower):
     def wants(self, op: Op) -> bool:
         return self._origins.is_complete
 
-    def made_out_of_sight(self, kind: str, sources: tuple[Origin, ...], made: list[Origin]) -> None:
+    def made_unobserved(self, kind: str, sources: tuple[Origin, ...], made: list[Origin]) -> None:
         for origin in made:
             origin.place = None
 
@@ -172,7 +172,7 @@ class Rehearsal(Follower):
         if call.is_part_of_module_move:
             origin.place = destination  # `Module.to` keeps the result in place of the original
         elif type(source) is Tensor and not source.requires_grad and not vars(source):
-            with torch_internals.OffTheRecord():
+            with torch_internals.Untracked():
                 call.result = source.detach()
         else:  # an alias would add a node to the graph, or lose what the object carries
             origin.place = None
@@ -234,7 +234,7 @@ class Rehearsal(Follower):
         return None if origin.place == HOST and self._tested.get(origin) else origin.place
 
     def _place_at_rest(self, holder: Holder) -> Place:
-        if holder.keeping is Keeping.REGISTERED:
+        if holder.held_as is HeldAs.REGISTERED:
             return GPU if self._saw_everything or isinstance(holder.value, nn.Parameter) else None
         owner = holder.module
         is_direct = owner is not None and holder.name.count(".") == 1
@@ -261,7 +261,7 @@ class Rehearsal(Follower):
     def _remember(self, tensor: Tensor, place: Place) -> None:
         self._lasting[id(tensor)] = weakref.ref(tensor), place
 
-    def let_go(self, tensor: Any) -> None:
+    def release(self, tensor: Any) -> None:
         self._lasting.pop(id(tensor), None)
 
     def _remembered(self, tensor: Tensor) -> Any:

@@ -78,7 +78,7 @@ def _evidence(step: Step, crash: Crash, finding: Finding, breaches: list[tuple[B
         at for breach, positions in breaches for at in positions if _SIGNS[breach.requirement.need][0] == finding.code
     ]
     if served := crash.served:
-        notes.append(rows.whereabouts(served.loader.dataset, served.rows, min(blamed, default=None)))
+        notes.append(rows.location(served.loader.dataset, served.rows, min(blamed, default=None)))
     return notes
 
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from sanity_callbacks.contract.view import Contract
 from sanity_callbacks.crash import failed_load, failures, rebuilding
 from sanity_callbacks.crash.asserts import assert_causes
-from sanity_callbacks.crash.asserts.late_asserts import LateAsserts, StepKey
+from sanity_callbacks.crash.asserts.late_asserts import LateAsserts, LoaderKey
+from sanity_callbacks.crash.baseline import Baseline
 from sanity_callbacks.crash.diagnosis import REFUSED, diagnose
-from sanity_callbacks.crash.first_steps import FirstStep
 from sanity_callbacks.crash.history import History, Served, layouts_of
 from sanity_callbacks.crash.view import MISTAKES, Crash, Kind, fault_of_the_device
 from sanity_callbacks.introspect import device_errors, graph_internals, torch_internals
@@ -37,7 +37,7 @@ class CrashExplainer(Follower):
 
     def __init__(self, reporter: Reporter, adapter: Adapter, loaders: LoaderWatch) -> None:
         self._reporter, self._adapter, self._loaders = reporter, adapter, loaders
-        self._first_steps: dict[StepKey, FirstStep] = {}
+        self._baselines: dict[LoaderKey, Baseline] = {}
         self._asserts: LateAsserts | None = None
         self._explained: BaseException | None = None
 
@@ -75,8 +75,8 @@ class CrashExplainer(Follower):
 
     def step_ended(self, step: Step, error: BaseException | None) -> None:
         key = step.stage, step.info.dataloader
-        if error is None and key not in self._first_steps:
-            first = self._first_steps[key] = FirstStep(step)
+        if error is None and key not in self._baselines:
+            first = self._baselines[key] = Baseline(step)
             if step.stage and _is_on_an_accelerator(step):
                 self.keep_host_batches()
             elif self._asserts and step.info.is_stage_guessed and step.may_train:
@@ -100,15 +100,10 @@ class CrashExplainer(Follower):
         step.state(History).has_gradients_off = not torch.is_grad_enabled()
         with self._contained():
             crash = Crash(error, self._failed_call(step, error), step, False, partial(self._served, info))
-            if (
-                not self._first_steps
-                and info.data[0] is not None
-                and info.stage != "predict"
-                and crash.kind in MISTAKES
-            ):
+            if not self._baselines and info.data[0] is not None and info.stage != "predict" and crash.kind in MISTAKES:
                 refusal = self._reporter.findings(self._reporter.due(REFUSED, step, crash))
             findings = [] if refusal else self._findings(step, crash)
-        for first in self._first_steps.values():
+        for first in self._baselines.values():
             first.record.release_tensors()
         if self._reporter.publish(refusal, info):
             raise SanityError(self._reporter.report) from error
@@ -121,7 +116,7 @@ class CrashExplainer(Follower):
     @contextmanager
     def _contained(self) -> Iterator[None]:
         try:
-            with torch_internals.OffTheRecord():
+            with torch_internals.Untracked():
                 yield
         except Exception as bug:
             if not device_errors.is_device_error(bug):  # the device has died since, and the error at hand came first
@@ -131,7 +126,7 @@ class CrashExplainer(Follower):
         """Rebuild the call that has failed unobserved, with the origins that its operands had in the first step."""
         if fault_of_the_device(error):
             return failures.failed_call(error)
-        if first := self._first_step(step.info):
+        if first := self._baseline(step.info):
             first.revive(step.batch)
         else:
             for leaf in leaves(step.batch, "batch", kinds=(Tensor,)):
@@ -142,7 +137,7 @@ class CrashExplainer(Follower):
         return call
 
     def _findings(self, step: Step, crash: Crash) -> list[Finding]:
-        info, first = step.info, self._first_step(step.info)
+        info, first = step.info, self._baseline(step.info)
         foretold = [finding for finding in self._reporter.report.findings if finding.severity == "error"]
         if foretold and crash.kind is Kind.DEVICE_ASSERT:  # under `fail_on="never"` the run has gone on to its assert
             return foretold[-1:]
@@ -152,38 +147,38 @@ class CrashExplainer(Follower):
             findings = diagnose(step, crash, self._reporter, first.terms if first and crash.kind in MISTAKES else ())
         return [_at(finding, info) if finding.stage is None else finding for finding in findings]
 
-    def _step_of(self, info: StepInfo, key: StepKey) -> Step:
+    def _step_of(self, info: StepInfo, key: LoaderKey) -> Step:
         return self._step(replace(info, stage=key[0], dataloader=key[1], batch=None))
 
-    def _first_step(self, info: StepInfo) -> FirstStep | None:
+    def _baseline(self, info: StepInfo) -> Baseline | None:
         """That of the same loader, or else of training, or else any."""
-        first_steps = self._first_steps
+        baselines = self._baselines
         return (
-            first_steps.get((info.stage, info.dataloader))
-            or first_steps.get(("train", 0))
-            or next(iter(first_steps.values()), None)
+            baselines.get((info.stage, info.dataloader))
+            or baselines.get(("train", 0))
+            or next(iter(baselines.values()), None)
         )
 
     def _step(self, info: StepInfo) -> Step:
-        reporter, first = self._reporter, self._first_step(info)
+        reporter, first = self._reporter, self._baseline(info)
         record = first.record if first else StepRecord(Observer(Names(info.roots), reporter.contain))
         states: dict[type, Any] = {History: self._history(info), Contract: first.contract if first else Contract()}
-        has_trained = ("train", 0) in self._first_steps
+        has_trained = ("train", 0) in self._baselines
         return Step(reporter.settings, self._adapter, info, record, reporter.skip, has_trained, states=states)
 
     def _history(self, info: StepInfo) -> History:
-        first = self._first_step(info)
+        first = self._baseline(info)
         known = History(earlier_calls=self._earlier_calls)
         if first:
             known.first_batch, known.nodes_of_first_step = first.batch, first.nodes
             known.is_still_first_step = first.is_about(info)
-            known.is_of_this_loader = (info.stage, info.dataloader) in self._first_steps
+            known.is_of_this_loader = (info.stage, info.dataloader) in self._baselines
         if known.is_of_this_loader and (facts := self._reporter.report.first_step) and facts.stage == info.stage:
             known.counted_from_zero = frozenset(loss.classes for loss in facts.losses if loss.classes and loss.low == 0)
         return known
 
     def _earlier_calls(self) -> Iterator[Origin]:
-        return (origin for first in self._first_steps.values() for origin in first.origins)
+        return (origin for first in self._baselines.values() for origin in first.origins)
 
     def _served(self, info: StepInfo) -> Served | None:
         """None unless exactly one loader of the stage has lately drawn a batch of that number and size."""

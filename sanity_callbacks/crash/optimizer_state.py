@@ -18,7 +18,7 @@ from sanity_callbacks.ops.optimizers import parameters_of
 _LIKE_THE_PARAMETER = ("grad", "exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf")
 
 
-class Misfit(NamedTuple):
+class StateMismatch(NamedTuple):
     """A tensor of an optimizer's state, or a gradient, that differs from its parameter."""
 
     optimizer: Optimizer
@@ -28,14 +28,16 @@ class Misfit(NamedTuple):
     aspect: str  # "device", "dtype", "shape" or "strides"
 
 
-def misfits(error: BaseException) -> Iterator[Misfit]:
+def mismatches(error: BaseException) -> Iterator[StateMismatch]:
     if (optimizer := failed_optimizer(error)) is None:
         return
     for parameter in parameters_of([optimizer]):
         for key, tensor in {**optimizer.state.get(parameter, {}), "grad": parameter.grad}.items():
             is_tensor = isinstance(tensor, Tensor) and key != "step"
             if is_tensor and (key in _LIKE_THE_PARAMETER or tensor.shape == parameter.shape):
-                yield from (Misfit(optimizer, parameter, key, tensor, one) for one in _aspects(tensor, parameter))
+                yield from (
+                    StateMismatch(optimizer, parameter, key, tensor, one) for one in _aspects(tensor, parameter)
+                )
 
 
 def _aspects(tensor: Tensor, parameter: Tensor) -> list[str]:

@@ -134,7 +134,7 @@ def _was_under_autocast(call: Call, twin: Origin | None) -> bool:
 
 
 def _is_same_place(first: Site, second: Site) -> bool:
-    return (first.file, first.line, first.issuer) == (second.file, second.line, second.issuer) and (
+    return (first.file, first.line, first.library_frame) == (second.file, second.line, second.library_frame) and (
         first.layer is second.layer
     )
 

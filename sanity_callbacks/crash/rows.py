@@ -17,7 +17,7 @@ def named_rows(rows: Sequence[int]) -> str:
     return f"rows {rows[0]} to {rows[-1]}" if is_a_run else values.named(rows, "row", "rows")
 
 
-def whereabouts(dataset: Any, rows: Sequence[int], position: int | None) -> str:
+def location(dataset: Any, rows: Sequence[int], position: int | None) -> str:
     """Where a position of a batch lies in the dataset, or else where the whole batch does."""
     if position is None or position >= len(rows):
         return f"the batch holds {named_rows(rows) if len(rows) > 1 else named_row(dataset, rows[0])} of the dataset"

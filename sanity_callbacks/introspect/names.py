@@ -15,7 +15,7 @@ from sanity_callbacks.introspect.sites import outward, variables_in_use
 from sanity_callbacks.introspect.torch_internals import plain_attributes, registered_tensors, without_wrappers
 
 
-class Keeping(Enum):
+class HeldAs(Enum):
     """How firmly the model holds a layer or a tensor."""
 
     REGISTERED = 1  # `.to()`, `.parameters()` and `.state_dict()` reach it
@@ -28,7 +28,7 @@ class Holder(NamedTuple):
 
     value: Any
     name: str  # as code would spell it
-    keeping: Keeping
+    held_as: HeldAs
     module: nn.Module | None = None  # the nearest module around it
     top: str = ""  # the attribute or variable that the name starts with
     owner: str = ""  # the registered layer that `self` stands for, unless that is the model itself
@@ -55,14 +55,14 @@ class Names:
         found: dict[int, Holder] = {}
         modules = [(without_wrappers(name), module) for name, module in self.registered_modules()]
         for name, module in modules:
-            found.setdefault(id(module), Holder(module, name or type(module).__name__, Keeping.REGISTERED, module))
+            found.setdefault(id(module), Holder(module, name or type(module).__name__, HeldAs.REGISTERED, module))
             for key, tensor in registered_tensors(module):
-                found.setdefault(id(tensor), Holder(tensor, f"{name}.{key}".lstrip("."), Keeping.REGISTERED, module))
+                found.setdefault(id(tensor), Holder(tensor, f"{name}.{key}".lstrip("."), HeldAs.REGISTERED, module))
         for name, module in modules:
             for key, value in plain_attributes(module):
-                _add(found, Holder(value, f"self.{key}", Keeping.ATTRIBUTE, module, f"self.{key}", name))
+                _add(found, Holder(value, f"self.{key}", HeldAs.ATTRIBUTE, module, f"self.{key}", name))
         for name, root in self.roots.items():
-            _add(found, Holder(root, name, Keeping.ATTRIBUTE, None, name))
+            _add(found, Holder(root, name, HeldAs.ATTRIBUTE, None, name))
         return found
 
     def refresh(self) -> None:
@@ -83,7 +83,7 @@ class Names:
                 found: dict[int, Holder] = {}
                 for name, variable in variables_in_use(caller).items():
                     if id(variable) not in self.holders:
-                        _add(found, Holder(variable, name, Keeping.VARIABLE, None, name))
+                        _add(found, Holder(variable, name, HeldAs.VARIABLE, None, name))
                 yield from found.values()
 
     def layer(self, module: nn.Module | None) -> str | None:

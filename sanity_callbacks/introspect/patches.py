@@ -40,7 +40,7 @@ class Patch:
         with _lock:
             key = id(self.owner), self.name
             if key in _attributes and not _attributes[key].discard(self):
-                _attributes.pop(key).let_go()
+                _attributes.pop(key).release()
 
     def set_installed(self, is_wanted: bool) -> None:
         (self.install if is_wanted else self.remove)()
@@ -172,7 +172,7 @@ class _PatchedAttribute:
             self._set(self._own_value)
         return bool(self._patches)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """The wrapper refers to this object, and the cycle would keep the owner alive."""
         del self._wrapper
 

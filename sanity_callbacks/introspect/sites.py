@@ -18,7 +18,7 @@ from sanity_callbacks.render import place
 _USER, _FRAMEWORK, _PLUMBING = Author.USER, Author.FRAMEWORK, Author.PLUMBING
 
 
-class Issuer(NamedTuple):
+class LibraryFrame(NamedTuple):
     """The innermost code outside torch, when that is a library's or the framework's and not the user's."""
 
     author: Author
@@ -33,7 +33,7 @@ class Site(NamedTuple):
     file: str | None = None
     line: int | None = None
     layer_ref: "weakref.ref[nn.Module] | None" = None  # a site outlives its step, and must not keep the model alive
-    issuer: Issuer | None = None
+    library_frame: LibraryFrame | None = None
 
     @property
     def layer(self) -> nn.Module | None:
@@ -47,23 +47,23 @@ class Site(NamedTuple):
 
     @property
     def by_framework(self) -> bool:
-        return self.issuer is not None and self.issuer.author is Author.FRAMEWORK
+        return self.library_frame is not None and self.library_frame.author is Author.FRAMEWORK
 
     @property
     def is_in_a_library(self) -> bool:
-        return self.issuer is not None and self.issuer.author is Author.LIBRARY
+        return self.library_frame is not None and self.library_frame.author is Author.LIBRARY
 
     @property
     def is_editable(self) -> bool:
         """Whether the user wrote the call, or built the layer that the framework calls."""
-        return self.issuer is None or (self.by_framework and self.layer is not None)
+        return self.library_frame is None or (self.by_framework and self.layer is not None)
 
     def is_within(self, package: str) -> bool:
-        return self.issuer is not None and is_within(self.issuer.module, package)
+        return self.library_frame is not None and is_within(self.library_frame.module, package)
 
     def __str__(self) -> str:
-        if self.issuer and (self.is_in_a_library or not self.file):
-            return place(self.issuer.file, self.issuer.line)
+        if self.library_frame and (self.is_in_a_library or not self.file):
+            return place(self.library_frame.file, self.library_frame.line)
         return place(self.file, self.line) if self.file else "an unknown line"
 
 
@@ -147,7 +147,7 @@ def locate(
     start: FrameType | None, callers: Iterator[FrameType] | None = None, lines: Mapping[FrameType, int] | None = None
 ) -> Site:
     """The site of the call that `start` is making. Its callers are those on the stack, unless they are given."""
-    file = line = layer = issuer = None
+    file = line = layer = library_frame = None
     in_step = True
     while (frame := start) is not None:
         start = frame.f_back if callers is None else next(callers, None)
@@ -165,15 +165,15 @@ def locate(
             if file:
                 break
             in_step = False  # further out there are only wrappers, such as DistributedDataParallel
-        if file is None and (issuer is None or written_by is _USER):
+        if file is None and (library_frame is None or written_by is _USER):
             at = lines[frame] if lines else frame.f_lineno
             if written_by is not _USER:
-                issuer = Issuer(written_by, module_of(frame), frame.f_code.co_filename, at)
+                library_frame = LibraryFrame(written_by, module_of(frame), frame.f_code.co_filename, at)
                 continue
             file, line = frame.f_code.co_filename, at
             if layer is not None or not in_step:
                 break
-    return Site(file, line, None if layer is None else weakref.ref(layer), issuer)
+    return Site(file, line, None if layer is None else weakref.ref(layer), library_frame)
 
 
 def is_of_a_backward(error: BaseException) -> bool:

@@ -31,7 +31,7 @@ def line_text(file: str | None, line: int | None) -> str:
 
 def line_of_call(site: Site) -> str:
     """The line that made the call, be it a library's."""
-    place = site.issuer or site
+    place = site.library_frame or site
     return line_text(place.file, place.line)
 
 

@@ -26,7 +26,7 @@ SCRIPT_CALLABLES: list[type] = [
 unobserved = torch._C.DisableTorchFunction
 
 
-class OffTheRecord:
+class Untracked:
     """Our own calls reach no mode and record no gradient. Activation checkpointing would replay them as the user's."""
 
     def __enter__(self) -> None:
@@ -166,7 +166,7 @@ def stored_values(sparse: Tensor) -> Tensor:
     return sparse._values() if sparse.is_sparse else sparse.values()
 
 
-def norms_at_once(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
+def foreach_norm(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
     """The length of each, in one call. They share a device and a dtype."""
     return list(torch._foreach_norm(tensors, 2, dtype=dtype) if dtype else torch._foreach_norm(tensors, 2))
 

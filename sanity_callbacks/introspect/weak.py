@@ -62,7 +62,7 @@ def weak_batch(batch: Any) -> Callable[[], Any]:
 
 def _tensor_or_its_layout(reference: "weakref.ref[Tensor]", shape: torch.Size, dtype: torch.dtype) -> Tensor:
     tensor = reference()
-    with torch_internals.OffTheRecord():
+    with torch_internals.Untracked():
         return torch.empty(shape, dtype=dtype, device="meta") if tensor is None else tensor
 
 

@@ -33,7 +33,7 @@ class WatchedLoop(PlainLoop):
         found = []
         for at, batch in enumerate(self.feeding):
             path = (at,) if len(self.feeding) > 1 else ()
-            if (loader := batch.feed.loader()) is not None:
+            if (loader := batch.loader_pass.loader()) is not None:
                 found.append(
                     LoaderInfo(stage, path, loader, path, may_be_left_unfinished=True, batch_number=batch.number)
                 )

@@ -12,7 +12,7 @@ from sanity_callbacks.introspect.containers import children, leaves
 from sanity_callbacks.introspect.weak import WeakList, weak_batch
 from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.batch_variables import BatchVariables
-from sanity_callbacks.loop.taps import Feed
+from sanity_callbacks.loop.hooks import LoaderPass
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.observe.origins import CASTS, MOVES, Origin, ancestry
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     """What a loader has given, held weakly. Each part is a function that gives it."""
 
     value: Callable[[], Any]
-    feed: Feed
+    loader_pass: LoaderPass
     number: int  # in the pass
     address: int  # the `id` of the object itself, which `value` may only rebuild
 
@@ -151,7 +151,7 @@ class Candidate(Follower):
     @property
     def awaits_a_fetch(self) -> bool:
         """Whether a loop over a loader will say when the step is over. After `next(iter(loader))` none will."""
-        return any(batch.feed.iterator() is not None for batch in self.batches)
+        return any(batch.loader_pass.iterator() is not None for batch in self.batches)
 
     def batch_as_left(self) -> Batch:
         """Its one batch, with each tensor as a prefetcher has left it: moved, cast or scaled."""
@@ -166,14 +166,14 @@ class Candidate(Follower):
         sources = set() if any(origin.fields for origin in given) else {id(o.tensor()) for o in ancestry(given)}
         alive = ((origin.maker(MOVES | CASTS), origin.tensor()) for origin in self._record.origins)
         moved = {id(first.tensor()): tensor for first, tensor in alive if tensor is not None}
-        with torch_internals.OffTheRecord():
+        with torch_internals.Untracked():
             for batch in earlier:
                 if any(id(leaf.value) in sources for leaf in leaves(batch.value(), "", kinds=(Tensor,))):
                     return _with_parts(batch, lambda _, part: part if part is None else moved.get(id(part), part))
         return None
 
     def _origins_in(self, inputs: Any) -> list[Origin]:
-        with torch_internals.OffTheRecord():
+        with torch_internals.Untracked():
             return [self._record.origins.of(leaf.value) for leaf in leaves(inputs, "", kinds=(Tensor,))]
 
     def has_seen_built(self, model: nn.Module) -> bool:
@@ -221,7 +221,7 @@ class Candidate(Follower):
         self._calls_before_backward |= self._calls
 
     @property
-    def has_had_its_rounds(self) -> bool:
+    def reached_backward_limit(self) -> bool:
         """With neither a model nor a loader, only `backward` shows that the loop has come round."""
         most = _MOST_ROUNDS if self._calls or self.awaits_a_fetch else 2
         return max(self._backwards.values(), default=0) >= most

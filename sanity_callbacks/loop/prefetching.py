@@ -19,7 +19,7 @@ class Prefetching:
 
     def fetches_before_use(self, batches: Sequence[Batch]) -> int:
         """How many more may be fetched before a model gets these."""
-        return max((self._ahead.get(id(batch.feed.loader()), 0) for batch in batches), default=0)
+        return max((self._ahead.get(id(batch.loader_pass.loader()), 0) for batch in batches), default=0)
 
     def is_one_ahead(self, loader: Any) -> bool:
         """As a prefetcher stays. How far a window is ahead changes with each step."""
@@ -41,9 +41,9 @@ class Prefetching:
         if not (step and earlier and _has_one_unused_batch(step)):
             return None
         (latest,) = step.batches
-        earlier = [batch for batch in earlier if batch.feed is latest.feed]
+        earlier = [batch for batch in earlier if batch.loader_pass is latest.loader_pass]
         if source := step.source_of(inputs, earlier):
-            self._ahead[id(latest.feed.loader())] = latest.number - source.number
+            self._ahead[id(latest.loader_pass.loader())] = latest.number - source.number
             self._fetched_early = [batch for batch in (*earlier, step.batch_as_left()) if batch.number > source.number]
         return source
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from sanity_callbacks.loop.taps import Feed, LoopEvents, Tap, Taps
+from sanity_callbacks.loop.hooks import LoaderPass, LoopEvents, LoopHook, LoopHooks
 from sanity_callbacks.step.adapter import LEAST_CHECKED_BATCHES
 
 _MOST_STEPS = 200  # that are run for an update that may never come
@@ -27,23 +27,23 @@ class Shortener(LoopEvents):
         self._wants_more, self._awaits_update, self._stop = wants_more, awaits_update, stop
         self._updates = 0  # backward passes and optimizer steps alike
         self._updates_in_a_step: int | None = None
-        self._taps = Taps(self, thread)
-        self._taps.listen_to(Tap.UPDATES)
+        self._hooks = LoopHooks(self, thread)
+        self._hooks.listen_to(LoopHook.UPDATES)
 
     def end(self) -> None:
-        self._taps.listen_to(Tap.NONE)
+        self._hooks.listen_to(LoopHook.NONE)
 
     def training_step_ended(self) -> None:
         if self._updates_in_a_step is None:
             self._updates_in_a_step = self._updates
-            self._taps.listen_to(Tap.UPDATES | Tap.LOADERS | Tap.BATCHES | Tap.MODELS)
+            self._hooks.listen_to(LoopHook.UPDATES | LoopHook.LOADERS | LoopHook.BATCHES | LoopHook.MODELS)
             if not self._updates:  # it trains by means that are not counted here
                 self._stop()
 
     def loader_starts(self, loader: Any) -> None:
         self._stop_if_done()
 
-    def before_fetch(self, feed: Feed) -> None:
+    def before_fetch(self, loader_pass: LoaderPass) -> None:
         self._stop_if_done()
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

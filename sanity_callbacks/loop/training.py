@@ -18,7 +18,7 @@ class Training:
         self.was_seen = step is not None
         self.had_models = bool(step and step.has_called_a_model)  # which may have been freed since
         self.roots: MutableMapping[str, nn.Module] = step.info.roots if step else {}
-        self.loaders: WeakList[Any] = WeakList(batch.feed.loader() for batch in (step.batches if step else ()))
+        self.loaders: WeakList[Any] = WeakList(batch.loader_pass.loader() for batch in (step.batches if step else ()))
         self._datasets = {id(loader.dataset) for loader in self.loaders}  # a script may make a loader for each epoch
         self._learners: WeakList[nn.Module] = step.learners if step else WeakList()
 

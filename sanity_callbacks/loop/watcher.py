@@ -22,15 +22,15 @@ from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.adapter import WatchedLoop
 from sanity_callbacks.loop.batch_variables import BatchVariables, epoch_at
 from sanity_callbacks.loop.candidate import Batch, Candidate, whole_batch
-from sanity_callbacks.loop.owed_error import OwedError
-from sanity_callbacks.loop.patience import Patience
+from sanity_callbacks.loop.deferred_error import DeferredError
+from sanity_callbacks.loop.hooks import LoaderPass, LoopEvents, LoopHook, LoopHooks
 from sanity_callbacks.loop.prefetching import Prefetching
+from sanity_callbacks.loop.search_budget import SearchBudget
 from sanity_callbacks.loop.shortening import Shortener
-from sanity_callbacks.loop.taps import Feed, LoopEvents, Tap, Taps
 from sanity_callbacks.loop.training import TRAIN, VALIDATION, Training
 from sanity_callbacks.ops.optimizers import optimized
 from sanity_callbacks.report import SanityError
-from sanity_callbacks.session.precedence import STANDBYS
+from sanity_callbacks.session.precedence import WAITING_WATCHERS
 from sanity_callbacks.session.session import Session
 from sanity_callbacks.step.adapter import Adapter, StepInfo
 
@@ -43,24 +43,24 @@ class Watcher(LoopEvents):
     def __init__(self, options: Options, thread: threading.Thread) -> None:
         self._options, self._thread = options, thread
         self.adapter = WatchedLoop(self._shorten, lambda: self.is_in_training_step)
-        self._taps = Taps(self, thread)
+        self._hooks = LoopHooks(self, thread)
         self.session: Session | None = None
         self.is_over = self._is_paused = False
         self._step: Candidate | None = None
         self._shortener: Shortener | None = None
-        self._owed: OwedError | None = None
-        self._patience = Patience()
+        self._deferred: DeferredError | None = None
+        self._budget = SearchBudget()
         self._prefetching = Prefetching()
         self._tries: Counter[Hashable] = Counter()
         self._has_missed_a_backward = False
-        self._sign_of_evaluation = Tap.NONE  # what has woken it since the training step
+        self._sign_of_evaluation = LoopHook.NONE  # what has woken it since the training step
         self._optimizers: WeakList[Optimizer] = WeakList()
         self._variables: dict[str | None, BatchVariables] = {}  # by stage
         self._training = Training()
 
     def listen(self) -> None:
-        STANDBYS.of(self._thread).append(self)
-        self._adjust_taps()
+        WAITING_WATCHERS.of(self._thread).append(self)
+        self._adjust_hooks()
 
     def started(self) -> Session | None:
         """The session, which starts with the first sign of a loop, unless it is asked for earlier."""
@@ -75,8 +75,8 @@ class Watcher(LoopEvents):
     def finish(self, error: BaseException | None) -> None:
         """The block or the script is over. This raises an error that the loop still has to hear of."""
         self.end(error)
-        owed, self._owed = self._owed, None
-        if owed and owed.is_due_at_the_end and error is None:
+        deferred, self._deferred = self._deferred, None
+        if deferred and deferred.is_due_at_the_end and error is None:
             self._raise()
 
     def end(self, error: BaseException | None = None) -> None:
@@ -84,9 +84,9 @@ class Watcher(LoopEvents):
         if self.is_over:
             return
         self.is_over = True
-        self._taps.close()
-        if self in STANDBYS.of(self._thread):
-            STANDBYS.of(self._thread).remove(self)
+        self._hooks.close()
+        if self in WAITING_WATCHERS.of(self._thread):
+            WAITING_WATCHERS.of(self._thread).remove(self)
         if self._shortener:
             self._shortener.end()
         if self.session is None:
@@ -118,7 +118,7 @@ class Watcher(LoopEvents):
         in_hand = session.batches_in_hand()
         feeding = [pair for pair in in_hand if stage != TRAIN or training.has_dataset_of(pair[0])]
         for loader, number in feeding[:1]:
-            ahead = self._taps.batches_ahead + self._prefetching.is_one_ahead(loader)
+            ahead = self._hooks.batches_ahead + self._prefetching.is_one_ahead(loader)
             info.batch_index = number - ahead if number >= ahead else None
         if stage in self._variables:
             info.batch = self._variables[stage].batch_at(error)
@@ -146,29 +146,29 @@ class Watcher(LoopEvents):
         else:
             self._is_paused = True
             self._end_step()
-            self._adjust_taps()
+            self._adjust_hooks()
 
     def other_audit_ends(self) -> None:
         self._is_paused = False
-        self._adjust_taps()
+        self._adjust_hooks()
 
     def loader_starts(self, loader: Any) -> None:
         self._end_step()
-        self._note_sign_of_training(Tap.LOADERS)
+        self._note_sign_of_training(LoopHook.LOADERS)
         if (session := self.started()) and loader not in self._training.loaders:
-            self._expect_evaluation(Tap.LOADERS)
+            self._expect_evaluation(LoopHook.LOADERS)
             if not session.audited(TRAIN):
                 session.expect_training()
 
     def optimizer_built(self, optimizer: Optimizer, site: Site) -> None:
-        self._note_sign_of_training(Tap.OPTIMIZERS)
+        self._note_sign_of_training(LoopHook.OPTIMIZERS)
 
     def eval_called(self, model: nn.Module) -> None:
-        self._expect_evaluation(Tap.EVAL)
+        self._expect_evaluation(LoopHook.EVAL)
 
-    def before_fetch(self, feed: Feed) -> None:
+    def before_fetch(self, loader_pass: LoaderPass) -> None:
         if step := self._step:
-            is_from_the_same = any(batch.feed is feed for batch in step.batches)
+            is_from_the_same = any(batch.loader_pass is loader_pass for batch in step.batches)
             if is_from_the_same and step.waits_through_a_fetch():
                 return
             if is_from_the_same and not self._is_a_step(step) and self.session:
@@ -178,28 +178,32 @@ class Watcher(LoopEvents):
                 self._drop(step, is_a_try=step.has_called_a_model or step.info.stage != TRAIN)
             elif is_from_the_same or step.is_counted or not step.batches:
                 self._end_step()
-        if self._owed and self._owed.at_fetch(feed):
+        if self._deferred and self._deferred.at_fetch(loader_pass):
             self._raise()
 
-    def batch_given(self, feed: Feed, batch: Any, number: int) -> None:
+    def batch_given(self, loader_pass: LoaderPass, batch: Any, number: int) -> None:
         try:
-            self._take_batch(Batch(weak_batch(batch), feed, number, id(batch)))
+            self._take_batch(Batch(weak_batch(batch), loader_pass, number, id(batch)))
         except SanityError:
-            self._owed = OwedError(None, was_raised=False, feeds=[feed])
-        self._spend_patience()
+            self._deferred = DeferredError(None, was_raised=False, passes=[loader_pass])
+        self._spend_budget()
 
-    def pass_ended(self, feed: Feed) -> None:
+    def pass_ended(self, loader_pass: LoaderPass) -> None:
         if self.session:
-            self.session.pass_ended(feed.loader(), feed.iterator())
-        self._adjust_taps()
+            self.session.pass_ended(loader_pass.loader(), loader_pass.iterator())
+        self._adjust_hooks()
 
     def _take_batch(self, batch: Batch) -> None:
         for early in () if self._step else self._prefetching.take_fetched_early():
             if self._step is None and (suspects_stage := self._stage_of_suspect(early)):
                 self._open(suspects_stage, stack.place(), [early], None)
-        if self._step and self._step.is_waiting and any(own.feed is batch.feed for own in self._step.batches):
+        if (
+            self._step
+            and self._step.is_waiting
+            and any(own.loader_pass is batch.loader_pass for own in self._step.batches)
+        ):
             return
-        place, loader, suspects_stage = stack.place(), batch.feed.loader(), self._stage_of_suspect(batch)
+        place, loader, suspects_stage = stack.place(), batch.loader_pass.loader(), self._stage_of_suspect(batch)
         if step := self._step:
             if step.opened_at == place and not step.has_called_a_model:  # as `zip` takes one from each loader
                 self._reopen(step, step.info.stage, [*step.batches, batch])
@@ -218,7 +222,9 @@ class Watcher(LoopEvents):
         """None unless the batch holds a suspect row."""
         if self.session is None or not self.session.watches_rows:
             return None
-        return self.session.batch_fetched(batch.feed.loader(), batch.feed.iterator(), batch.value(), batch.number)
+        return self.session.batch_fetched(
+            batch.loader_pass.loader(), batch.loader_pass.iterator(), batch.value(), batch.number
+        )
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._step and self._step.waits_through_a_call((args, kwargs)):
@@ -234,7 +240,7 @@ class Watcher(LoopEvents):
             elif has_begun_to_train or has_begun_to_evaluate or self._comes_round(step, model, place):
                 self._end_step()
                 stage = self._training.stage_of_call(model)
-        if self._owed and self._owed.at_model(model):
+        if self._deferred and self._deferred.at_model(model):
             self._raise()
         if self._step is None and stage:
             self._try(stage, (id(model), place), [], lambda: stack.named_inputs(args, kwargs))
@@ -244,18 +250,18 @@ class Watcher(LoopEvents):
             is_evaluated = step.info.stage == VALIDATION and training.was_seen and not training.is_helper(model)
             if is_evaluated and not torch.is_grad_enabled():  # with gradients, a backward pass may yet follow
                 step.count()
-        self._spend_patience()
+        self._spend_budget()
 
     def function_called(self) -> None:
-        self._spend_patience()
+        self._spend_budget()
 
     def dry_run_begins(self) -> None:
         if self._step and not self._step.is_counted:
             self._drop(self._step)
-        self._spend_patience()
+        self._spend_budget()
 
     def before_backward(self, losses: Any, caller: FrameType) -> None:
-        if self._owed and self._owed.at_model(None):
+        if self._deferred and self._deferred.at_model(None):
             self._raise()
         step = self._step
         if step and step.is_waiting:
@@ -272,23 +278,23 @@ class Watcher(LoopEvents):
         if self._step is None and self._wants(TRAIN):
             has_no_other_sign = not self._tries
             self._has_missed_a_backward = True
-            if looks_again := self._patience.note_missed_update(Tap.BACKWARD):
+            if looks_again := self._budget.note_missed_update(LoopHook.BACKWARD):
                 self._tries.clear()
-            self._adjust_taps()
+            self._adjust_hooks()
             if looks_again and has_no_other_sign:  # the model is no module, and there is no loader
                 self._try(TRAIN, stack.place(), [])
             if self._step:
                 self._step.note_backward()
-        elif self._step and self._step.has_had_its_rounds:
+        elif self._step and self._step.reached_backward_limit:
             self._end_step()
 
     def step_called(self, optimizer: Optimizer) -> None:
         step = self._step if self._step and self._step.info.stage == TRAIN else None
         if step or self._wants(TRAIN):
             self._optimizers.extend([optimizer])
-        if self._patience.has_run_out:
-            self._patience.note_missed_update(Tap.STEPS)
-            self._adjust_taps()
+        if self._budget.has_run_out:
+            self._budget.note_missed_update(LoopHook.STEPS)
+            self._adjust_hooks()
         has_closure = isinstance(optimizer, torch.optim.LBFGS)  # which has yet to run
         if step and not (step.is_counted or step.is_waiting or has_closure) and (step.learners or step.has_loss):
             step.count()
@@ -329,7 +335,7 @@ class Watcher(LoopEvents):
             step.hold_a_suspect(self._prefetching.fetches_before_use(batches))
         step.open()
         self._step = step
-        self._adjust_taps()
+        self._adjust_hooks()
 
     def _reopen(self, step: Candidate, stage: str | None, batches: Sequence[Batch]) -> None:
         self._step = None
@@ -351,9 +357,9 @@ class Watcher(LoopEvents):
         self._close(step)
         self._tries.clear()
         if step.info.stage == TRAIN or self._wants(VALIDATION):
-            self._patience = Patience()
-        self._adjust_taps()
-        if self.session and self._training.was_seen and not self._owed:
+            self._budget = SearchBudget()
+        self._adjust_hooks()
+        if self.session and self._training.was_seen and not self._deferred:
             self.session.summarize()
         if self._shortener and step.info.stage == TRAIN and not self.is_over:
             self._shortener.training_step_ended()
@@ -364,11 +370,11 @@ class Watcher(LoopEvents):
         with suppress(SanityError):
             step.close()
         if step.has_raised:
-            self._owed = OwedError(step, was_raised, [batch.feed for batch in step.batches])
+            self._deferred = DeferredError(step, was_raised, [batch.loader_pass for batch in step.batches])
 
     def _raise(self) -> None:
         if self.session:
-            self._adjust_taps()
+            self._adjust_hooks()
             raise SanityError(self.session.report)
 
     def _is_a_step(self, step: Candidate) -> bool:
@@ -394,48 +400,52 @@ class Watcher(LoopEvents):
             self.session.batch_lost()
         self._give_up_evaluation()
 
-    def _spend_patience(self) -> None:
+    def _spend_budget(self) -> None:
         if not (self._step and (self._step.is_counted or self._step.is_for_a_suspect)):
-            self._patience.spend()
-        if self._patience.has_run_out:
+            self._budget.spend()
+        if self._budget.has_run_out:
             self._end_step()
             self._give_up_evaluation()
             if not self._wants(TRAIN):  # the next sign of an evaluation starts afresh
-                self._patience = Patience()
-        elif self._owed:
-            self._adjust_taps()
+                self._budget = SearchBudget()
+        elif self._deferred:
+            self._adjust_hooks()
 
-    def _note_sign_of_training(self, sign: Tap) -> None:
+    def _note_sign_of_training(self, sign: LoopHook) -> None:
         if self._wants(TRAIN):
-            self._patience.note_sign(sign, may_train=torch.is_grad_enabled())
-            self._adjust_taps()
+            self._budget.note_sign(sign, may_train=torch.is_grad_enabled())
+            self._adjust_hooks()
 
-    def _expect_evaluation(self, sign: Tap) -> None:
+    def _expect_evaluation(self, sign: LoopHook) -> None:
         has_trained = self._training.was_seen or (self._step is not None and self._step.is_counted)
         if has_trained and self._tries[sign] < _MOST_TRIES:
             self._sign_of_evaluation |= sign
-            self._adjust_taps()
+            self._adjust_hooks()
 
     def _give_up_evaluation(self) -> None:
         """The loop trains on, so what looked like a sign of evaluation was none."""
         self._tries.update(self._sign_of_evaluation)
-        self._sign_of_evaluation = Tap.NONE
-        self._adjust_taps()
+        self._sign_of_evaluation = LoopHook.NONE
+        self._adjust_hooks()
 
-    def _adjust_taps(self) -> None:
+    def _adjust_hooks(self) -> None:
         """Between the training step and the evaluation, nothing that a step calls is listened to."""
-        taps = Tap.NONE
+        hooks = LoopHook.NONE
         is_looking = self._wants(TRAIN) or (self._sign_of_evaluation and self._wants(VALIDATION))
-        if self._step or (is_looking and not self._patience.has_run_out) or (self._owed and self._owed.is_listening):
-            taps = Tap.ALL
+        if (
+            self._step
+            or (is_looking and not self._budget.has_run_out)
+            or (self._deferred and self._deferred.is_listening)
+        ):
+            hooks = LoopHook.ALL
         elif self._wants(TRAIN):
-            taps = self._patience.signs
+            hooks = self._budget.signs
         elif self._wants(VALIDATION):
-            for sign in (Tap.LOADERS, Tap.EVAL):
-                taps |= sign if self._tries[sign] < _MOST_TRIES else Tap.NONE
+            for sign in (LoopHook.LOADERS, LoopHook.EVAL):
+                hooks |= sign if self._tries[sign] < _MOST_TRIES else LoopHook.NONE
         if self.session and self.session.watches_rows:
-            taps |= Tap.LOADERS | Tap.BATCHES
-        self._taps.listen_to(Tap.NONE if self.is_over or self._is_paused else taps)
+            hooks |= LoopHook.LOADERS | LoopHook.BATCHES
+        self._hooks.listen_to(LoopHook.NONE if self.is_over or self._is_paused else hooks)
 
     def _shorten(self) -> None:
         def awaits_update() -> bool:

@@ -72,10 +72,10 @@ class Listener:
     def metadata_read(self, op: Op, args: tuple[Any, ...], result: Any, caller: FrameType, /) -> None:
         pass
 
-    def made_out_of_sight(self, kind: str, sources: tuple[Origin, ...], made: list[Origin]) -> None:
+    def made_unobserved(self, kind: str, sources: tuple[Origin, ...], made: list[Origin]) -> None:
         pass
 
-    def let_go(self, tensor: Any) -> None:
+    def release(self, tensor: Any) -> None:
         """Drop any weak reference to the tensor."""
 
 
@@ -109,7 +109,7 @@ class Observer(TorchFunctionMode):
         if self._eager:
             stack.enter_context(blind_spots.running_eagerly())
         stack.enter_context(self.patches)
-        self.patches.add(weakref, "getweakrefs", self._let_go_first)
+        self.patches.add(weakref, "getweakrefs", self._release_first)
         self._avoid(blind_spots.in_torch())
         self.avoid_compiled([*self.modules])
         stack.callback(self._leave, torch_internals.compiled_graph_count())
@@ -130,11 +130,11 @@ class Observer(TorchFunctionMode):
         for spot in spots:
             self.patches.add(spot.owner, spot.attribute, partial(_run_blind, spot.kind))
 
-    def _let_go_first(self, getweakrefs: Callable[[Any], Any], value: Any) -> Any:
+    def _release_first(self, getweakrefs: Callable[[Any], Any], value: Any) -> Any:
         """`torch.utils.swap_tensors` asks this, and refuses a tensor that is weakly referenced."""
         self.origins.forget(value)
         for listener in self._listeners:
-            listener.let_go(value)
+            listener.release(value)
         return getweakrefs(value)
 
     def _leave(self, graphs_before: int) -> None:
@@ -264,7 +264,7 @@ class Observer(TorchFunctionMode):
             except Exception as error:
                 self._contain("an optimizer's step", error)
 
-    def note_unseen(self, kind: str, arguments: Any, result: Any, site: Site) -> None:
+    def note_unobserved(self, kind: str, arguments: Any, result: Any, site: Site) -> None:
         """Link the results of code that ran out of sight to its arguments."""
         if kind != blind_spots.ATTENTION:
             self.unseen[kind] = None
@@ -278,7 +278,7 @@ class Observer(TorchFunctionMode):
                         made.append(self.origins.add_result(leaf.value, Op(kind, f"{kind} code"), sources, site))
                         made[-1].from_model = True
                 for listener in self._listeners:
-                    listener.made_out_of_sight(kind, sources, made)
+                    listener.made_unobserved(kind, sources, made)
         except Exception as error:
             self._contain(f"the origin of {kind} code's results", error)
 
@@ -365,7 +365,7 @@ def _run_blind(kind: str, function: Callable[..., Any], /, *args: Any, **kwargs:
     with switched_off() as observers:
         result = function(*args, **kwargs)
     for observer in (observer for observer in observers if observer in _attached.observers):
-        observer.note_unseen(kind, (args, kwargs), result, locate(sys._getframe()))
+        observer.note_unobserved(kind, (args, kwargs), result, locate(sys._getframe()))
     return result
 
 

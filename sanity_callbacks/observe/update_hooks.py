@@ -34,7 +34,7 @@ class Hook(Flag):
     UPDATE = auto()  # its gradients are ready, and then its weights are written
 
 
-class StepCall(NamedTuple):
+class OptimizerCall(NamedTuple):
     """One call of an optimizer's `step`."""
 
     optimizer: Optimizer
@@ -64,7 +64,7 @@ class UpdateListener:
     def step_called(self, optimizer: Optimizer) -> None:
         """Any closure has yet to run."""
 
-    def before_update(self, call: StepCall) -> object:
+    def before_update(self, call: OptimizerCall) -> object:
         """The gradients are ready, so a closure has run once. What this returns goes to `after_update`."""
         return None
 
@@ -153,7 +153,7 @@ class UpdateHooks:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         has_closure = callable(closure) and not isinstance(closure, nn.Module)
         are_final = has_closure or not hook_internals.has_later_pre_hooks(optimizer, _before_step)
-        call = StepCall(optimizer, site, is_inner, are_final)
+        call = OptimizerCall(optimizer, site, is_inner, are_final)
         step = _RunningStep(self._listener, optimizer, frame, self._steps)
         if not has_closure:
             step.gradients_are_ready(call)
@@ -179,7 +179,7 @@ class _RunningStep:
         steps[id(self)] = self
 
     @never_compiled
-    def gradients_are_ready(self, call: StepCall) -> None:
+    def gradients_are_ready(self, call: OptimizerCall) -> None:
         if not (self._has_gradients or self.is_over):
             self._has_gradients = True
             self._token = self._listener.before_update(call)
@@ -208,7 +208,7 @@ class _RunningStep:
 class _Closure:
     """Stands for the closure of one step."""
 
-    def __init__(self, closure: Any, step: _RunningStep, call: StepCall) -> None:
+    def __init__(self, closure: Any, step: _RunningStep, call: OptimizerCall) -> None:
         self.__wrapped__, self._running_step, self._step_call = closure, step, call
 
     @not_compiled_itself

@@ -6,7 +6,7 @@ from sanity_callbacks.observe.ops import EMBEDDINGS, NORMS, WEIGHTED
 from sanity_callbacks.observe.origins import BATCH, Origin
 
 
-def unusualness(dtype: torch.dtype) -> int:
+def rarity_of(dtype: torch.dtype) -> int:
     return 0 if dtype is torch.float32 else 2 if dtype is torch.float64 else 1
 
 

@@ -33,8 +33,8 @@ def real_values(tensor: Tensor) -> Tensor:
     return values.readable(tensor)
 
 
-def norms(tensors: Mapping[_Key, Tensor]) -> dict[_Key, float]:
-    """The length of each tensor, or of this rank's part of it, in one read for each device."""
+def norms_of(tensors: Mapping[_Key, Tensor]) -> dict[_Key, float]:
+    """The norm of each tensor, or of this rank's part of it, in one read for each device."""
     groups: dict[torch.device, dict[torch.dtype, dict[_Key, Tensor]]] = defaultdict(lambda: defaultdict(dict))
     for key, tensor in tensors.items():
         real = real_values(tensor)
@@ -45,18 +45,18 @@ def norms(tensors: Mapping[_Key, Tensor]) -> dict[_Key, float]:
         for dtype, group in by_dtype.items():
             widens = dtype in _HALVES and device.type == "cuda"  # elsewhere that would copy each tensor
             parts.append(
-                torch.stack(torch_internals.norms_at_once([*group.values()], torch.float32 if widens else None))
+                torch.stack(torch_internals.foreach_norm([*group.values()], torch.float32 if widens else None))
             )
-        lengths = parts[0] if len(parts) == 1 else torch.cat([part.float() for part in parts])
-        found |= zip((key for group in by_dtype.values() for key in group), lengths.tolist(), strict=True)
+        norms = parts[0] if len(parts) == 1 else torch.cat([part.float() for part in parts])
+        found |= zip((key for group in by_dtype.values() for key in group), norms.tolist(), strict=True)
     return found
 
 
-def not_finite(tensors: Mapping[_Key, Tensor], lengths: Mapping[_Key, float]) -> list[_Key]:
-    """Those that hold NaN or inf. An infinite length proves nothing, since the squares may have overflowed."""
+def not_finite(tensors: Mapping[_Key, Tensor], norms: Mapping[_Key, float]) -> list[_Key]:
+    """Those that hold NaN or inf. An infinite norm proves nothing, since the squares may have overflowed."""
     found = []
-    for key, length in lengths.items():
-        if math.isnan(length) or (math.isinf(length) and not all(map(math.isfinite, _ends(tensors[key])))):
+    for key, norm in norms.items():
+        if math.isnan(norm) or (math.isinf(norm) and not all(map(math.isfinite, _ends(tensors[key])))):
             found.append(key)
     return found
 

@@ -40,19 +40,19 @@ def applies_as_given(optimizer: Optimizer) -> bool:
     return is_stock(optimizer) and not isinstance(optimizer, Rprop) and not hasattr(optimizer, "found_inf")
 
 
-def is_called_off(optimizer: Optimizer) -> bool:
+def is_skipped_by_scaler(optimizer: Optimizer) -> bool:
     """Whether a scaler has told this fused optimizer to skip the step that it is in. It takes one read."""
     found_inf = getattr(optimizer, "found_inf", None)
     return isinstance(found_inf, Tensor) and not values.holds(torch_internals.local_part(found_inf) == 0)
 
 
-def holdings_anywhere() -> list[set[int]]:
+def parameters_of_all_optimizers() -> list[set[int]]:
     """An optimizer may step long after the audit, so no hook can stand in for this. It is slow, and asked last."""
     return [optimized([value]) for value in instances_of(Optimizer)]
 
 
 def optimized_anywhere() -> set[int]:
-    return set().union(*holdings_anywhere())
+    return set().union(*parameters_of_all_optimizers())
 
 
 def is_scaled(loss: Origin) -> bool:

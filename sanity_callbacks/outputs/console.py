@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sanity_callbacks import render
 from sanity_callbacks.outputs import progress_bars
-from sanity_callbacks.outputs.repeats import SAID, Gist
+from sanity_callbacks.outputs.repeats import PRINTED_SUMMARIES, SummaryKey
 from sanity_callbacks.report import Finding, Report, SanityWarning, summary_with_remarks
 
 
@@ -46,17 +46,17 @@ class Console(Output):
                 _warn_of(finding)
 
     def explained(self, report: Report, new: Sequence[Finding], error: BaseException) -> None:
-        SAID.clear()  # after a crash, a healthy line is news again
+        PRINTED_SUMMARIES.clear()  # after a crash, a healthy line is news again
 
     def complained(self, report: Report, text: str) -> None:
         warn(text)
 
     def summarized(self, report: Report) -> None:
-        if report.rank or not report.batches or (gist := Gist.of(report)) in SAID:
+        if report.rank or not report.batches or (key := SummaryKey.of(report)) in PRINTED_SUMMARIES:
             return
         with progress_bars.cleared():
             if self._say(summary_with_remarks(report)) is not False:
-                SAID.add(gist)
+                PRINTED_SUMMARIES.add(key)
 
 
 def _warn_of(finding: Finding) -> None:

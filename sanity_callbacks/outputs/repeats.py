@@ -12,14 +12,14 @@ _MOST_REMEMBERED = 100
 _CHANCE_FACTOR = 2  # by which a figure may differ from one fold or trial to the next
 
 
-class Gist(NamedTuple):
+class SummaryKey(NamedTuple):
     """What a summary line is about."""
 
     setting: tuple[object, ...]  # has to be the same
     figures: tuple[float, ...]  # have to be near
 
     @classmethod
-    def of(cls, report: Report) -> "Gist":
+    def of(cls, report: Report) -> "SummaryKey":
         step = report.first_step or FirstStep()
         setting = (
             _occasion(),
@@ -40,7 +40,7 @@ class Gist(NamedTuple):
         value = loss.value if loss and loss.value is not None else step.loss
         return cls(setting, (value or 0, label_width, report.scanned_rows))
 
-    def is_like(self, other: "Gist") -> bool:
+    def is_like(self, other: "SummaryKey") -> bool:
         return self.setting == other.setting and all(map(_is_near, self.figures, other.figures))
 
 
@@ -54,20 +54,20 @@ def _is_near(first: float, second: float) -> bool:
     return larger <= _CHANCE_FACTOR * smaller or str(first) == str(second)  # NaN is like NaN
 
 
-class Said:
+class PrintedSummaries:
     """The latest summary lines that were shown."""
 
     def __init__(self) -> None:
-        self._gists: deque[Gist] = deque(maxlen=_MOST_REMEMBERED)
+        self._keys: deque[SummaryKey] = deque(maxlen=_MOST_REMEMBERED)
 
-    def __contains__(self, gist: Gist) -> bool:
-        return any(map(gist.is_like, self._gists.copy()))
+    def __contains__(self, key: SummaryKey) -> bool:
+        return any(map(key.is_like, self._keys.copy()))
 
-    def add(self, gist: Gist) -> None:
-        self._gists.append(gist)
+    def add(self, key: SummaryKey) -> None:
+        self._keys.append(key)
 
     def clear(self) -> None:
-        self._gists.clear()
+        self._keys.clear()
 
 
-SAID = Said()
+PRINTED_SUMMARIES = PrintedSummaries()

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from sanity_callbacks.step.adapter import Adapter
 
 
-class Standby(Protocol):
+class WaitingWatcher(Protocol):
     """An audit that looks for a loop to audit."""
 
     def other_audit_begins(self, adapter: Adapter | None, may_train: bool) -> None: ...
@@ -15,22 +15,22 @@ class Standby(Protocol):
     def other_audit_ends(self) -> None: ...
 
 
-class _Standbys:
+class _WaitingWatchers:
     """Each hears only of its own thread, since an audit sees no other."""
 
     def __init__(self) -> None:
-        self._by_thread: WeakKeyDictionary[threading.Thread, list[Standby]] = WeakKeyDictionary()
+        self._by_thread: WeakKeyDictionary[threading.Thread, list[WaitingWatcher]] = WeakKeyDictionary()
 
-    def of(self, thread: threading.Thread) -> list[Standby]:
+    def of(self, thread: threading.Thread) -> list[WaitingWatcher]:
         return self._by_thread.setdefault(thread, [])
 
     def audit_begins(self, adapter: Adapter | None, may_train: bool) -> None:
-        for standby in list(self.of(threading.current_thread())):
-            standby.other_audit_begins(adapter, may_train)
+        for watcher in list(self.of(threading.current_thread())):
+            watcher.other_audit_begins(adapter, may_train)
 
     def audit_ends(self) -> None:
-        for standby in list(self.of(threading.current_thread())):
-            standby.other_audit_ends()
+        for watcher in list(self.of(threading.current_thread())):
+            watcher.other_audit_ends()
 
 
-STANDBYS = _Standbys()
+WAITING_WATCHERS = _WaitingWatchers()

@@ -26,13 +26,13 @@ from sanity_callbacks.outputs.run_marker import RunMarker
 from sanity_callbacks.rehearsal import Rehearsal
 from sanity_callbacks.report import Report, SanityError
 from sanity_callbacks.rules import RULES, UNLOADED
-from sanity_callbacks.session.precedence import STANDBYS
+from sanity_callbacks.session.precedence import WAITING_WATCHERS
 from sanity_callbacks.step.adapter import Adapter, StepInfo
 from sanity_callbacks.step.audit import StepAudit
 from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.record import StepRecord
 from sanity_callbacks.step.reporter import Reporter
-from sanity_callbacks.step.summary_facts import StepFacts
+from sanity_callbacks.step.summary_facts import FactCollector
 from sanity_callbacks.step.view import Step
 from sanity_callbacks.stored.audit import StoredData
 from sanity_callbacks.stored.suspects import Suspects
@@ -61,7 +61,7 @@ class Session:
         self._updates = UpdateAudit(reporter, lists_optimizers=task == "fit", when_over=self._summarize_if_asked)
         self._followers = [
             ContractWriter(),
-            StepFacts(reporter),
+            FactCollector(reporter),
             self._crashes,
             self._updates,
             self._suspects,
@@ -78,7 +78,7 @@ class Session:
     @classmethod
     def start(cls, options: Options, adapter: Adapter, task: str, rank: int | None = None) -> "Session | None":
         """None if the audit is off. `task` is "fit" for a run that trains, and "watch" for a loop that may."""
-        STANDBYS.audit_begins(adapter, may_train=task in ("fit", "watch", "audit"))
+        WAITING_WATCHERS.audit_begins(adapter, may_train=task in ("fit", "watch", "audit"))
         settings = settle(options, lambda: RULES)
         channel = CheckChannel.open(task)
         if not settings.enabled:
@@ -209,7 +209,7 @@ class Session:
             self._suspects.close()
             if has_run:
                 self._reporter.close()
-            STANDBYS.audit_ends()
+            WAITING_WATCHERS.audit_ends()
 
     def skip(self, what: str, why: str) -> None:
         self._reporter.skip(what, why)

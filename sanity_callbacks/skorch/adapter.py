@@ -24,7 +24,7 @@ from sanity_callbacks.session.session import Session
 from sanity_callbacks.skorch import internals
 from sanity_callbacks.skorch.advice import advice_for
 from sanity_callbacks.skorch.shortening import FirstBatches
-from sanity_callbacks.step.adapter import LEAST_CHECKED_BATCHES, Adapter, Handover, LoaderInfo, StepInfo, Transfer
+from sanity_callbacks.step.adapter import LEAST_CHECKED_BATCHES, Adapter, FrameworkState, LoaderInfo, StepInfo, Transfer
 from sanity_callbacks.step.audit import StepAudit
 
 _BATCH_HOOKS = ("on_batch_begin", "on_grad_computed", "on_batch_end")
@@ -87,8 +87,8 @@ class SkorchRun(Adapter):
         loaders = self._fit.loaders if self._fit else {}
         return [LoaderInfo(stage, (), loader) for stage, loader in loaders.items()]
 
-    def handover(self, error: BaseException) -> Handover:
-        return internals.handover(error)
+    def framework_state(self, error: BaseException) -> FrameworkState:
+        return internals.framework_state(error)
 
     def other_models(self) -> Iterator[nn.Module]:
         """Each net moves its own. A step may reach a second net by any name, so only the heap lists them all."""

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from skorch import NeuralNet
 
 from sanity_callbacks.introspect.patches import Patch, Patches
-from sanity_callbacks.session.precedence import STANDBYS
+from sanity_callbacks.session.precedence import WAITING_WATCHERS
 from sanity_callbacks.skorch import SanityCallback, explaining_crashes, given_to
 
 _callbacks: WeakKeyDictionary[Any, SanityCallback] = WeakKeyDictionary()
@@ -38,11 +38,11 @@ def partial_fit(fit: Callable[..., Any], net: Any, /, *args: Any, **kwargs: Any)
             patches.remove()
             patches.add_for_one_call(net, "fit_loop", audit)
 
-    # Said here, since a net whose audit is off, or goes on from an earlier call, starts no session.
-    STANDBYS.audit_begins(None, may_train=True)
+    # PrintedSummaries here, since a net whose audit is off, or goes on from an earlier call, starts no session.
+    WAITING_WATCHERS.audit_begins(None, may_train=True)
     try:
         with Patches() as patches:
             patches.add(NeuralNet, "notify", after_the_callbacks)
             return fit(net, *args, **kwargs)
     finally:
-        STANDBYS.audit_ends()
+        WAITING_WATCHERS.audit_ends()

@@ -7,7 +7,7 @@ from torch import nn
 
 from sanity_callbacks.authors import comes_from
 from sanity_callbacks.introspect.sites import frames_of
-from sanity_callbacks.step.adapter import Handover
+from sanity_callbacks.step.adapter import FrameworkState
 
 
 def modules(net: Any) -> dict[str, nn.Module]:
@@ -53,12 +53,12 @@ def failed_prediction(net: Any, error: BaseException) -> tuple[Any, Any, Any]:
     return known.get("X"), known.get("iterator"), variables_of(error, "evaluation_step", net).get("batch")
 
 
-def handover(error: BaseException) -> Handover:
+def framework_state(error: BaseException) -> FrameworkState:
     infer, innermost = variables_of(error, "infer"), frames_of(error)[0]
     output = None
     if comes_from(innermost, "skorch"):
         output = innermost.f_locals.get("y_pred" if innermost.f_code.co_name == "get_loss" else "y_infer")
-    return Handover(
+    return FrameworkState(
         keywords=infer.get("x_dict", infer["x"]) if isinstance(infer.get("x"), Mapping) else None,
         output=output,
         needs_one_score=innermost.f_code.co_name == "infer",

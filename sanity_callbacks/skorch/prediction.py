@@ -10,7 +10,7 @@ from sanity_callbacks.session.session import Session
 from sanity_callbacks.skorch import internals
 from sanity_callbacks.skorch.adapter import device_of, roots_of
 from sanity_callbacks.skorch.advice import advice_for
-from sanity_callbacks.step.adapter import Adapter, Handover, LoaderInfo, StepInfo
+from sanity_callbacks.step.adapter import Adapter, FrameworkState, LoaderInfo, StepInfo
 
 
 class FailedPrediction(Adapter):
@@ -32,8 +32,8 @@ class FailedPrediction(Adapter):
     def all_loaders(self) -> list[LoaderInfo]:
         return [LoaderInfo("predict", (), self._loader)]
 
-    def handover(self, error: BaseException) -> Handover:
-        return internals.handover(error)
+    def framework_state(self, error: BaseException) -> FrameworkState:
+        return internals.framework_state(error)
 
 
 @best_effort(None)

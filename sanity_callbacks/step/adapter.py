@@ -68,7 +68,7 @@ class LoaderInfo(NamedTuple):
     batch_number: int = 0  # of the step's batch, in the loader's pass
 
 
-class Handover(NamedTuple):
+class FrameworkState(NamedTuple):
     """What the framework was handing on when it failed, as its own frames show."""
 
     keywords: Mapping[Any, Any] | None = None  # for the model's `forward`
@@ -105,8 +105,8 @@ class Adapter(Protocol):
         """The object and the name of the method that gets each batch on the host as its first argument."""
         return None
 
-    def handover(self, error: BaseException) -> Handover:
-        return Handover()
+    def framework_state(self, error: BaseException) -> FrameworkState:
+        return FrameworkState()
 
     def run_devices(self) -> Iterable[Any]:
         """The very objects, such as `self.device`, that stand for the run's device in the user's code."""

@@ -100,7 +100,7 @@ def _is_size_of(key: str, value: Any, size: int) -> bool:
 
 
 def _package_at(site: Site) -> str:
-    return site.issuer.module.partition(".")[0] if site.issuer else ""
+    return site.library_frame.module.partition(".")[0] if site.library_frame else ""
 
 
 def _transformers_at(site: Site | None, modules: Collection[nn.Module]) -> list[Any]:

@@ -96,7 +96,7 @@ class StepRecord(Listener):
     def _note_loss(self, loss: Loss) -> None:
         call, classes, ignore_index = loss.call, loss.classes, loss.ignore_index
         result = self.origins.of(call.result)
-        with torch_internals.OffTheRecord():
+        with torch_internals.Untracked():
             labels = loss.target.clone() if loss.name in CLASS_LOSSES and not loss.takes_probabilities else None
             value = None if result.shape else call.result.detach()
         if len(self.losses) >= _MOST_KEPT:

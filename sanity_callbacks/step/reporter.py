@@ -132,7 +132,7 @@ class Reporter:
     def containing(self, what: str, author: str = PACKAGE) -> Iterator[None]:
         """Run a block of ours that no mode sees, and `contain` its error."""
         try:
-            with torch_internals.OffTheRecord():
+            with torch_internals.Untracked():
                 yield
         except Exception as error:
             self.contain(what, error, author)

@@ -40,7 +40,7 @@ class _Unread(NamedTuple):
     labels: Tensor | None
 
 
-class StepFacts(Follower):
+class FactCollector(Follower):
     """Fills in the report's facts of one run."""
 
     def __init__(self, reporter: Reporter) -> None:
@@ -83,7 +83,7 @@ class StepFacts(Follower):
         seen = losses[-1]
         facts = LossFacts(seen.name, str(seen.site), seen.reduction, seen.classes, seen.ignore_index, _chance(seen))
         if not any(facts == other._replace(value=None, low=None, high=None) for other in listed):
-            with torch_internals.OffTheRecord():
+            with torch_internals.Untracked():
                 self._unread.append(_Unread(len(listed), _ends(seen.value), _ends(seen.labels, seen.ignore_index)))
             listed.append(facts)
 

@@ -73,18 +73,18 @@ class TensorUses(Listener):
         if op.name in SIZE_READS and author_of(caller) <= Author.LIBRARY:
             self.size_readers[caller.f_code] = None
 
-    def made_out_of_sight(self, kind: str, sources: tuple[Origin, ...], made: list[Origin]) -> None:
+    def made_unobserved(self, kind: str, sources: tuple[Origin, ...], made: list[Origin]) -> None:
         if kind != blind_spots.ATTENTION:
             self._note_change(sources)
 
     def _note_read(self, call: Call) -> None:
         self.has_read_model_output |= any(source.from_model for source in call.sources)
         self._note_change(call.sources)
-        if call.site.issuer is None and call.name in _NUMBER_READS:
+        if call.site.library_frame is None and call.name in _NUMBER_READS:
             self.has_read_batch_numbers |= any(source.fields and not source.from_model for source in call.sources)
-        if call.site.issuer is None and _may_decide_a_branch(call):
+        if call.site.library_frame is None and _may_decide_a_branch(call):
             self.branched_on |= call.sources[0].fields
-        is_users_branch = call.name == "bool" and call.site.issuer is None
+        is_users_branch = call.name == "bool" and call.site.library_frame is None
         field = self._origins.field_of(call.sources[0]) if is_users_branch else None
         if field and len(field.origin.shape) == 1 and not field.origin.dtype.is_floating_point:
             self._changed_fields = _ALL_FIELDS  # a flag such as `has_label` may decide which rows reach the loss

@@ -149,10 +149,12 @@ class Step:
         """Without a site, the finding points at the line that started the run."""
         if site is None or site == Site():
             past_the_check = next((frame for frame in outward(sys._getframe(1)) if comes_from(frame, PACKAGE)), None)
-            site = locate(past_the_check)._replace(layer_ref=None, issuer=None)
+            site = locate(past_the_check)._replace(layer_ref=None, library_frame=None)
         all_notes = [note for note in notes if note]
-        if site.issuer and site.is_in_a_library:
-            all_notes.append(f"the call is in {site}: `{source.line_text(site.issuer.file, site.issuer.line)}`")
+        if site.library_frame and site.is_in_a_library:
+            all_notes.append(
+                f"the call is in {site}: `{source.line_text(site.library_frame.file, site.library_frame.line)}`"
+            )
         layer = self.names.layer(site.layer)
         return Finding(
             code,
@@ -164,5 +166,5 @@ class Step:
             site.line,
             source.line_text(site.file, site.line) or None,
             layer,
-            cause=str((site.file, site.line, layer, site.issuer) if cause is None else cause),
+            cause=str((site.file, site.line, layer, site.library_frame) if cause is None else cause),
         )

@@ -168,11 +168,11 @@ class Suspects(Follower):
         """A finding of a batch takes the place of what was foreseen of it, and keeps its notes."""
         revised, in_hand = list(findings), self._in_hand | self._awaiting_update
         for suspect in [*in_hand, *self._case_of]:
-            whereabouts = in_hand.get(suspect)
+            location = in_hand.get(suspect)
             at = next((at for at, found in enumerate(revised) if _confirms(found, suspect, suspect in in_hand)), None)
             if at is not None and (case := self._case_of.get(suspect)):
                 told = [entry for entry in case.told if isinstance(entry, Finding)] or [suspect.finding]
-                notes = (*revised[at].notes, whereabouts, *(note for entry in told for note in entry.notes))
+                notes = (*revised[at].notes, location, *(note for entry in told for note in entry.notes))
                 advice = _best_advice(revised[at], suspect, told[0])
                 revised[at] = replace(revised[at], notes=tuple(dict.fromkeys(filter(None, notes))), help=advice)
                 self._remove(case, case.suspects)

@@ -20,8 +20,8 @@ from sanity_callbacks.introspect.sites import Site, locate
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.observe.origins import PARAMETER
-from sanity_callbacks.observe.update_hooks import Hook, StepCall, UpdateHooks, UpdateListener
-from sanity_callbacks.ops.optimizers import is_called_off, optimized_anywhere
+from sanity_callbacks.observe.update_hooks import Hook, OptimizerCall, UpdateHooks, UpdateListener
+from sanity_callbacks.ops.optimizers import is_skipped_by_scaler, optimized_anywhere
 from sanity_callbacks.report import SanityError
 from sanity_callbacks.step.findings import any_error
 from sanity_callbacks.step.followers import Follower
@@ -46,7 +46,7 @@ class UpdateAudit(Follower, UpdateListener):
         self._built_at: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
         self._audit: tuple[Step, UpdateRecorder] | None = None
         self._is_step_open = self._is_over = self._is_updating = self._has_gap = False
-        self._batches = self._steps_called_off = 0
+        self._batches = self._steps_skipped = 0
 
     @property
     def is_running(self) -> bool:
@@ -191,19 +191,19 @@ class UpdateAudit(Follower, UpdateListener):
             with self._contained():
                 self._audit[1].gradients_cleared(owner, site)
 
-    def before_update(self, call: StepCall) -> Pending | None:
+    def before_update(self, call: OptimizerCall) -> Pending | None:
         pending = None
         if self._audit:
             with self._contained():
-                if is_called_off(call.optimizer):  # the scaler would not have called any other optimizer at all
-                    self._steps_called_off += 1
+                if is_skipped_by_scaler(call.optimizer):  # the scaler would not have called any other optimizer at all
+                    self._steps_skipped += 1
                     return None
                 pending = self._audit[1].before_update(call)
                 self._is_updating = True
                 if pending.update.is_judged:
                     self._reporter.count_work(checks=1)
                     self._audit[1].look(call, pending)
-        if pending and pending.update.spoiled:
+        if pending and pending.update.non_finite_parameters:
             self._judge(NON_FINITE_UPDATE)
         return pending
 
@@ -211,7 +211,7 @@ class UpdateAudit(Follower, UpdateListener):
         if self._audit:
             with self._contained():
                 self._audit[1].after_update(optimizer, token)
-        if token.suspects and token.update.spoiled:
+        if token.suspects and token.update.non_finite_parameters:
             self._judge(NON_FINITE_UPDATE)
         if not token.update.is_inner:
             self._is_updating = False
@@ -233,7 +233,7 @@ class UpdateAudit(Follower, UpdateListener):
         recorder = self._audit[1]
         steps = recorder.most_steps
         has_waited = max(self._batches, recorder.backward_count, steps) >= MOST_BATCHES
-        if has_waited and not steps and not self._steps_called_off:
+        if has_waited and not steps and not self._steps_skipped:
             self._reporter.skip("the first update", f"no optimizer was seen to step in {MOST_BATCHES} batches")
         if has_waited or self._has_gap or recorder.has_seen_enough:
             self.cut_short()
@@ -245,12 +245,12 @@ class UpdateAudit(Follower, UpdateListener):
         self._is_over = True
         step, recorder = self._audit
         step.record.cleared_at = None  # later calls of `zero_grad` go unseen
-        if self._steps_called_off and not recorder.most_steps:
-            skipped = f"all {self._steps_called_off} steps" if self._steps_called_off > 1 else "the only step"
+        if self._steps_skipped and not recorder.most_steps:
+            skipped = f"all {self._steps_skipped} steps" if self._steps_skipped > 1 else "the only step"
             self._reporter.skip("the first update", f"the gradient scaler found NaN or inf, and skipped {skipped}")
         with self._contained():
             self._count_parameters(recorder.updates)
-        if recorder.updates.passes or recorder.updates.steppers:
+        if recorder.updates.passes or recorder.updates.stepped:
             self._judge(UPDATES_SEEN, may_raise)
 
     def _count_parameters(self, updates: Updates) -> None:

@@ -15,7 +15,7 @@ from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.compiler_internals import never_compiled
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.origins import Origin
-from sanity_callbacks.ops.gradients import norms, real_values
+from sanity_callbacks.ops.gradients import norms_of, real_values
 from sanity_callbacks.ops.losses import CLASS_LOSSES, LOSSES
 
 # Calls whose backward can turn a finite gradient into one that is not.
@@ -72,13 +72,13 @@ class BackwardTrace:
     def _passed(self, origin: Origin, went: tuple[Tensor | None, ...], came: tuple[Tensor | None, ...]) -> None:
         if is_compiling() or len(self._passages) >= 4 * _MOST_TRACED:
             return
-        with suppress(Exception), torch_internals.OffTheRecord():  # an error here would end the user's backward
+        with suppress(Exception), torch_internals.Untracked():  # an error here would end the user's backward
             self._passages.append(_Passage(origin, _total(came), _total(went)))
 
     def culprits(self) -> list[Origin]:
         """The calls that were handed a finite gradient and passed on another, in the order of the backward pass."""
         sums = {(at, side): getattr(p, side) for at, p in enumerate(self._passages) for side in ("came", "went")}
-        is_finite = {key: math.isfinite(length) for key, length in norms(sums).items()}
+        is_finite = {key: math.isfinite(norm) for key, norm in norms_of(sums).items()}
         return [p.origin for at, p in enumerate(self._passages) if is_finite[at, "came"] and not is_finite[at, "went"]]
 
     def stop(self) -> None:

@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
-from sanity_callbacks.ops.gradients import Stamp, norms, stamp
+from sanity_callbacks.ops.gradients import Stamp, norms_of, stamp
 
 
 @dataclass
 class Leftover:
-    """A gradient that was still there after a step. Its length tells it from whatever takes its place."""
+    """A gradient that was still there after a step. Its norm tells it from whatever takes its place."""
 
     stamp: Stamp | None
-    length: float | None  # None until it is measured
+    norm: float | None  # None until it is measured
     applied_by: list[Any] = field(default_factory=list)
     left_by: list[Any] = field(default_factory=list)  # the backward passes whose part no optimizer has applied
     has_grown: bool = False  # a later backward has added to it
@@ -38,22 +38,22 @@ class Leftovers:
     def before_backward(self, gradients: Mapping[int, Tensor]) -> None:
         """Only what nobody has touched stays: to scale a gradient by hand is to carry it over on purpose."""
         self.forget_cleared(gradients)
-        for key, length in norms({key: gradients[key] for key in self.entries}).items():
+        for key, norm in norms_of({key: gradients[key] for key in self.entries}).items():
             entry = self.entries[key]
-            if length and (entry.length is None or _is_same(length, entry.length)):
-                entry.length = length
+            if norm and (entry.norm is None or _is_same(norm, entry.norm)):
+                entry.norm = norm
             else:
-                self._forget(key, is_lost=not length)
+                self._forget(key, is_lost=not norm)
 
     def after_backward(self, gradients: Mapping[int, Tensor], reached: frozenset[int]) -> None:
         self.forget_cleared(gradients)
-        for key, length in norms({key: gradients[key] for key in reached.intersection(self.entries)}).items():
-            self.entries[key].length, self.entries[key].has_grown = length, True
+        for key, norm in norms_of({key: gradients[key] for key in reached.intersection(self.entries)}).items():
+            self.entries[key].norm, self.entries[key].has_grown = norm, True
 
-    def among(self, gradients: Mapping[int, Tensor], lengths: Mapping[int, float]) -> dict[int, Leftover]:
+    def among(self, gradients: Mapping[int, Tensor], norms: Mapping[int, float]) -> dict[int, Leftover]:
         """Those that are part of these gradients, which an optimizer is about to apply."""
-        known = {key: entry for key in lengths if (entry := self.entries.get(key)) and entry.length and lengths[key]}
-        factors = {key: lengths[key] / (entry.length or 1) for key, entry in known.items()}
+        known = {key: entry for key in norms if (entry := self.entries.get(key)) and entry.norm and norms[key]}
+        factors = {key: norms[key] / (entry.norm or 1) for key, entry in known.items()}
         first = next(iter(factors.values()), 1.0)
         # Clipping and unscaling multiply all of them by one number.
         is_scaled = len(factors) > 1 and all(math.isclose(factor, first, rel_tol=1e-2) for factor in factors.values())
@@ -69,5 +69,5 @@ class Leftovers:
             self.lost.add(key)
 
 
-def _is_same(length: float, other: float) -> bool:
-    return math.isfinite(length) and math.isclose(length, other, rel_tol=1e-6)
+def _is_same(norm: float, other: float) -> bool:
+    return math.isfinite(norm) and math.isclose(norm, other, rel_tol=1e-6)

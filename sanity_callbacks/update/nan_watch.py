@@ -11,8 +11,8 @@ from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
 from sanity_callbacks.introspect.weak import WeakList
-from sanity_callbacks.observe.update_hooks import Hook, StepCall, UpdateHooks, UpdateListener
-from sanity_callbacks.ops.gradients import norms, not_finite
+from sanity_callbacks.observe.update_hooks import Hook, OptimizerCall, UpdateHooks, UpdateListener
+from sanity_callbacks.ops.gradients import norms_of, not_finite
 from sanity_callbacks.ops.optimizers import applies_as_given, gradients_of, parameters_of
 from sanity_callbacks.report import Finding, SanityError
 from sanity_callbacks.step.adapter import StepInfo
@@ -115,7 +115,7 @@ class NanWatch(Follower, UpdateListener):
         if self._case:
             self._settle(self._look(self._case))
 
-    def before_update(self, call: StepCall) -> object:
+    def before_update(self, call: OptimizerCall) -> object:
         """Gives the weights to look at afterwards, where the optimizer or a hook may still mend their gradients."""
         if self._case is None:
             return None
@@ -146,7 +146,7 @@ class NanWatch(Follower, UpdateListener):
         case.looks += 1
         with self._reporter.containing(_TASK):
             weights = {id(weight): weight for weight in case.parameters}
-            if any(map(math.isnan, norms(weights).values())):
+            if any(map(math.isnan, norms_of(weights).values())):
                 return True
             gradients = {key: w.grad for key, w in weights.items() if w.is_leaf and w.grad is not None}
             return None if _not_finite(gradients) and case.looks < _MOST_LOOKS else False
@@ -164,4 +164,4 @@ class NanWatch(Follower, UpdateListener):
 
 
 def _not_finite(tensors: dict[int, Tensor]) -> list[int]:
-    return not_finite(tensors, norms(tensors))
+    return not_finite(tensors, norms_of(tensors))

@@ -16,11 +16,11 @@ from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.graph_internals import nodes_behind
 from sanity_callbacks.introspect.sites import Site, locate, outward
 from sanity_callbacks.observe.calls import tensors_in
-from sanity_callbacks.observe.update_hooks import StepCall
-from sanity_callbacks.ops.gradients import Stamp, norms, not_finite, stamp
+from sanity_callbacks.observe.update_hooks import OptimizerCall
+from sanity_callbacks.ops.gradients import Stamp, norms_of, not_finite, stamp
 from sanity_callbacks.ops.optimizers import applies_as_given, gradients_of, is_stock, optimized, parameters_of
 from sanity_callbacks.update.leftovers import Leftover
-from sanity_callbacks.update.view import STEPS_JUDGED, Backward, Round, Stepper, Update, Updates
+from sanity_callbacks.update.view import STEPS_JUDGED, Backward, OptimizerRecord, Round, Update, Updates
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Pending:
     """A step between the look at its gradients and its end."""
 
     update: Update
-    lengths: dict[int, float] = field(default_factory=dict)
+    norms: dict[int, float] = field(default_factory=dict)
     stamps: dict[int, Stamp | None] = field(default_factory=dict)
     versions: list[int] = field(default_factory=list)  # of the weights
     suspects: list[int] = field(default_factory=list)  # their gradient is not finite, and the optimizer may mend that
@@ -43,24 +43,24 @@ class UpdateRecorder:
         self.most_steps = 0  # of one optimizer
         self._stamps: dict[int, Stamp | None] = {}
         self._parameters: set[int] = set()
-        self._steppers: dict[int, Stepper] = {}  # by the id of the optimizer
-        self._unfinished: list[Stepper] = []  # those that may have steps to be judged
+        self._records: dict[int, OptimizerRecord] = {}  # by the id of the optimizer
+        self._unfinished: list[OptimizerRecord] = []  # those that may have steps to be judged
         self._has_seen_all_listed: bool | None = None  # None until it is asked, after each new optimizer
         self._outside_the_graph: set[int] = set()  # of the latest backward, among those with a leftover gradient
         self._round_noted: Round | None = None
-        self._had_length: set[int] = set()  # straight after the latest backward, once a step has found only zeros
+        self._had_gradient: set[int] = set()  # straight after the latest backward, once a step has found only zeros
 
     @property
     def has_seen_enough(self) -> bool:
         """It is asked after every step, so it must not go through all optimizers each time."""
         while self._unfinished:
-            if self._unfinished[-1].optimizer() is not None and len(self._unfinished[-1].steps) < STEPS_JUDGED:
+            if self._unfinished[-1].reference() is not None and len(self._unfinished[-1].steps) < STEPS_JUDGED:
                 return False
             self._unfinished.pop()
-        living = (stepper for stepper in reversed(self.updates.steppers) if stepper.optimizer() is not None)
+        living = (record for record in reversed(self.updates.stepped) if record.reference() is not None)
         if (latest := next(living, None)) and self._has_seen_all_listed is None:
             # A framework may list a wrapper, which shares its parameters with the optimizer that is seen to step.
-            seen = latest.held.union(*(stepper.held for stepper in living))
+            seen = latest.held.union(*(record.held for record in living))
             listed = (optimized([optimizer]) for optimizer in self.updates.optimizers)
             self._has_seen_all_listed = all(not held or held & seen for held in listed)
         return bool(latest and self._has_seen_all_listed)
@@ -77,7 +77,7 @@ class UpdateRecorder:
         frames = (frame for frame in outward(caller) if author_of(frame) in (Author.USER, Author.LIBRARY))
         lines = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
         is_one_number = isinstance(losses, Tensor) and losses.numel() == 1
-        loss = losses.detach() if is_one_number and not updates.steppers else None
+        loss = losses.detach() if is_one_number and not updates.stepped else None
         updates.rounds[-1].passes.append(Backward(locate(caller), lines, updates.rounds[-1], loss))
         self._parameters, gradients = set(updates.parameters()), updates.gradients()
         self._stamps = {key: stamp(gradient) for key, gradient in gradients.items()}
@@ -94,13 +94,13 @@ class UpdateRecorder:
         reached = frozenset(key for key, gradient in gradients.items() if stamp(gradient) != self._stamps.get(key))
         updates.passes[-1].reached = reached
         updates.passes[-1].round.reached |= reached
-        updates.record.cleared_at, self._had_length = None, set()
+        updates.record.cleared_at, self._had_gradient = None, set()
         updates.leftovers.forget(reached & self._outside_the_graph)
         updates.leftovers.after_backward(gradients, reached)
-        puzzled = (stepper for stepper in updates.steppers if len(stepper.steps) == 1 and stepper.steps[0].is_zero)
-        if watched := reached & set().union(*(stepper.held for stepper in puzzled)):
-            lengths = norms({key: gradients[key] for key in watched})
-            self._had_length = {key for key, length in lengths.items() if 0 < length < math.inf}  # NaN may be scrubbed
+        puzzled = (record for record in updates.stepped if len(record.steps) == 1 and record.steps[0].is_zero)
+        if watched := reached & set().union(*(record.held for record in puzzled)):
+            norms = norms_of({key: gradients[key] for key in watched})
+            self._had_gradient = {key for key, norm in norms.items() if 0 < norm < math.inf}  # NaN may be scrubbed
 
     def gradients_cleared(self, owner: Optimizer | nn.Module, site: Site) -> None:
         if self.updates.rounds[-1].passes:
@@ -109,61 +109,61 @@ class UpdateRecorder:
             weights = nn.Module.parameters(owner) if isinstance(owner, nn.Module) else parameters_of([owner])
             self.updates.leftovers.forget(id(weight) for weight in weights if weight.grad is None)
 
-    def before_update(self, call: StepCall) -> Pending:
+    def before_update(self, call: OptimizerCall) -> Pending:
         updates, optimizer = self.updates, call.optimizer
-        stepper, round = self._stepper(optimizer), updates.rounds[-1]
+        record, round = self._record_of(optimizer), updates.rounds[-1]
         self.step_count += 1
-        is_judged = not call.is_inner and len(stepper.judged) < STEPS_JUDGED
-        update = updates.latest = Update(stepper, call.site, round, self.step_count, call.is_inner, is_judged)
+        is_judged = not call.is_inner and len(record.judged) < STEPS_JUDGED
+        update = updates.latest = Update(record, call.site, round, self.step_count, call.is_inner, is_judged)
         gradients = gradients_of(optimizer)
         update.applied = frozenset(gradients)
         round.steps.append(update)
-        stepper.steps.append(update)
-        _note_mover(update)
-        self.most_steps = max(self.most_steps, len(stepper.steps))
+        record.steps.append(update)
+        _note_gradient_use(update)
+        self.most_steps = max(self.most_steps, len(record.steps))
         return Pending(update)
 
-    def look(self, call: StepCall, pending: Pending) -> None:
+    def look(self, call: OptimizerCall, pending: Pending) -> None:
         """At the gradients that a step is about to apply."""
-        update, updates, stepper = pending.update, self.updates, pending.update.stepper
+        update, updates, record = pending.update, self.updates, pending.update.optimizer
         gradients = gradients_of(call.optimizer)
-        is_first = not any(earlier.applied for earlier in stepper.steps[:-1])
+        is_first = not any(earlier.applied for earlier in record.steps[:-1])
         if is_first or not gradients.keys().isdisjoint(updates.leftovers.entries.keys()):
-            pending.lengths = norms(gradients)
+            pending.norms = norms_of(gradients)
             pending.stamps = {key: stamp(gradient) for key, gradient in gradients.items()}
             pending.versions = _versions(call.optimizer)
-        if pending.lengths and not any(pending.lengths.values()):
+        if pending.norms and not any(pending.norms.values()):
             update.applied, update.is_zero = frozenset(), True
-            _note_mover(update)
-        for key, entry in updates.leftovers.among(gradients, pending.lengths).items():
-            if stepper in entry.applied_by:
+            _note_gradient_use(update)
+        for key, entry in updates.leftovers.among(gradients, pending.norms).items():
+            if record in entry.applied_by:
                 update.repeated.append(key)
             for backward in entry.left_by:
                 if backward.round is not update.round:
                     update.inherited.setdefault(backward, set()).add(key)
         if not update.applied:
             self._note_idle(update)
-        elif is_first and (broken := not_finite(gradients, pending.lengths)):
+        elif is_first and (broken := not_finite(gradients, pending.norms)):
             if call.gradients_are_final and applies_as_given(call.optimizer):
-                update.spoiled = broken
+                update.non_finite_parameters = broken
             else:
-                pending.suspects = [
-                    key for key, length in updates.weight_lengths(broken).items() if math.isfinite(length)
-                ]
+                pending.suspects = [key for key, norm in updates.weight_norms(broken).items() if math.isfinite(norm)]
 
     def _note_idle(self, update: Update) -> None:
-        updates, held = self.updates, update.stepper.held
-        if update.round.reached & held and (not update.is_zero or updates.record.cleared_at or self._had_length & held):
+        updates, held = self.updates, update.optimizer.held
+        if update.round.reached & held and (
+            not update.is_zero or updates.record.cleared_at or self._had_gradient & held
+        ):
             update.is_cleared, update.cleared_at = True, updates.record.cleared_at
-        if update.round.passes and not update.round.movers and not updates.first_lengths:
-            updates.first_lengths = updates.weight_lengths(updates.parameters())
+        if update.round.passes and not update.round.optimizers_with_gradients and not updates.first_norms:
+            updates.first_norms = updates.weight_norms(updates.parameters())
 
     def after_update(self, optimizer: Optimizer, pending: Pending) -> None:
         update, updates = pending.update, self.updates
         updates.latest = update
         if pending.suspects:
             weights = updates.parameters()
-            update.spoiled = not_finite(weights, updates.weight_lengths(pending.suspects))
+            update.non_finite_parameters = not_finite(weights, updates.weight_norms(pending.suspects))
         if not update.is_inner and not self.has_seen_enough:
             self._note_applied(optimizer, pending)
             if update.round is not self._round_noted:  # its later steps only take from what is waiting
@@ -171,25 +171,25 @@ class UpdateRecorder:
                 self._note_unapplied(update)
 
     def _note_applied(self, optimizer: Optimizer, pending: Pending) -> None:
-        stepper, entries = pending.update.stepper, self.updates.leftovers.entries
-        for key in stepper.held:
+        record, entries = pending.update.optimizer, self.updates.leftovers.entries
+        for key in record.held:
             entries.pop(key, None)
         # An optimizer that torch did not write may be accumulating, and so have applied nothing.
         has_moved = is_stock(optimizer) or _versions(optimizer) != pending.versions
-        if len(stepper.judged) >= STEPS_JUDGED or not has_moved:
+        if len(record.judged) >= STEPS_JUDGED or not has_moved:
             return
-        gradients = {key: value for key, value in gradients_of(optimizer).items() if pending.lengths.get(key)}
+        gradients = {key: value for key, value in gradients_of(optimizer).items() if pending.norms.get(key)}
         changed = {key: gradient for key, gradient in gradients.items() if stamp(gradient) != pending.stamps[key]}
-        lengths = pending.lengths | norms(changed)
+        norms = pending.norms | norms_of(changed)
         for key, gradient in gradients.items():
-            entries[key] = Leftover(stamp(gradient), lengths[key], [stepper])
+            entries[key] = Leftover(stamp(gradient), norms[key], [record])
 
     def _note_unapplied(self, update: Update) -> None:
         """What this round's backward passes gave to parameters whose optimizer has not stepped."""
         updates = self.updates
-        done = (stepper for stepper in updates.steppers if len(stepper.steps) >= STEPS_JUDGED)
-        waiting = update.round.reached.difference(*(step.stepper.held for step in update.round.steps))
-        waiting = waiting.difference(*(stepper.held for stepper in done))
+        done = (record for record in updates.stepped if len(record.steps) >= STEPS_JUDGED)
+        waiting = update.round.reached.difference(*(step.optimizer.held for step in update.round.steps))
+        waiting = waiting.difference(*(record.held for record in done))
         if updates.optimizers:
             waiting &= updates.held
         for backward in update.round.passes:
@@ -198,23 +198,23 @@ class UpdateRecorder:
                 if backward not in entry.left_by:
                     entry.left_by.append(backward)
 
-    def _stepper(self, optimizer: Optimizer) -> Stepper:
-        stepper = self._steppers.get(id(optimizer))
-        if stepper is None or stepper.optimizer() is not optimizer:
+    def _record_of(self, optimizer: Optimizer) -> OptimizerRecord:
+        record = self._records.get(id(optimizer))
+        if record is None or record.reference() is not optimizer:
             built_at = self._built_at.get(optimizer) if isinstance(optimizer, Hashable) else None
-            stepper = Stepper(weakref.ref(optimizer), type(optimizer).__name__, built_at)
-            stepper.shapes = [tuple(weight.shape) for weight in parameters_of([optimizer]) if not is_lazy(weight)]
-            self._steppers[id(optimizer)], self._has_seen_all_listed = stepper, None
-            self._unfinished.append(stepper)
-            self.updates.steppers.append(stepper)
-        stepper.held = optimized([optimizer])
-        return stepper
+            record = OptimizerRecord(weakref.ref(optimizer), type(optimizer).__name__, built_at)
+            record.shapes = [tuple(weight.shape) for weight in parameters_of([optimizer]) if not is_lazy(weight)]
+            self._records[id(optimizer)], self._has_seen_all_listed = record, None
+            self._unfinished.append(record)
+            self.updates.stepped.append(record)
+        record.held = optimized([optimizer])
+        return record
 
 
-def _note_mover(update: Update) -> None:
-    update.round.movers.discard(update.stepper)
-    if any(step.applied and step.round is update.round for step in update.stepper.steps):
-        update.round.movers.add(update.stepper)
+def _note_gradient_use(update: Update) -> None:
+    update.round.optimizers_with_gradients.discard(update.optimizer)
+    if any(step.applied and step.round is update.round for step in update.optimizer.steps):
+        update.round.optimizers_with_gradients.add(update.optimizer)
 
 
 def _versions(optimizer: Optimizer) -> list[int]:

@@ -17,7 +17,7 @@ from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.introspect.weak import WeakList
 from sanity_callbacks.observe.origins import Origin
-from sanity_callbacks.ops.gradients import norms
+from sanity_callbacks.ops.gradients import norms_of
 from sanity_callbacks.ops.optimizers import optimized, parameters_of
 from sanity_callbacks.step.record import StepRecord
 from sanity_callbacks.step.registry import Codes, adding_check
@@ -36,7 +36,9 @@ class Round:
     passes: list["Backward"] = field(default_factory=list)
     steps: list["Update"] = field(default_factory=list)
     reached: set[int] = field(default_factory=set)  # by any of its passes
-    movers: set["Stepper"] = field(default_factory=set)  # the optimizers that stepped with a gradient
+    optimizers_with_gradients: set["OptimizerRecord"] = field(
+        default_factory=set
+    )  # the optimizers that stepped with a gradient
 
 
 @dataclass(eq=False)
@@ -51,10 +53,10 @@ class Backward:
 
 
 @dataclass(eq=False)
-class Stepper:
+class OptimizerRecord:
     """An optimizer that has stepped."""
 
-    optimizer: "weakref.ref[Optimizer]"
+    reference: "weakref.ref[Optimizer]"
     kind: str
     built_at: Site | None
     held: set[int] = field(default_factory=set)
@@ -74,7 +76,7 @@ class Stepper:
 class Update:
     """One step of an optimizer."""
 
-    stepper: Stepper
+    optimizer: OptimizerRecord
     site: Site
     round: Round
     number: int  # among the steps of all optimizers
@@ -84,7 +86,7 @@ class Update:
     is_zero: bool = False  # there are gradients, and all of them are zero
     is_cleared: bool = False  # the round's backward gave gradients, and they are gone
     cleared_at: Site | None = None
-    spoiled: list[int] = field(default_factory=list)  # whose weights it makes NaN or infinite
+    non_finite_parameters: list[int] = field(default_factory=list)  # whose weights it makes NaN or infinite
     repeated: list[int] = field(default_factory=list)  # whose gradient this optimizer has applied before
     inherited: dict[Backward, set[int]] = field(default_factory=dict)  # from earlier rounds, and never applied
 
@@ -103,14 +105,14 @@ class Updates:
         self.modes = modes
         self.optimizers = WeakList(optimizers)  # all of the run's, or none if the adapter cannot list them
         self.rounds = [Round()]
-        self.steppers: list[Stepper] = []
+        self.stepped: list[OptimizerRecord] = []
         self.latest: Update | None = None
         self.leftovers, self.trace = Leftovers(), BackwardTrace()
         self.ran: dict[int, Origin] = {}  # the parameters that the audited step used
         self.fields: dict[str, weakref.ref[Tensor]] = {}  # the batch's floating-point tensors
         self.checkpointed: list[Checkpointed] = []
         self.edited_by_hand: set[int] = set()
-        self.first_lengths: dict[int, float] = {}  # of the weights, when an optimizer first stepped for nothing
+        self.first_norms: dict[int, float] = {}  # of the weights, when an optimizer first stepped for nothing
         self.has_broken_loss = False  # one that the audited step backpropagated is NaN or infinite
         self.is_cut_short = False  # other optimizers may yet have stepped in the last round
         self.record = record
@@ -125,15 +127,15 @@ class Updates:
 
     @property
     def applied(self) -> set[int]:
-        return {key for stepper in self.steppers for update in stepper.steps for key in update.applied}
+        return {key for optimizer in self.stepped for update in optimizer.steps for key in update.applied}
 
     @property
     def held(self) -> set[int]:
-        return optimized(self.optimizers).union(*(stepper.held for stepper in self.steppers))
+        return optimized(self.optimizers).union(*(optimizer.held for optimizer in self.stepped))
 
     @property
     def has_several_optimizers(self) -> bool:
-        return max(len(self.steppers), len(self.optimizers)) > 1
+        return max(len(self.stepped), len(self.optimizers)) > 1
 
     def model(self) -> dict[int, Tensor]:
         """The parameters of the models that the adapter knows."""
@@ -141,7 +143,7 @@ class Updates:
 
     def parameters(self) -> dict[int, Tensor]:
         """Those of the models and the optimizers, and any other that the audited step is using."""
-        optimizers = [*self.optimizers, *(stepper.optimizer() for stepper in self.steppers)]
+        optimizers = [*self.optimizers, *(optimizer.reference() for optimizer in self.stepped)]
         in_use = (origin.tensor() for origin in self.record.origins.parameters)
         others = (*parameters_of(optimizers), *(tensor for tensor in in_use if tensor is not None))
         return self.model() | {id(parameter): parameter for parameter in others}
@@ -150,15 +152,15 @@ class Updates:
         held = ((key, parameter.grad) for key, parameter in self.parameters().items() if parameter.is_leaf)
         return {key: gradient for key, gradient in held if gradient is not None}
 
-    def weight_lengths(self, among: Iterable[int]) -> dict[int, float]:
+    def weight_norms(self, among: Iterable[int]) -> dict[int, float]:
         parameters = self.parameters()
         known = {key: parameters[key] for key in among if key in parameters}
-        return norms({key: weight for key, weight in known.items() if weight.requires_grad and not is_lazy(weight)})
+        return norms_of({key: weight for key, weight in known.items() if weight.requires_grad and not is_lazy(weight)})
 
     def have_moved(self, among: set[int]) -> bool:
         """Whether something other than an optimizer's step with a gradient has changed one of these weights."""
-        now = self.weight_lengths(among.intersection(self.first_lengths))
-        return bool(among & self.edited_by_hand) or any(now[key] != self.first_lengths[key] for key in now)
+        now = self.weight_norms(among.intersection(self.first_norms))
+        return bool(among & self.edited_by_hand) or any(now[key] != self.first_norms[key] for key in now)
 
 
 def parameters_in(modules: Iterable[nn.Module]) -> list[Tensor]:

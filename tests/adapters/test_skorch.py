@@ -230,7 +230,7 @@ def test_skorchs_internals_are_where_we_read_them(X, y):
     def error_of(net, X, y):
         with pytest.raises((TypeError, ValueError, AttributeError)) as raised:
             net.set_params(callbacks=[]).fit(X, y)
-        return internals.handover(raised.value)
+        return internals.framework_state(raised.value)
 
     net = build().fit(X, y)
     assert (list(internals.modules(net)), list(internals.criteria(net))) == (["module_"], ["criterion_"])

@@ -10,7 +10,7 @@ from sanity_callbacks.contract.routes import Term
 from sanity_callbacks.contract.view import findings_of
 from sanity_callbacks.crash import rows
 from sanity_callbacks.crash.asserts import asserting
-from sanity_callbacks.crash.asserts.late_asserts import LateAsserts, StepKey, Tested
+from sanity_callbacks.crash.asserts.late_asserts import LateAsserts, LoaderKey, TestedBatch
 from sanity_callbacks.crash.diagnosis import diagnose
 from sanity_callbacks.crash.view import Crash, Kind
 from sanity_callbacks.introspect import device_errors
@@ -21,22 +21,22 @@ from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
 
-StepFor = Callable[[StepKey], Step]
+StepOf = Callable[[LoaderKey], Step]
 
 _MOST_CALLS_NAMED = 4
 _MANY = 4  # batches
 
 
-def explain(crash: Crash, info: StepInfo, asserts: LateAsserts, step_for: StepFor, reporter: Reporter) -> list[Finding]:
+def explain(crash: Crash, info: StepInfo, asserts: LateAsserts, step_of: StepOf, reporter: Reporter) -> list[Finding]:
     """An assert with no finding gets a note. A library's failure is left alone unless a batch is out of range."""
     is_assert = crash.kind is Kind.DEVICE_ASSERT
     results = list(asserts.results(info)) if is_assert or device_errors.is_library_failure(crash.error) else []
     broken, findings = [result for result in results if result.offenders], []
     if culprit := _culprit(broken, is_assert):
         latest = next(result for result in reversed(broken) if result.term is culprit.term)
-        findings = _findings_of(culprit, latest, info, step_for(culprit.key), reporter)
+        findings = _findings_of(culprit, latest, info, step_of(culprit.key), reporter)
     if not findings:
-        step = step_for(key := asserts.key_for(info))
+        step = step_of(key := asserts.key_for(info))
         if not is_assert:
             return diagnose(step, crash, reporter)
         findings = _by_elimination(crash, info, step, asserts.terms(key), results, reporter)
@@ -45,7 +45,7 @@ def explain(crash: Crash, info: StepInfo, asserts: LateAsserts, step_for: StepFo
     return [replace(finding, notes=(*finding.notes, f"{surfaced}; the device was not read")) for finding in findings]
 
 
-def _culprit(broken: list[Tested], is_assert: bool) -> Tested | None:
+def _culprit(broken: list[TestedBatch], is_assert: bool) -> TestedBatch | None:
     """The oldest that is certain to assert. Where the step may mend such values, only a lone breach stands out."""
     for is_enforced in (True, False) if is_assert else (True,):
         alike = [result for result in broken if result.term.requirement.is_enforced is is_enforced]
@@ -58,20 +58,22 @@ def _culprit(broken: list[Tested], is_assert: bool) -> Tested | None:
     return None
 
 
-def _is_routine(broken: list[Tested]) -> bool:
+def _is_routine(broken: list[TestedBatch]) -> bool:
     """Many breaches by several values, with sound batches between, are more like a second head's than a mistake."""
     if len(broken) < _MANY or broken[0].age - broken[-1].age < len(broken):
         return False
     return len({value for result in broken for value in result.offenders}) > 1
 
 
-def _findings_of(culprit: Tested, latest: Tested, info: StepInfo, step: Step, reporter: Reporter) -> list[Finding]:
+def _findings_of(
+    culprit: TestedBatch, latest: TestedBatch, info: StepInfo, step: Step, reporter: Reporter
+) -> list[Finding]:
     (stage, dataloader), source = culprit.key, culprit.batch.source
     breach, positions = next(late_batches.breaches([(culprit.term, culprit.tensor)], _subject(culprit)))
     breach.stage = stage
     if source and (drawn := source.rows(culprit.batch.number or 0)):
         dataset = getattr(source.loader(), "dataset", None)
-        breach.evidence.append(rows.whereabouts(dataset, drawn, next(iter(positions), None)))
+        breach.evidence.append(rows.location(dataset, drawn, next(iter(positions), None)))
     if latest is not culprit:
         breach.evidence.append(f"{_subject(latest)} is out of range too, and is the latest that is")
     if not culprit.is_of_latest_pass:
@@ -85,7 +87,7 @@ def _findings_of(culprit: Tested, latest: Tested, info: StepInfo, step: Step, re
 
 
 def _by_elimination(
-    crash: Crash, info: StepInfo, step: Step, terms: list[Term], results: list[Tested], reporter: Reporter
+    crash: Crash, info: StepInfo, step: Step, terms: list[Term], results: list[TestedBatch], reporter: Reporter
 ) -> list[Finding]:
     """The rules' word on the one call that is left. With several, the error gets what was seen as a note."""
     enforced = [term for term in terms if term.requirement.is_enforced]
@@ -107,7 +109,7 @@ def _by_elimination(
     return []
 
 
-def _what_was_seen(term: Term, results: list[Tested]) -> str:
+def _what_was_seen(term: Term, results: list[TestedBatch]) -> str:
     name, broken = f"`{term.route.field.name}`", [result for result in results if result.offenders]
     if not results:
         return f"  {name} was not tested: no copy of it is on the host, or its layer has changed since the first step"
@@ -119,7 +121,7 @@ def _what_was_seen(term: Term, results: list[Tested]) -> str:
     return f"{fact} ({bad})" + (f", but {broken[-1].doubt}" if broken[-1].doubt else "")
 
 
-def _subject(result: Tested) -> str:
+def _subject(result: TestedBatch) -> str:
     return "a recent batch" if result.number is None else f"{result.key[0] or ''} batch {result.number}".lstrip()
 
 

@@ -190,7 +190,7 @@ class HostBatches:
             self.want(set())
         wanted, getters, places = self._wanted, {}, []
         copies = wanted is None  # what may never matter must not outlive its batch
-        with torch_internals.OffTheRecord():
+        with torch_internals.Untracked():
             tensors = islice(leaves(batch, "", kinds=(Tensor,)), _MOST_TENSORS if wanted is None else None)
             for part, _, path, parents in tensors:
                 if not _is_on_the_host(part):

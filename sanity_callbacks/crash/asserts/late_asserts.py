@@ -14,7 +14,7 @@ from sanity_callbacks.contract.routes import Term
 from sanity_callbacks.contract.writer import MAY_BE_CAUGHT
 from sanity_callbacks.crash.asserts import asserting
 from sanity_callbacks.crash.asserts.host_batches import HostBatch, HostBatches, Place
-from sanity_callbacks.crash.first_steps import FirstStep
+from sanity_callbacks.crash.baseline import Baseline
 from sanity_callbacks.introspect.containers import Path
 from sanity_callbacks.observe.loader_watch import LoaderWatch, Pass
 from sanity_callbacks.observe.origins import Field
@@ -22,7 +22,7 @@ from sanity_callbacks.ops.heads import head_of
 from sanity_callbacks.step.adapter import LoaderInfo, StepInfo
 from sanity_callbacks.step.view import Step
 
-StepKey = tuple[str | None, int]  # the stage and the index of its loader
+LoaderKey = tuple[str | None, int]  # the stage and the index of its loader
 
 
 class _KeptTerm(NamedTuple):
@@ -34,12 +34,12 @@ class _KeptTerm(NamedTuple):
     doubt: str | None
 
 
-class Tested(NamedTuple):
+class TestedBatch(NamedTuple):
     """One term, tested on one kept batch that a step has had."""
 
     term: Term
     batch: HostBatch
-    key: StepKey
+    key: LoaderKey
     number: int | None  # of the batch, as the framework counts
     age: int  # how many batches have run since
     is_of_latest_pass: bool  # of its stage
@@ -80,13 +80,13 @@ class LateAsserts:
 
     def __init__(self, loaders: LoaderWatch) -> None:
         self.batches = HostBatches(loaders)
-        self._terms: dict[StepKey, list[_KeptTerm]] = {}
-        self._key_of: WeakKeyDictionary[Any, StepKey] = WeakKeyDictionary()  # by loader
-        self._key_of_dataset: dict[int, StepKey] = {}
+        self._terms: dict[LoaderKey, list[_KeptTerm]] = {}
+        self._key_of: WeakKeyDictionary[Any, LoaderKey] = WeakKeyDictionary()  # by loader
+        self._key_of_dataset: dict[int, LoaderKey] = {}
         self._prefix_of: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()
         self._head_starts: WeakKeyDictionary[Pass, int] = WeakKeyDictionary()  # of the framework's count of batches
 
-    def learn(self, step: Step, first: FirstStep) -> None:
+    def learn(self, step: Step, first: Baseline) -> None:
         """The first step of a loader has worked."""
         key = stage, dataloader = step.stage, step.info.dataloader
         feeding = [info for info in step.adapter.loaders(stage, dataloader) if info.stage == stage] if stage else []
@@ -115,7 +115,7 @@ class LateAsserts:
                 broken = [kept for kept, part in self._parts(batch, key) if late_batches.offenders(kept.term, part)]
                 self._terms[key] = [kept for kept in self._terms[key] if kept not in broken]
 
-    def _terms_of(self, step: Step, first: FirstStep, feeding: list[LoaderInfo]) -> Iterator[_KeptTerm]:
+    def _terms_of(self, step: Step, first: Baseline, feeding: list[LoaderInfo]) -> Iterator[_KeptTerm]:
         may_assert_on_nan = any(map(asserting.asserts_on_nan, asserting.calls(step.record)))
         for term in first.terms:
             if term.requirement.doubt == MAY_BE_CAUGHT:  # no handler undoes an assert
@@ -126,15 +126,15 @@ class LateAsserts:
                     path = _path_as_loaded(field, prefix, self.batches.places)
                     yield _KeptTerm(term, prefix, path, objection(step, info, term))
 
-    def terms(self, key: StepKey) -> list[Term]:
+    def terms(self, key: LoaderKey) -> list[Term]:
         return [kept.term for kept in self._terms.get(key, ())]
 
-    def key_for(self, info: StepInfo) -> StepKey:
+    def key_for(self, info: StepInfo) -> LoaderKey:
         """That of the step at hand, or else of training, or else any."""
         keys = ((info.stage, info.dataloader), ("train", 0), *self._terms)
         return next((key for key in keys if key in self._terms), keys[0])
 
-    def results(self, info: StepInfo) -> Iterator[Tested]:
+    def results(self, info: StepInfo) -> Iterator[TestedBatch]:
         """The oldest first."""
         ran = list(self._ran(info))
         latest_pass = {key: batch.source for batch, key, _ in ran}
@@ -145,9 +145,11 @@ class LateAsserts:
                 if not _is_outdated(term.requirement):
                     doubt = doubt or ("it is another loader's" if is_foreign else None)
                     offenders = late_batches.offenders(term, part)
-                    yield Tested(term, batch, key, number, len(ran) - at, is_of_latest_pass, part, offenders, doubt)
+                    yield TestedBatch(
+                        term, batch, key, number, len(ran) - at, is_of_latest_pass, part, offenders, doubt
+                    )
 
-    def _ran(self, info: StepInfo) -> Iterator[tuple[HostBatch, StepKey, int | None]]:
+    def _ran(self, info: StepInfo) -> Iterator[tuple[HostBatch, LoaderKey, int | None]]:
         """The kept batches that are not still waiting for their step, each with its number."""
         kept, running = self.batches.kept, (info.stage, info.dataloader)
         self._align(kept, info)
@@ -173,7 +175,7 @@ class LateAsserts:
                 behind = 0 if info.batch is None else (info.batch_index or 0) - (batch.number or 0)
                 self._head_starts[source] = max(self._head_starts.get(source, 0), source.batches_skipped, behind)
 
-    def _known_key(self, batch: HostBatch) -> StepKey | None:
+    def _known_key(self, batch: HostBatch) -> LoaderKey | None:
         if batch.source is None:
             return None
         loader = batch.source.loader()
@@ -181,7 +183,7 @@ class LateAsserts:
             batch.source.dataset_id
         )
 
-    def _parts(self, batch: HostBatch, key: StepKey) -> list[tuple[_KeptTerm, Any]]:
+    def _parts(self, batch: HostBatch, key: LoaderKey) -> list[tuple[_KeptTerm, Any]]:
         loader = _loader_of(batch)
         own_prefix = None if loader is None else self._prefix_of.get(loader)
         places = (

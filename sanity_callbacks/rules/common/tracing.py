@@ -52,7 +52,7 @@ def non_finite(step: Step, last: Origin, site: Site, fact: str, severity: Severi
             notes += filter(None, [risky_calls(step, step.record.results, first)])
         role, advice = (
             "the target, " if is_target else "the input, ",
-            non_finite_advice(damage_of(tensor) == NAN, is_target),
+            non_finite_advice(non_finite_level(tensor) == NAN, is_target),
         )
         if first.op is PARAMETER:
             role, advice = "the weights, ", _weights_advice(step)
@@ -116,7 +116,9 @@ def broken_source(step: Step) -> Origin | None:
     """Where the calls were not watched, the batch and the weights can still be looked at."""
     weights = (holder.value for holder in step.names.holders.values() if isinstance(holder.value, nn.Parameter))
     tensors = [*(field.origin.tensor() for field in step.origins.fields), *weights]
-    return next((step.origins.of(tensor) for tensor in tensors if tensor is not None and damage_of(tensor)), None)
+    return next(
+        (step.origins.of(tensor) for tensor in tensors if tensor is not None and non_finite_level(tensor)), None
+    )
 
 
 def _weights_advice(step: Step) -> str:
@@ -142,7 +144,7 @@ def _beginning(step: Step, last: Origin) -> tuple[Origin, list[Origin]]:
             elif tensor is None or step.origins.find(tensor) is not origin or tensor.layout is not torch.strided:
                 verdicts[origin] = None
             else:
-                verdicts[origin] = damage_of(tensor)
+                verdicts[origin] = non_finite_level(tensor)
         return verdicts[origin]
 
     while True:
@@ -153,7 +155,7 @@ def _beginning(step: Step, last: Origin) -> tuple[Origin, list[Origin]]:
         last = max(broken, key=lambda origin: damage(origin) or 0)
 
 
-def damage_of(tensor: torch.Tensor) -> int | None:
+def non_finite_level(tensor: torch.Tensor) -> int | None:
     """0 if finite, 1 if infinite, `NAN`, or None if it cannot be read."""
     try:
         span = values.span(tensor)

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from itertools import takewhile
 
-from sanity_callbacks.introspect.names import Keeping
+from sanity_callbacks.introspect.names import HeldAs
 from sanity_callbacks.plugin import Step
-from sanity_callbacks.update.view import Stepper
+from sanity_callbacks.update.view import OptimizerRecord
 
 MOVE_ZERO_GRAD = "call `zero_grad()` before `backward()` or after `step()`, not between them"
 REBUILD_OPTIMIZER = (
@@ -45,17 +45,17 @@ def part(step: Step, keys: Iterable[int], fallback: str = "the model") -> str:
     everything = [
         holder.name
         for holder in step.names.holders.values()
-        if holder.keeping is Keeping.REGISTERED and getattr(holder.value, "requires_grad", False)
+        if holder.held_as is HeldAs.REGISTERED and getattr(holder.value, "requires_grad", False)
     ]
     if set(names) >= {name for name in everything if name.startswith(f"{common}." if common else "")}:
         return f"`{common}`" if common else fallback
     return layers(step, keys, fallback)
 
 
-def optimizer_name(step: Step, stepper: Stepper, among_several: bool) -> str:
+def optimizer_name(step: Step, optimizer: OptimizerRecord, among_several: bool) -> str:
     """As in "the Adam optimizer of `critic`"."""
-    owner = part(step, stepper.held, "") if among_several else ""
-    return f"the {stepper.kind} optimizer" + (f" of {owner}" if owner else "")
+    owner = part(step, optimizer.held, "") if among_several else ""
+    return f"the {optimizer.kind} optimizer" + (f" of {owner}" if owner else "")
 
 
 def _common_parent(paths: Iterable[str]) -> str:

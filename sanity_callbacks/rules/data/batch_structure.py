@@ -59,7 +59,7 @@ class _Misreading(NamedTuple):
     hides=("input-dtype", "target-dtype", "prediction-dtype", "index-range"),
 )
 def explain_misread_batch(step: Step, crash: Crash) -> Iterator[Finding]:
-    if (pair := step.adapter.handover(crash.error).pair) is not None:
+    if (pair := step.adapter.framework_state(crash.error).pair) is not None:
         wish = f"{step.adapter.name} needs 2 parts, the input and the target"
         found: _Misreading | None = _Misreading(_Part("batch", pair), wish, step.advice("give-pairs", "return pairs"))
     else:

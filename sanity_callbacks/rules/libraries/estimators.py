@@ -56,7 +56,7 @@ def _takes(signature: inspect.Signature, keywords: Iterable[Any]) -> bool:
 
 @on_crash(kind=Kind.PYTHON, raised=TypeError, codes=FORWARD_ARGUMENTS)
 def explain_keywords(step: Step, crash: Crash) -> Iterator[Finding]:
-    keywords, module = step.adapter.handover(crash.error).keywords, step.info.roots.get("")
+    keywords, module = step.adapter.framework_state(crash.error).keywords, step.info.roots.get("")
     if keywords is None or module is None:
         return
     signature = _signature_of(module)
@@ -78,15 +78,15 @@ def explain_keywords(step: Step, crash: Crash) -> Iterator[Finding]:
 
 @on_crash(kind=Kind.PYTHON, codes=("prediction-dtype", "num-classes"))
 def explain_module_output(step: Step, crash: Crash) -> Iterator[Finding]:
-    handover = step.adapter.handover(crash.error)
-    output = handover.output
+    state = step.adapter.framework_state(crash.error)
+    output = state.output
     if output is None:
         return
     if not isinstance(output, Tensor):
         yield not_a_tensor(step, crash.site, "the criterion", output)
     elif not output.is_floating_point():
         yield not_floating(step, crash.site, "the criterion", step.origins.of(output))
-    elif handover.needs_one_score and crash.mentions("shape"):
+    elif state.needs_one_score and crash.mentions("shape"):
         message = f"the module's output has shape {tuple(output.shape)}, but a binary classifier needs 1 score a row"
         yield step.finding("num-classes", crash.site, message, step.advice("one-output", "give the head 1 output"))
 
@@ -94,12 +94,12 @@ def explain_module_output(step: Step, crash: Crash) -> Iterator[Finding]:
 @on_refused_data(codes=_DATA_CODES)
 @on_crash(codes=_DATA_CODES, hides=("unreadable-row", "uneven-rows"))
 def explain_data(step: Step, crash: Crash) -> Iterator[Finding]:
-    (features, labels), handover = step.info.data, step.adapter.handover(crash.error)
+    (features, labels), state = step.info.data, step.adapter.framework_state(crash.error)
     not_convertible = crash.mentions(*_NOT_CONVERTIBLE) or (
-        crash.call is not None and crash.call.name == "as_tensor" and handover.is_making_tensors
+        crash.call is not None and crash.call.name == "as_tensor" and state.is_making_tensors
     )
     not_convertible |= hasattr(features, "columns") and crash.phase in Phase.LOAD | Phase.COLLATE
-    if features is None or not (handover.is_checking_data or not_convertible):
+    if features is None or not (state.is_checking_data or not_convertible):
         return
     y = labels.detach().cpu().numpy() if isinstance(labels, Tensor) else labels
     y = np.asarray(y if hasattr(y, "dtype") or hasattr(y, "columns") or isinstance(y, list | tuple) else [], order="K")
@@ -116,7 +116,7 @@ def explain_data(step: Step, crash: Crash) -> Iterator[Finding]:
         yield from _unsplittable(step, crash, y)
 
 
-class _Oddity(NamedTuple):
+class _NonNumber(NamedTuple):
     """The first entry of an array that is no number."""
 
     row: int
@@ -134,10 +134,12 @@ class _Oddity(NamedTuple):
         return f"the first is in row {self.row}" + ("" if column is None else f", column {column}")
 
 
-def _first_oddity(table: Any) -> _Oddity | None:
+def _first_non_number(table: Any) -> _NonNumber | None:
     if hasattr(table, "columns"):
-        found = ((name, _first_oddity(column.to_numpy(object))) for name, column in table.items() if _is_mixed(column))
-        return next((oddity._replace(column=name) for name, oddity in found if oddity), None)
+        found = (
+            (name, _first_non_number(column.to_numpy(object))) for name, column in table.items() if _is_mixed(column)
+        )
+        return next((entry._replace(column=name) for name, entry in found if entry), None)
     if getattr(getattr(table, "dtype", None), "kind", "") not in tuple("OUSTMm") or not table.size:
         return None
     entries = table.ravel() if table.dtype.kind == "O" else table.ravel()[:1]
@@ -147,7 +149,7 @@ def _first_oddity(table: Any) -> _Oddity | None:
     odd = [(at, entry) for at, entry in enumerate(entries) if type(entry) in odd_kinds or entry != entry]
     at, entry = next((found for found in odd if _is_missing(found[1])), odd[0])
     row, column = divmod(at, table.size // len(table))
-    return _Oddity(row, column if table.ndim == 2 else None, _is_missing(entry), isinstance(entry, str | bytes))
+    return _NonNumber(row, column if table.ndim == 2 else None, _is_missing(entry), isinstance(entry, str | bytes))
 
 
 def _is_missing(entry: Any) -> bool:
@@ -160,24 +162,20 @@ def _is_mixed(column: Any) -> bool:
 
 
 def _unconvertible(step: Step, crash: Crash, features: Any, y: Any) -> Iterator[Finding]:
-    if oddity := _first_oddity(y):
-        message = (
-            f"`y` holds {oddity.kind}, but the loss needs {'int64 class indices' if oddity.is_text else 'numbers'}"
-        )
-        advice = (
-            non_finite_advice(True, is_target=True) if oddity.is_missing else ENCODE_NAMES if oddity.is_text else ""
-        )
-        if oddity.is_text and re.fullmatch(r"-?\d*\.\d+", str(y.ravel()[0])):
+    if entry := _first_non_number(y):
+        message = f"`y` holds {entry.kind}, but the loss needs {'int64 class indices' if entry.is_text else 'numbers'}"
+        advice = non_finite_advice(True, is_target=True) if entry.is_missing else ENCODE_NAMES if entry.is_text else ""
+        if entry.is_text and re.fullmatch(r"-?\d*\.\d+", str(y.ravel()[0])):
             message, advice = "`y` holds numbers as strings", "fit on `np.asarray(y, np.float32)`"
-        yield step.finding("target-dtype", crash.site, message, advice, [None if oddity.is_text else oddity.place])
+        yield step.finding("target-dtype", crash.site, message, advice, [None if entry.is_text else entry.place])
     cast = step.advice("to-numbers", "pass `X.astype(np.float32)`")
     module = step.info.roots.get("")
     if hasattr(features, "columns") and module is not None and not _takes(_signature_of(module), features.columns):
         cast = step.advice("frame-to-array", "pass `X.to_numpy(np.float32)`")
-    if oddity := _first_oddity(features):
-        first = "fill or drop the missing values" if oddity.is_missing else "encode each such column as numbers"
-        message = f"`X` holds {oddity.kind}, but tensors hold numbers"
-        yield step.finding("input-dtype", crash.site, message, f"{first}, then {cast}", [oddity.place])
+    if entry := _first_non_number(features):
+        first = "fill or drop the missing values" if entry.is_missing else "encode each such column as numbers"
+        message = f"`X` holds {entry.kind}, but tensors hold numbers"
+        yield step.finding("input-dtype", crash.site, message, f"{first}, then {cast}", [entry.place])
     elif hasattr(features, "columns"):
         if (name := next((name for name, column in features.items() if _is_mixed(column)), None)) is not None:
             message = f"column `{name}` of `X` has the dtype {features[name].dtype}, which no tensor has"
@@ -188,10 +186,10 @@ def _unconvertible(step: Step, crash: Crash, features: Any, y: Any) -> Iterator[
 
 def _unsplittable(step: Step, crash: Crash, y: Any) -> Iterator[Finding]:
     needs = "but the net needs one class index for each row"
-    oddity = _first_oddity(y)
-    if oddity and oddity.is_missing:
+    entry = _first_non_number(y)
+    if entry and entry.is_missing:
         yield from _unconvertible(step, crash, None, y)
-    elif y.dtype.kind == "O" and oddity is None:
+    elif y.dtype.kind == "O" and entry is None:
         message = f"`y` holds Python objects, {needs}"
         yield step.finding("target-dtype", crash.site, message, "fit on `y.astype(np.int64)`")
     elif y.dtype.kind not in "biuf" or not y.size:

@@ -24,7 +24,7 @@ _FIND_THE_CUT = (
 @on_crash(codes=_NO_UPDATE, library=SCALER_MODULE, saying="no inf checks were recorded")
 def explain_no_inf_checks(step: Step, crash: Crash) -> Iterator[Finding]:
     """`step` raises it, or for a fused optimizer only `update`."""
-    known, site = variables(crash.frames[0]), crash.site._replace(issuer=None)
+    known, site = variables(crash.frames[0]), crash.site._replace(library_frame=None)
     handed = torch_internals.optimizers_handed_to(known["self"])
     optimizer = known.get("optimizer") or next((one for one in instances_of(Optimizer) if id(one) in handed), None)
     if optimizer is None:

@@ -53,7 +53,7 @@ _KINDS = {
 }
 
 
-class _AskewSoftmaxes(set[Origin]):
+class _MisplacedSoftmaxes(set[Origin]):
     """Those that are not over the classes."""
 
 
@@ -99,7 +99,7 @@ def _unless_only_logged(step: Step, finding: Finding) -> Finding | IfTrained:
 
 
 @on_call(When.AFTER, (*_TAKES_LOGITS, "nll_loss", "binary_cross_entropy"), codes=WRONG_ACTIVATION)
-def flag_second_squashing(step: Step, call: Call) -> Iterator[Finding | IfTrained]:
+def flag_second_activation(step: Step, call: Call) -> Iterator[Finding | IfTrained]:
     loss = step.loss(call)
     if loss is None or not loss.predicted.from_model:
         return
@@ -119,7 +119,7 @@ def flag_second_squashing(step: Step, call: Call) -> Iterator[Finding | IfTraine
 
 
 @on_call(When.AFTER, SOFTMAXES | LOG_SOFTMAXES, codes=WRONG_ACTIVATION)
-def remember_askew_softmax(step: Step, call: Call) -> None:
+def remember_misplaced_softmax(step: Step, call: Call) -> None:
     given, dim = call.get("input"), call.get("dim", call.get("argument 2"))
     if (
         isinstance(given, Tensor)
@@ -129,15 +129,15 @@ def remember_askew_softmax(step: Step, call: Call) -> None:
     ):
         head = step.origins.of(given).maker(MOVES | CASTS | COPIES | {"dropout"})
         if head.op.name == "linear" and (dim % 2 == 0) != (given.shape[1] == 1):
-            step.state(_AskewSoftmaxes).add(step.origins.of(call.result))
+            step.state(_MisplacedSoftmaxes).add(step.origins.of(call.result))
 
 
 @on_call(When.AFTER, ("nll_loss", "binary_cross_entropy"), codes=WRONG_ACTIVATION)
-def flag_askew_softmax(step: Step, call: Call) -> Iterator[Finding | IfTrained]:
+def flag_misplaced_softmax(step: Step, call: Call) -> Iterator[Finding | IfTrained]:
     """Over the rows of the batch, or over a single score, which always gives 1."""
-    loss = step.loss(call) if step.state(_AskewSoftmaxes) else None
+    loss = step.loss(call) if step.state(_MisplacedSoftmaxes) else None
     softmax = loss and loss.predicted.maker(MOVES | CASTS | {"log", "add", "squeeze", "getitem"})
-    if loss and softmax and softmax in step.state(_AskewSoftmaxes) and step.origins.field_of(loss.wanted):
+    if loss and softmax and softmax in step.state(_MisplacedSoftmaxes) and step.origins.field_of(loss.wanted):
         is_lone = softmax.shape[1] == 1
         fault = "over 1 score, which always gives 1" if is_lone else "over the rows of the batch, not over the classes"
         advice = "use `sigmoid` for a single score" if is_lone else "pass `dim=1`"

@@ -80,7 +80,7 @@ def _is_scalers_overflow(scaled: Origin) -> bool:
     if not scaled.site.is_within(SCALER_MODULE) or not scaled.parents:
         return False
     unscaled = scaled.parents[0].tensor()
-    return unscaled is None or not tracing.damage_of(unscaled)
+    return unscaled is None or not tracing.non_finite_level(unscaled)
 
 
 @on_crash(codes=NON_FINITE, is_fallback=True)
@@ -90,7 +90,7 @@ def explain_refused_nan(step: Step, crash: Crash) -> Iterator[Finding]:
         return
     call, in_frames = crash.call, islice((value for _, value in crash.variables()), _MOST_VARIABLES)
     for tensor in tensors_in([*call.args, *call.kwargs.values(), *in_frames] if call else [*in_frames]):
-        if damage := tracing.damage_of(tensor):
+        if damage := tracing.non_finite_level(tensor):
             taker = f"`{call.op.label.removesuffix('.__init__')}`" if call else "this line"
             fact = f"{taker} refuses a tensor that holds {'NaN' if damage == tracing.NAN else 'inf'}"
             yield non_finite(step, step.origins.of(tensor), crash.site, fact, "error")

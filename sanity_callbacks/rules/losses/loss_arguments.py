@@ -237,7 +237,7 @@ def _wrong_dtype(step: Step, loss: Loss, needed: torch.dtype, note: str | None =
     elif is_fraction:
         edit = step.advice("use-regression-loss", "use a regression loss such as `nn.MSELoss`", loss.call.site)
         advice = either(("these are measurements and not classes", edit))
-    elif cast and cast.site.issuer is None:
+    elif cast and cast.site.library_frame is None:
         advice = f"replace that cast with `{method}`"
     else:
         advice = step.data_advice("cast-target", f"cast the target: `y{method}`", dtype=wanted)

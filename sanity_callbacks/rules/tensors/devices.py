@@ -10,7 +10,7 @@ from torch import nn
 
 from sanity_callbacks.crash import optimizer_state
 from sanity_callbacks.introspect import source
-from sanity_callbacks.introspect.names import Holder, Keeping
+from sanity_callbacks.introspect.names import HeldAs, Holder
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.origins import BATCH, MOVES, OUTSIDE, PARAMETER, Origin, ancestry
 from sanity_callbacks.ops import placement
@@ -123,7 +123,7 @@ def explain_devices(step: Step, call: Call) -> Iterator[Finding]:
     if not call.error_mentions(*_DEVICE_WORDS) or call.error_mentions("not implemented for"):
         return
     # The rule on an optimizer's state has a better name for it.
-    if call.error and any(misfit.aspect == "device" for misfit in optimizer_state.misfits(call.error)):
+    if call.error and any(mismatch.aspect == "device" for mismatch in optimizer_state.mismatches(call.error)):
         return
     operands = placement.placed(call.operands, step.origins, lambda tensor: tensor.device)
     if needed_on_host := _needed_on_host(call, operands):
@@ -196,7 +196,7 @@ def _findings(
         message = f"{blame.subject} {verb} on {stray.place}, but {other} on {anchor.place}"
         made_at = blame.made_at if blame.made_at and blame.made_at.file else None
         notes = [
-            made_at and f"it comes from {made_at._replace(issuer=None)}: `{source.line_text(*made_at[:2])}`",
+            made_at and f"it comes from {made_at._replace(library_frame=None)}: `{source.line_text(*made_at[:2])}`",
             f"they meet in `{call.op.label}`",
         ]
         yield step.finding(blame.code, call.site, message, blame.help, notes, cause=blame.cause), blame
@@ -226,7 +226,7 @@ def _blame(step: Step, call: Call, stray: Placed, anchor: Placed) -> _Blame:
     first = _first_stray(stray)
     tensor = first.tensor()
     holder = step.names.holder(tensor, call.frame) if tensor is not None and not first.parents else None
-    if holder and holder.keeping is Keeping.VARIABLE and holder.module is None and first.op is not PARAMETER:
+    if holder and holder.held_as is HeldAs.VARIABLE and holder.module is None and first.op is not PARAMETER:
         variable, holder = holder, None
     else:
         variable = None
@@ -239,11 +239,11 @@ def _blame(step: Step, call: Call, stray: Placed, anchor: Placed) -> _Blame:
         and stray.role.endswith("weight")
         and holder
         and first.op is not PARAMETER
-        and holder.keeping is Keeping.REGISTERED
+        and holder.held_as is HeldAs.REGISTERED
     ):
         advice = "build the criterion before the run starts, so that it is moved; or move it with `.to(x.device)`"
         blame = _Blame(TENSOR_DEVICE, str(holder), advice, holder.name)
-    elif first.op is PARAMETER or (holder and holder.keeping is Keeping.REGISTERED):
+    elif first.op is PARAMETER or (holder and holder.held_as is HeldAs.REGISTERED):
         blame = _blame_layer(step, call, holder, anchor)
     elif first.op is BATCH:
         blame = _blame_batch(step, first)
@@ -259,17 +259,17 @@ def _blame(step: Step, call: Call, stray: Placed, anchor: Placed) -> _Blame:
 
 def _blame_layer(step: Step, call: Call, holder: Holder | None, anchor: Placed) -> _Blame:
     built_at = step.record.uses.layers_built.get(id(call.site.layer))
-    if built_at and (holder is None or holder.keeping is Keeping.VARIABLE):
+    if built_at and (holder is None or holder.held_as is HeldAs.VARIABLE):
         subject = f"a {type(built_at.layer).__name__} that is built in the step"
         return _Blame(UNREGISTERED_MODULE, subject, BUILD_ONCE, built_at[:2], built_at)
     if holder is None:
         layer = call.site.layer
         return _Blame(MODEL_DEVICE, step.layer(layer), _ADOPT, id(layer))
-    if holder.keeping is Keeping.ATTRIBUTE:
+    if holder.held_as is HeldAs.ATTRIBUTE:
         layer_holder = step.names.holder(holder.module)
-        subject = str(layer_holder if layer_holder and layer_holder.keeping is Keeping.ATTRIBUTE else holder)
+        subject = str(layer_holder if layer_holder and layer_holder.held_as is HeldAs.ATTRIBUTE else holder)
         return _Blame(UNREGISTERED_MODULE, subject, REGISTER_LAYERS, holder.top, _assignment(step, holder), holder)
-    if holder.keeping is Keeping.VARIABLE:
+    if holder.held_as is HeldAs.VARIABLE:
         return _Blame(MODEL_DEVICE, str(holder), _ADOPT, holder.top, None, holder)
     device = anchor.place
     if step.info.device is not None and step.info.device.type == device.type:
@@ -290,11 +290,11 @@ def _blame_batch(step: Step, first: Origin) -> _Blame:
 
 def _blame_attribute(step: Step, holder: Holder) -> _Blame:
     owner = step.names.holder(holder.module) if holder.module is not None else None
-    if owner and owner.keeping is Keeping.REGISTERED and holder.name == holder.top:
+    if owner and owner.held_as is HeldAs.REGISTERED and holder.name == holder.top:
         name = holder.name.removeprefix("self.")
         advice = f'register it, so that it moves with the model: `self.register_buffer("{name}", ...)`'
-    elif holder.module is not None and not (owner and owner.keeping is Keeping.REGISTERED):
-        advice = REGISTER_LAYERS if holder.keeping is Keeping.ATTRIBUTE else _ADOPT
+    elif holder.module is not None and not (owner and owner.held_as is HeldAs.REGISTERED):
+        advice = REGISTER_LAYERS if holder.held_as is HeldAs.ATTRIBUTE else _ADOPT
     else:
         advice = "keep it as a buffer of an `nn.Module` that is moved, or move it where it is used: `.to(x.device)`"
     return _Blame(TENSOR_DEVICE, str(holder), advice, (holder.owner, holder.top), _assignment(step, holder), holder)

@@ -11,7 +11,7 @@ from sanity_callbacks.introspect.error_text import DTYPE_WORDS
 from sanity_callbacks.observe.calls import AUTOCAST_DTYPES
 from sanity_callbacks.observe.ops import EMBEDDINGS, FORWARD, WEIGHTED
 from sanity_callbacks.observe.origins import BATCH
-from sanity_callbacks.ops.dtypes import first_of_dtype, unusualness
+from sanity_callbacks.ops.dtypes import first_of_dtype, rarity_of
 from sanity_callbacks.ops.lookups import INDEXING
 from sanity_callbacks.ops.losses import LOSSES
 from sanity_callbacks.ops.values import dtype_name, is_integer, is_whole
@@ -66,7 +66,7 @@ def explain_layer_dtype(step: Step, call: Call) -> Iterator[Finding]:
         yield step.finding(INPUT_DTYPE, call.site, message, advice)
         return
     floats = [tensor.dtype for tensor in data if tensor.is_floating_point()]
-    needed = weight.dtype if weight is not None else min(floats, key=unusualness, default=torch.float32)
+    needed = weight.dtype if weight is not None else min(floats, key=rarity_of, default=torch.float32)
     if call.name == FORWARD and any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in _parts(call)):
         data = [tensor for tensor in data if tensor.is_floating_point()]  # its integers may well be ids
     for tensor in data:

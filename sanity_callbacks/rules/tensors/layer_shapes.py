@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sanity_callbacks.introspect.error_text import DTYPE_WORDS
-from sanity_callbacks.introspect.names import Keeping
+from sanity_callbacks.introspect.names import HeldAs
 from sanity_callbacks.observe.ops import CONVOLUTIONS, FORWARD, NORMS
 from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES, Origin
 from sanity_callbacks.ops.values import is_integer
@@ -193,7 +193,7 @@ def explain_parameter_broadcast(step: Step, call: Call) -> Iterator[Finding]:
         return
     for (_, own), (_, data) in (call.operands, call.operands[::-1]):
         holder = step.names.holder(step.origins.of(own).maker().tensor())
-        if holder and holder.keeping is Keeping.REGISTERED and step.origins.of(data).fields:
+        if holder and holder.held_as is HeldAs.REGISTERED and step.origins.of(data).fields:
             message = f"{holder} has shape {tuple(own.shape)}, but the data that it meets has {tuple(data.shape)}"
             yield finding_at(step, call, INPUT_SHAPE, message, fit_advice(step, call), ())
             return

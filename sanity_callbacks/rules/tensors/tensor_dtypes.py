@@ -9,7 +9,7 @@ from sanity_callbacks.crash import history
 from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect.error_text import DTYPE_WORDS
 from sanity_callbacks.observe.origins import BATCH
-from sanity_callbacks.ops.dtypes import first_of_dtype, unusualness
+from sanity_callbacks.ops.dtypes import first_of_dtype, rarity_of
 from sanity_callbacks.ops.values import dtype_name
 from sanity_callbacks.plugin import Call, Crash, Finding, Kind, Rule, Step, When, on_call, on_crash, register
 from sanity_callbacks.rules.common.operands import Described, failed_in, finding_at, operands_of, torch_says
@@ -94,7 +94,7 @@ def _odd_one(step: Step, call: Call, operands: list[Described]) -> tuple[Describ
         key=lambda one: (
             one.origin.dtype != usual,
             not one.origin.dtype.is_floating_point,
-            unusualness(one.origin.dtype),
+            rarity_of(one.origin.dtype),
         ),
     )
     partner, odd = ranked[0], ranked[-1]

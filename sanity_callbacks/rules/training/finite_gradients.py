@@ -41,9 +41,10 @@ def flag_non_finite_gradient(step: Step, updates: Updates) -> Iterator[Finding]:
     update = updates.latest
     if update is None or updates.has_broken_loss:  # that has had its own finding, be it ignored
         return
-    names = update_wording.parameter_names(step, update.spoiled)
-    whose = f"the gradient of {update_wording.layers(step, update.spoiled)}"
-    extent = f"{len(update.spoiled)} of the {len(update.applied)} gradients that {update.stepper.kind} applies"
+    broken = update.non_finite_parameters
+    names = update_wording.parameter_names(step, broken)
+    whose = f"the gradient of {update_wording.layers(step, broken)}"
+    extent = f"{len(broken)} of the {len(update.applied)} gradients that {update.optimizer.kind} applies"
     notes = [f"{extent} hold NaN or inf" + (f", first that of `{names[0]}`" if names else "")]
     if (number := _broken_loss(update)) is not None:
         message = f"the loss of backward pass {number} is not finite, so the first update makes the weights NaN"
@@ -81,13 +82,15 @@ def _broken_loss(update: Update) -> int | None:
 
 def _culprit(updates: Updates, update: Update) -> Origin | None:
     """A mask further back may have stopped what an earlier one made, so the last that leads to the damage."""
-    spoiled = {updates.ran[key] for key in update.spoiled if key in updates.ran}
+    non_finite_parameters = {updates.ran[key] for key in update.non_finite_parameters if key in updates.ran}
     culprits = updates.trace.culprits()
-    leading = (call for call in reversed(culprits) if not spoiled.isdisjoint(ancestry([call], lambda o: o.grad)))
-    return next(leading, None) if spoiled else next(reversed(culprits), None)
+    leading = (
+        call for call in reversed(culprits) if not non_finite_parameters.isdisjoint(ancestry([call], lambda o: o.grad))
+    )
+    return next(leading, None) if non_finite_parameters else next(reversed(culprits), None)
 
 
 def _broken_field(step: Step, updates: Updates, culprit: Origin | None) -> str | None:
     behind = {field.name for field in step.origins.fields if culprit is None or field.origin.fields & culprit.fields}
     alive = {name: tensor for name in behind if (held := updates.fields.get(name)) and (tensor := held()) is not None}
-    return min(gradients.not_finite(alive, gradients.norms(alive)), default=None)
+    return min(gradients.not_finite(alive, gradients.norms_of(alive)), default=None)

@@ -17,7 +17,7 @@ from sanity_callbacks.rules.common.update_wording import (
     optimizer_name,
     part,
 )
-from sanity_callbacks.update.view import Stepper, Update, Updates, on_updates
+from sanity_callbacks.update.view import OptimizerRecord, Update, Updates, on_updates
 
 NO_UPDATE = register(
     Rule(
@@ -52,12 +52,14 @@ UNOPTIMIZED_PARAMETER = register(
 
 @on_updates(codes=(NO_UPDATE, UNOPTIMIZED_PARAMETER))
 def flag_idle_optimizers(step: Step, updates: Updates) -> Iterator[Finding]:
-    for stepper in updates.steppers:
+    for optimizer in updates.stepped:
         # A step for nothing proves little while another optimizer makes use of the same backward pass.
-        idle = [update for update in stepper.judged if update.round.passes and not update.round.movers]
-        if not idle or sum(map(math.prod, stepper.shapes)) <= 1:  # a placeholder, stepped to advance a counter
+        idle = [
+            update for update in optimizer.judged if update.round.passes and not update.round.optimizers_with_gradients
+        ]
+        if not idle or sum(map(math.prod, optimizer.shapes)) <= 1:  # a placeholder, stepped to advance a counter
             continue
-        name = optimizer_name(step, stepper, updates.has_several_optimizers)
+        name = optimizer_name(step, optimizer, updates.has_several_optimizers)
         for explain in (_cleared, _all_frozen, _gradients_elsewhere, _cut_off):
             if finding := explain(step, updates, idle[-1], name):
                 yield finding
@@ -65,13 +67,13 @@ def flag_idle_optimizers(step: Step, updates: Updates) -> Iterator[Finding]:
 
 
 def _cleared(step: Step, updates: Updates, update: Update, name: str) -> Finding | None:
-    stepper = update.stepper
-    if not update.is_cleared or stepper.held & updates.applied:
+    optimizer = update.optimizer
+    if not update.is_cleared or optimizer.held & updates.applied:
         return None
-    is_decayed = update.is_zero and _decays(stepper) and not stepper.held & updates.edited_by_hand
-    if not is_decayed and updates.have_moved(stepper.held):
+    is_decayed = update.is_zero and _decays(optimizer) and not optimizer.held & updates.edited_by_hand
+    if not is_decayed and updates.have_moved(optimizer.held):
         return None
-    given = layers(step, update.round.reached & stepper.held)
+    given = layers(step, update.round.reached & optimizer.held)
     how, advice = "are cleared", MOVE_ZERO_GRAD
     notes = [
         f"the backward at {update.round.passes[-1].site} gave gradients to {given}",
@@ -86,9 +88,9 @@ def _cleared(step: Step, updates: Updates, update: Update, name: str) -> Finding
     return step.finding(NO_UPDATE, update.cleared_at or update.site, message, advice, notes, "warning")
 
 
-def _decays(stepper: Stepper) -> bool:
+def _decays(optimizer: OptimizerRecord) -> bool:
     """Weight decay moves the weights even on a gradient of zero."""
-    return any(group.get("weight_decay") for group in getattr(stepper.optimizer(), "param_groups", ()))
+    return any(group.get("weight_decay") for group in getattr(optimizer.reference(), "param_groups", ()))
 
 
 def _all_frozen(step: Step, updates: Updates, update: Update, name: str) -> Finding | None:
@@ -110,17 +112,17 @@ def _all_frozen(step: Step, updates: Updates, update: Update, name: str) -> Find
 
 
 def _gradients_elsewhere(step: Step, updates: Updates, update: Update, name: str) -> Finding | None:
-    stepper, waiting = update.stepper, update.round.reached
-    if not waiting or waiting & (updates.applied | stepper.held):
+    optimizer, waiting = update.optimizer, update.round.reached
+    if not waiting or waiting & (updates.applied | optimizer.held):
         return None
     model = updates.model()
     shapes = Counter(tuple(weight.shape) for weight in model.values() if not is_lazy(weight))
-    is_foreign = stepper.held.isdisjoint(model.keys() | updates.ran.keys()) and not stepper.has_had_a_gradient
-    is_twin = is_foreign and not Counter(stepper.shapes) - shapes
+    is_foreign = optimizer.held.isdisjoint(model.keys() | updates.ran.keys()) and not optimizer.has_had_a_gradient
+    is_twin = is_foreign and not Counter(optimizer.shapes) - shapes
     is_lost = bool(waiting & updates.leftovers.lost)
-    if is_foreign and not is_twin and len(stepper.judged) < 2:  # too little to tell it from a placeholder
+    if is_foreign and not is_twin and len(optimizer.judged) < 2:  # too little to tell it from a placeholder
         return None
-    if stepper.has_had_a_gradient and not is_lost:
+    if optimizer.has_had_a_gradient and not is_lost:
         return None
     has_owner = bool(waiting & updates.held) or (not is_twin and not is_lost and bool(waiting & optimized_anywhere()))
     if (has_owner and not is_lost) or updates.have_moved(waiting):  # the owner may still be accumulating
@@ -130,14 +132,14 @@ def _gradients_elsewhere(step: Step, updates: Updates, update: Update, name: str
         kind = "they have the shapes of the model's, so they are copies or another instance's" if is_twin else None
         return step.finding(
             UNOPTIMIZED_PARAMETER,
-            stepper.built_at or update.site,
+            optimizer.built_at or update.site,
             f"{name} holds none of the model's parameters, so the model is never updated",
             REBUILD_OPTIMIZER,
-            [given, f"the optimizer's own {len(stepper.shapes)} tensors get none", kind],
+            [given, f"the optimizer's own {len(optimizer.shapes)} tensors get none", kind],
             "warning",
         )
     owner = part(step, waiting)
-    if has_owner or stepper.has_had_a_gradient:
+    if has_owner or optimizer.has_had_a_gradient:
         advice = f"step the optimizer that holds {owner} here"
     else:
         advice = f"give the optimizer the parameters of {owner}: build it after layers are added, replaced or frozen"
@@ -147,14 +149,14 @@ def _gradients_elsewhere(step: Step, updates: Updates, update: Update, name: str
 
 def _cut_off(step: Step, updates: Updates, update: Update, name: str) -> Finding | None:
     """Its layers ran, and a backward pass of its own reached only those of another optimizer."""
-    stepper = update.stepper
-    ran = {updates.ran[key] for key in stepper.held & updates.ran.keys() if updates.ran[key].grad}
-    if not ran or stepper.held & (updates.reached | updates.applied) or not update.round.reached & updates.applied:
+    optimizer = update.optimizer
+    ran = {updates.ran[key] for key in optimizer.held & updates.ran.keys() if updates.ran[key].grad}
+    if not ran or optimizer.held & (updates.reached | updates.applied) or not update.round.reached & updates.applied:
         return None
-    useful = {backward.lines for backward in updates.passes if backward.round.movers}
-    if any(backward.lines in useful for backward in update.round.passes) or updates.have_moved(stepper.held):
+    useful = {backward.lines for backward in updates.passes if backward.round.optimizers_with_gradients}
+    if any(backward.lines in useful for backward in update.round.passes) or updates.have_moved(optimizer.held):
         return None
-    owner = part(step, stepper.held)
+    owner = part(step, optimizer.held)
     notes = [
         f"the backward before it, at {update.round.passes[-1].site}, reaches only {part(step, update.round.reached)}"
     ]

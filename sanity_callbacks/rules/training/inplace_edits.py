@@ -104,11 +104,11 @@ def _overwritten_weight(step: Step, call: Call, weight: nn.Parameter) -> Finding
         return step.finding(
             INPLACE_EDIT, edit.site, message, "edit it before the forward pass, or after backward", notes
         )
-    stepper = f"the step of {type(optimizer).__name__}" if optimizer else "an optimizer's step"
+    updater = f"the step of {type(optimizer).__name__}" if optimizer else "an optimizer's step"
     advice = "call `step()` after the last backward of this graph, or run the forward pass again after the step"
     if len(step.info.optimizers) != 1:
         advice += "; if this loss should not train that layer, `detach()` its output"
-    message = f"{stepper} changed {name} before a backward that still needs its old value"
+    message = f"{updater} changed {name} before a backward that still needs its old value"
     return step.finding(INPLACE_EDIT, edit.site if edit else call.site, message, advice, notes)
 
 

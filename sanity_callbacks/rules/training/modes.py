@@ -115,7 +115,7 @@ def flag_live_evaluation(step: Step) -> Iterator[Finding]:
         return
     if switched:
         yield _in_train_mode(step, switched, "dropout is live in {stage}, so its scores are random")
-    elif finding := _deaf_dropout(step, dropouts[0], known):
+    elif finding := _dropout_that_ignores_eval(step, dropouts[0], known):
         yield finding
 
 
@@ -168,10 +168,10 @@ def _in_train_mode(step: Step, uses: list[_Use], fact: str) -> Finding:
     return step.finding(WRONG_MODE, site, message, advice, [f"in train mode: {listed(names)}"], "warning", "evaluation")
 
 
-def _deaf_dropout(step: Step, use: _Use, known: set[int]) -> Finding | None:
+def _dropout_that_ignores_eval(step: Step, use: _Use, known: set[int]) -> Finding | None:
     """One that `eval()` did not reach."""
     site, label = use.site, use.result.op.label
-    if site.issuer is not None or _ON_PURPOSE.search(source.line_text(site.file, site.line)):
+    if site.library_frame is not None or _ON_PURPOSE.search(source.line_text(site.file, site.line)):
         return None
     if use.layer_was_training and id(site.layer) not in known:
         if not type(site.layer).__name__.startswith(("Dropout", "AlphaDropout")):
@@ -190,7 +190,7 @@ def _deaf_dropout(step: Step, use: _Use, known: set[int]) -> Finding | None:
 def flag_training_in_eval_mode(step: Step, updates: Updates) -> Iterator[Finding]:
     calls = updates.modes.calls if updates.modes.is_complete else []
     for at, switch in enumerate(calls):
-        if switch.to_training or not switch.was_training or switch.site.issuer is not None or switch.site.layer:
+        if switch.to_training or not switch.was_training or switch.site.library_frame is not None or switch.site.layer:
             continue
         inside = _layers_of(switch)
         if len(inside) > 1 and (evidence := _trained_on(step, updates, at, inside)):
@@ -210,7 +210,7 @@ def _trained_on(step: Step, updates: Updates, at: int, inside: list[nn.Module]) 
     """What shows that the layers inside this switch were trained in eval mode by mistake."""
     calls, layers = updates.modes.calls, set(map(id, inside))
     switch, weights = calls[at], set(map(id, parameters_in(inside)))
-    steps = [update for stepper in updates.steppers for update in stepper.steps if update.applied & weights]
+    steps = [update for optimizer in updates.stepped for update in optimizer.steps if update.applied & weights]
     steps = [update for update in steps if update.number > switch.steps_before]
     uses = [use for use in step.state(_Uses).calls if id(use.site.layer) in layers]
     if not steps or not uses:

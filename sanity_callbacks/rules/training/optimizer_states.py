@@ -26,10 +26,12 @@ _ADVICE = {
 
 @on_crash(phase=Phase.UPDATE, codes=_CODES.values(), hides=("model-device", "input-shape"))
 def explain_optimizer_state(step: Step, crash: Crash) -> Iterator[Finding]:
-    misfits = [misfit for misfit in optimizer_state.misfits(crash.error) if crash.mentions(*_WORDS[misfit.aspect])]
-    if not misfits:
+    mismatches = [
+        mismatch for mismatch in optimizer_state.mismatches(crash.error) if crash.mentions(*_WORDS[mismatch.aspect])
+    ]
+    if not mismatches:
         return
-    optimizer, parameter, key, tensor, aspect = misfits[0]
+    optimizer, parameter, key, tensor, aspect = mismatches[0]
     if aspect == "device":
         states = [f"is on {one.device}" for one in (tensor, parameter)]
     elif aspect == "dtype":
@@ -39,7 +41,7 @@ def explain_optimizer_state(step: Step, crash: Crash) -> Iterator[Finding]:
     else:
         states = [f"has shape {tuple(one.shape)}" for one in (tensor, parameter)]
     name = step.names.holder(parameter) or "a parameter"
-    affected = len({id(misfit.parameter) for misfit in misfits})
+    affected = len({id(mismatch.parameter) for mismatch in mismatches})
     yield step.finding(
         _CODES[aspect],
         optimizer_state.site_of_step(crash.error),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from sanity_callbacks.introspect.names import Keeping
+from sanity_callbacks.introspect.names import HeldAs
 from sanity_callbacks.observe.origins import OUTSIDE, Origin
 from sanity_callbacks.ops.optimizers import optimized, optimized_anywhere
 from sanity_callbacks.plugin import Finding, Rule, Step, When, on_step, register
@@ -63,7 +63,7 @@ def _finding(step: Step, parameter: Origin, use: Origin) -> Finding | None:
         message = f"`{type(layer).__name__}` is built inside the step, so its weights are random and never trained"
         return step.finding(UNREGISTERED_MODULE, site, message, BUILD_ONCE, severity="warning", cause=site[:2])
     # Sharding wrappers keep their working copies of parameters in private attributes.
-    if holder and holder.keeping is Keeping.ATTRIBUTE and (is_foreign_layer or "._" not in holder.name):
+    if holder and holder.held_as is HeldAs.ATTRIBUTE and (is_foreign_layer or "._" not in holder.name):
         kept = step.names.holder(layer) if is_foreign_layer else None
         message = f"{kept or holder} is not registered with the model, so it is never trained, saved or moved"
         notes = ["the loss depends on it, and no optimizer holds its parameters"]

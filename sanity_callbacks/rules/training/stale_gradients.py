@@ -28,31 +28,31 @@ STALE_GRADIENT = register(
 @on_updates(codes=STALE_GRADIENT)
 def flag_stale_gradients(step: Step, updates: Updates) -> Iterator[Finding]:
     among_several = updates.has_several_optimizers
-    for stepper in updates.steppers:
-        for update in stepper.judged:
+    for optimizer in updates.stepped:
+        for update in optimizer.judged:
             if update.repeated:
-                yield _repeated(step, update, optimizer_name(step, stepper, among_several))
+                yield _repeated(step, update, optimizer_name(step, optimizer, among_several))
                 break
             if backward := _meant_for_another(step, updates, update):
-                yield _inherited(step, update, backward, optimizer_name(step, stepper, among_several))
+                yield _inherited(step, update, backward, optimizer_name(step, optimizer, among_several))
                 break
 
 
 def _repeated(step: Step, update: Update, name: str) -> Finding:
-    first = update.stepper.steps[0]
+    first = update.optimizer.steps[0]
     kept = f"the gradient of {layers(step, update.repeated)}"
-    if first.round is update.round or update.round.reached.isdisjoint(update.stepper.held):
+    if first.round is update.round or update.round.reached.isdisjoint(update.optimizer.held):
         note = f"{kept} is the same as at the step at {first.site}: no backward has reached it since"
         advice = "step each optimizer once for each backward, and call its `zero_grad()` after the step"
     else:
         note = f"{kept} was not cleared after the first step, so the next backward added to it"
         advice = "call this optimizer's `zero_grad()` after each `step()`, or before the next `backward()`"
     message = f"the second step of {name} applies a gradient that its first step has already applied"
-    return step.finding(STALE_GRADIENT, update.site, message, advice, [note], "warning", id(update.stepper))
+    return step.finding(STALE_GRADIENT, update.site, message, advice, [note], "warning", id(update.optimizer))
 
 
 def _inherited(step: Step, update: Update, backward: Backward, name: str) -> Finding:
-    others = [other.stepper for other in backward.round.steps if other.applied]
+    others = [other.optimizer for other in backward.round.steps if other.applied]
     reached = part(step, update.inherited[backward])
     return step.finding(
         STALE_GRADIENT,
@@ -61,21 +61,25 @@ def _inherited(step: Step, update: Update, backward: Backward, name: str) -> Fin
         f"call this optimizer's `zero_grad()` just before its own backward, at {update.round.passes[0].site}",
         [f"the backward at {backward.site} reaches {reached} too, and nothing clears that"],
         "warning",
-        id(update.stepper),
+        id(update.optimizer),
     )
 
 
 def _meant_for_another(step: Step, updates: Updates, update: Update) -> Backward | None:
     """A pass whose loss was another optimizer's, as against one that this optimizer accumulates on purpose."""
-    stepper = update.stepper
-    own = [backward for backward in update.round.passes if backward.reached & stepper.held]
-    if not own or update.round.movers != {stepper} or len({backward.round for backward in update.inherited}) != 1:
+    optimizer = update.optimizer
+    own = [backward for backward in update.round.passes if backward.reached & optimizer.held]
+    if (
+        not own
+        or update.round.optimizers_with_gradients != {optimizer}
+        or len({backward.round for backward in update.inherited}) != 1
+    ):
         return None
     is_round_whole = not updates.is_cut_short or update.round is not updates.rounds[-1]
     for backward, keys in update.inherited.items():
         steps = [other for other in backward.round.steps if not other.is_inner]
-        theirs = {key for other in steps for key in other.applied & backward.reached} - stepper.held
-        if not theirs or any(other.stepper is stepper for other in steps):
+        theirs = {key for other in steps for key in other.applied & backward.reached} - optimizer.held
+        if not theirs or any(other.optimizer is optimizer for other in steps):
             continue
         if theirs.isdisjoint(update.round.reached):
             if _lies_between(step, updates, keys, theirs):

@@ -9,7 +9,7 @@ from sanity_callbacks.crash.graphs import Crossing
 from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect import graph_internals, source
 from sanity_callbacks.introspect.containers import leaves
-from sanity_callbacks.introspect.names import Holder, Keeping
+from sanity_callbacks.introspect.names import HeldAs, Holder
 from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
@@ -59,7 +59,7 @@ def _carried(step: Step, call: Call, crossings: list[Crossing], is_retained: boo
     name = holder.name if holder else "state"
     subject = str(holder) if holder else f"a tensor of shape {crossings[0].shape}"
     advice = f"cut it from its past before it is used again: `{name} = {name}.detach()`"
-    if holder and holder.name != holder.top and holder.keeping is not Keeping.REGISTERED:
+    if holder and holder.name != holder.top and holder.held_as is not HeldAs.REGISTERED:
         advice = f"`detach()` each tensor that goes into `{holder.top}`, and keep the result"
     if holder and _is_unchanged(holder, crossings) and _is_older_than_the_run(step, holder):
         message = f"{subject} was computed once, and an earlier backward has used up its graph"
@@ -93,7 +93,7 @@ def _holder(step: Step, call: Call, crossings: list[Crossing]) -> Holder | None:
         return (
             _is_unchanged(holder, crossings),
             any((node.name(), shape) == (crossing.node.name(), crossing.shape) for crossing in crossings),
-            holder.keeping is not Keeping.VARIABLE,
+            holder.held_as is not HeldAs.VARIABLE,
             any(shape == crossing.shape for crossing in crossings),
         )
 

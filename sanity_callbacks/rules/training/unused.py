@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from sanity_callbacks.introspect import source
 from sanity_callbacks.observe.origins import Origin, ancestry
-from sanity_callbacks.ops.optimizers import holdings_anywhere
+from sanity_callbacks.ops.optimizers import parameters_of_all_optimizers
 from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
 from sanity_callbacks.rules.common.update_wording import layers
 from sanity_callbacks.step.record import SeenLoss
@@ -56,11 +56,11 @@ def note_uses_of_losses(step: Step, call: Call) -> None:
 
 @on_updates(codes=UNUSED_PARAMETER)
 def flag_forgotten_losses(step: Step, updates: Updates) -> Iterator[Finding]:
-    if not step.record.trained_losses or not (starved := _starved(step, updates)):
+    if not step.record.trained_losses or not (starved := _without_gradient(step, updates)):
         return
     trained = set(step.record.backpropagated())
     for loss in step.record.losses:
-        if loss.result in trained or loss.site.issuer is not None or not loss.result.grad:
+        if loss.result in trained or loss.site.library_frame is not None or not loss.result.grad:
             continue
         fed = {origin for origin in ancestry([loss.result], lambda origin: origin.grad) if origin in starved} - trained
         keys = {starved[origin] for origin in fed}
@@ -97,7 +97,7 @@ def _is_set_aside(step: Step, loss: SeenLoss, fed: set[Origin], trained: set[Ori
 def flag_cut_checkpoints(step: Step, updates: Updates) -> Iterator[Finding]:
     if not updates.checkpointed:
         return
-    starved = _starved(step, updates)
+    starved = _without_gradient(step, updates)
     keys = {starved[origin] for _, origins in updates.checkpointed for origin in origins if origin in starved}
     if keys and _may_be_trained(updates, keys):
         site = next(site for site, origins in updates.checkpointed if not starved.keys().isdisjoint(origins))
@@ -111,21 +111,21 @@ def flag_cut_checkpoints(step: Step, updates: Updates) -> Iterator[Finding]:
         )
 
 
-def _starved(step: Step, updates: Updates) -> dict[Origin, int]:
+def _without_gradient(step: Step, updates: Updates) -> dict[Origin, int]:
     """The model's trainable parameters that ran, and that no backward pass has reached while it reached others."""
     if not updates.reached or not step.origins.is_complete:
         return {}
     model, served = updates.model(), updates.reached | updates.applied
     waiting = {origin: key for key, origin in updates.ran.items() if key in model and key not in served}
-    if updates.steppers:  # one that is left out of the optimizer, or whose own has yet to step, is waiting for nothing
-        moving = set().union(*(stepper.held for stepper in updates.steppers if stepper.has_had_a_gradient))
+    if updates.stepped:  # one that is left out of the optimizer, or whose own has yet to step, is waiting for nothing
+        moving = set().union(*(optimizer.held for optimizer in updates.stepped if optimizer.has_had_a_gradient))
         waiting = {origin: key for origin, key in waiting.items() if key in moving}
     return {origin: key for origin, key in waiting.items() if origin.grad and model[key].requires_grad}
 
 
 def _may_be_trained(updates: Updates, keys: set[int]) -> bool:
     """With no step seen, only the optimizers that exist can tell whether these were meant to move with the rest."""
-    if updates.steppers:
+    if updates.stepped:
         return True
-    owners = [held for held in holdings_anywhere() if held & updates.reached]
+    owners = [held for held in parameters_of_all_optimizers() if held & updates.reached]
     return not owners or any(held & keys for held in owners)

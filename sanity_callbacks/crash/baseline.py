@@ -17,7 +17,7 @@ from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.view import Step
 
 
-class FirstStep:
+class Baseline:
     """The record of a step that has worked. It holds no tensor."""
 
     def __init__(self, step: Step) -> None:

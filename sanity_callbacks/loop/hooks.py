@@ -21,7 +21,7 @@ from sanity_callbacks.observe.update_hooks import Hook, UpdateHooks, UpdateListe
 _MODULE_CALL = nn.Module.__call__
 
 
-class Tap(Flag):
+class LoopHook(Flag):
     """What can be listened to."""
 
     NONE = 0
@@ -36,10 +36,10 @@ class Tap(Flag):
     ALL = LOADERS | EVAL | BATCHES | MODELS | UPDATES | OPTIMIZERS
 
 
-_HOOKS = {Tap.BACKWARD: Hook.BACKWARD, Tap.STEPS: Hook.STEP, Tap.OPTIMIZERS: Hook.BUILD}
+_HOOKS = {LoopHook.BACKWARD: Hook.BACKWARD, LoopHook.STEPS: Hook.STEP, LoopHook.OPTIMIZERS: Hook.BUILD}
 
 
-class Feed(NamedTuple):
+class LoaderPass(NamedTuple):
     """One pass over a loader, held weakly."""
 
     iterator: Callable[[], Any]
@@ -55,13 +55,13 @@ class LoopEvents(UpdateListener):
     def eval_called(self, model: nn.Module) -> None:
         pass
 
-    def before_fetch(self, feed: Feed) -> None:
+    def before_fetch(self, loader_pass: LoaderPass) -> None:
         pass
 
-    def batch_given(self, feed: Feed, batch: Any, number: int) -> None:
+    def batch_given(self, loader_pass: LoaderPass, batch: Any, number: int) -> None:
         """`number` counts the batches of the pass from 0."""
 
-    def pass_ended(self, feed: Feed) -> None:
+    def pass_ended(self, loader_pass: LoaderPass) -> None:
         pass
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -74,40 +74,40 @@ class LoopEvents(UpdateListener):
         """A model on the meta device is called on inputs that are there too."""
 
 
-class Taps:
+class LoopHooks:
     """Patches what it is asked to listen to, and nothing else."""
 
     def __init__(self, events: LoopEvents, thread: threading.Thread) -> None:
         self._events, self._thread = events, thread
-        self._wanted = self._installed = Tap.NONE
+        self._wanted = self._installed = LoopHook.NONE
         self._is_busy = self._is_in_model = False
         self.batches_ahead = 0  # that a wrapper has fetched, and not yet handed on
-        self._feeds: WeakKeyDictionary[Any, Feed] = WeakKeyDictionary()  # by iterator
+        self._passes: WeakKeyDictionary[Any, LoaderPass] = WeakKeyDictionary()  # by iterator
         # `for batch in DataLoader(...)` lets go of the loader at once. All that it holds, its iterator holds too.
         self._loaders: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self._patches = {
-            Tap.LOADERS: Patch(DataLoader, "__iter__", self._iterate),
-            Tap.EVAL: Patch(nn.Module, "eval", self._eval),
-            Tap.BATCHES: Patch(loader_internals.BASE_ITERATOR, "__next__", self._fetch),
-            Tap.MODELS: Patch(nn.Module, "__call__", self._call),
+            LoopHook.LOADERS: Patch(DataLoader, "__iter__", self._iterate),
+            LoopHook.EVAL: Patch(nn.Module, "eval", self._eval),
+            LoopHook.BATCHES: Patch(loader_internals.BASE_ITERATOR, "__next__", self._fetch),
+            LoopHook.MODELS: Patch(nn.Module, "__call__", self._call),
         }
         self._updates = UpdateHooks(events, lambda given: self._is_the_loops_call() and not _is_on_meta(given), Tensor)
 
-    def listen_to(self, wanted: Tap) -> None:
+    def listen_to(self, wanted: LoopHook) -> None:
         self._wanted = wanted
         self._install(wanted)
 
     def close(self) -> None:
-        self.listen_to(Tap.NONE)
+        self.listen_to(LoopHook.NONE)
         self._loaders.clear()
 
-    def _install(self, taps: Tap) -> None:
-        for tap, patch in self._patches.items():
-            patch.set_installed(tap in taps)
-        if Tap.MODELS in self._installed:
+    def _install(self, hooks: LoopHook) -> None:
+        for hook, patch in self._patches.items():
+            patch.set_installed(hook in hooks)
+        if LoopHook.MODELS in self._installed:
             internals.correct_the_compiler(_MODULE_CALL)
-        self._installed = taps
-        self._updates.listen_to(Hook(sum(hook.value for tap, hook in _HOOKS.items() if tap in taps)))
+        self._installed = hooks
+        self._updates.listen_to(Hook(sum(shared.value for hook, shared in _HOOKS.items() if hook in hooks)))
 
     def _is_the_loops_call(self) -> bool:
         """Not one that a dataset, a backward pass, a tracer or the audit itself makes."""
@@ -130,7 +130,7 @@ class Taps:
             self._events.loader_starts(loader)
             iterator = iterate(loader)
         if isinstance(iterator, loader_internals.BASE_ITERATOR):
-            self._feeds[iterator] = Feed(ref(iterator), ref(loader))
+            self._passes[iterator] = LoaderPass(ref(iterator), ref(loader))
             if not loader.persistent_workers:  # such a loader holds its iterator, so that neither would be freed
                 self._loaders[iterator] = loader
         return iterator
@@ -143,25 +143,27 @@ class Taps:
     def _fetch(self, fetch: Callable[..., Any], iterator: Any) -> Any:
         if not self._is_the_loops_call():
             return fetch(iterator)
-        feed = self._feeds.get(iterator) or self._feeds.setdefault(iterator, Feed(ref(iterator), lambda: None))
+        loader_pass = self._passes.get(iterator) or self._passes.setdefault(
+            iterator, LoaderPass(ref(iterator), lambda: None)
+        )
         with self._busy():
-            self._events.before_fetch(feed)
+            self._events.before_fetch(loader_pass)
             try:
                 # A step may fetch from a second loader, whose dataset is no part of it.
-                with switched_off() if Tap.MODELS in self._wanted else nullcontext():
+                with switched_off() if LoopHook.MODELS in self._wanted else nullcontext():
                     batch = fetch(iterator)
             except StopIteration:
-                self._hand_on(feed, internals.NO_BATCH, loader_internals.batches_served(iterator))
-                self._events.pass_ended(feed)
+                self._hand_on(loader_pass, internals.NO_BATCH, loader_internals.batches_served(iterator))
+                self._events.pass_ended(loader_pass)
                 raise
-            self._hand_on(feed, batch, loader_internals.batches_served(iterator) - 1)
+            self._hand_on(loader_pass, batch, loader_internals.batches_served(iterator) - 1)
         return batch
 
-    def _hand_on(self, feed: Feed, fetched: Any, number: int) -> None:
+    def _hand_on(self, loader_pass: LoaderPass, fetched: Any, number: int) -> None:
         batch = internals.batch_handed_on(fetched, sys._getframe())
         self.batches_ahead |= batch is not fetched
         if batch is not internals.NO_BATCH:
-            self._events.batch_given(feed, batch, number - (batch is not fetched))
+            self._events.batch_given(loader_pass, batch, number - (batch is not fetched))
 
     def _call(self, call: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_in_model or not self._is_the_loops_call():
@@ -178,7 +180,7 @@ class Taps:
         self._is_in_model = True
         try:
             if next(model.children(), None) is not None:  # its layers cost nothing, and no compiler traces the patch
-                self._install(self._wanted & ~Tap.MODELS)
+                self._install(self._wanted & ~LoopHook.MODELS)
             if torch_internals.without_compilation(model) is not model:
                 return model(*args, **kwargs)  # from the top, where a step that has just opened waits for it
             return call(model, *args, **kwargs)

@@ -3,21 +3,21 @@
 from collections import Counter
 
 from sanity_callbacks.loop import stack
-from sanity_callbacks.loop.taps import Tap
+from sanity_callbacks.loop.hooks import LoopHook
 
 _FIRST_EVENTS, _EVENTS_AFTER_A_SIGN, _EVENTS_AFTER_AN_UPDATE = 400, 32, 20_000
 _MOST_SIGNS = 100  # of one kind that lead to no step
 _MOST_PLACES, _MOST_MISSED_UPDATES = 10, 3  # the second at one place
-_SIGNS = Tap.LOADERS | Tap.UPDATES | Tap.OPTIMIZERS
+_SIGNS = LoopHook.LOADERS | LoopHook.UPDATES | LoopHook.OPTIMIZERS
 
 
-class Patience:
+class SearchBudget:
     """How many more batches and model calls may pass before the watcher listens only for signs of a training."""
 
     def __init__(self) -> None:
         self.signs = _SIGNS  # those that are still worth hearing
         self._events_left = _FIRST_EVENTS
-        self._heard: Counter[Tap] = Counter()
+        self._heard: Counter[LoopHook] = Counter()
         self._places: set[stack.Place] = set()
         self._missed: Counter[stack.Place] = Counter()
 
@@ -28,7 +28,7 @@ class Patience:
     def spend(self) -> None:
         self._events_left -= 1
 
-    def note_sign(self, sign: Tap, may_train: bool) -> None:
+    def note_sign(self, sign: LoopHook, may_train: bool) -> None:
         """The script has done something that may begin a training. Each of its lines counts once."""
         self._count(sign)
         may_count = may_train and self._events_left < _EVENTS_AFTER_A_SIGN and len(self._places) < _MOST_PLACES
@@ -36,7 +36,7 @@ class Patience:
             self._places.add(place)
             self._events_left = _EVENTS_AFTER_A_SIGN
 
-    def note_missed_update(self, sign: Tap) -> bool:
+    def note_missed_update(self, sign: LoopHook) -> bool:
         """Whether to look again, for a step that may be very long. A line that keeps being missed trains no model."""
         self._count(sign)
         self._missed[place := stack.place()] += 1
@@ -44,7 +44,7 @@ class Patience:
         self._events_left = _EVENTS_AFTER_AN_UPDATE if is_worth_it else 0
         return is_worth_it
 
-    def _count(self, sign: Tap) -> None:
+    def _count(self, sign: LoopHook) -> None:
         self._heard[sign] += self.has_run_out
         if self._heard[sign] >= _MOST_SIGNS:
             self.signs &= ~sign

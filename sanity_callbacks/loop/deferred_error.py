@@ -9,20 +9,20 @@ from torch import nn
 
 from sanity_callbacks.introspect.weak import WeakList
 from sanity_callbacks.loop.candidate import Candidate
-from sanity_callbacks.loop.taps import Feed
+from sanity_callbacks.loop.hooks import LoaderPass
 
 _MOST_CALLS = 100  # of other models, after which only the end of the block is left
 
 
-class OwedError:
+class DeferredError:
     """The error of one step. Each event's method says whether to raise it now."""
 
-    def __init__(self, step: Candidate | None, was_raised: bool, feeds: Iterable[Feed]) -> None:
+    def __init__(self, step: Candidate | None, was_raised: bool, passes: Iterable[LoaderPass]) -> None:
         """`step` is None if the error came before it could open."""
         models = list(step.info.roots.values()) if step else []
         trained = [layer for model in models for layer in _trainable_layers(model)]
         self._layers = WeakList(trained or (layer for model in models for layer in nn.Module.modules(model)))
-        self._has_models, self._feeds = bool(step and step.has_called_a_model), list(feeds)
+        self._has_models, self._passes = bool(step and step.has_called_a_model), list(passes)
         self._was_raised = was_raised
         self._is_due = not was_raised  # one that was caught is due again only if the same pass goes on
         self._times_raised = self._other_calls = 0
@@ -35,9 +35,9 @@ class OwedError:
     def is_due_at_the_end(self) -> bool:
         return self._is_due and (not self._was_raised or self._times_raised > 0)
 
-    def at_fetch(self, feed: Feed) -> bool:
+    def at_fetch(self, loader_pass: LoaderPass) -> bool:
         """A loop that has swallowed it at the model too may have its fetch outside the `try`."""
-        if feed not in self._feeds:
+        if loader_pass not in self._passes:
             return False
         self._is_due = True
         self._times_raised += bool(self._times_raised)
