@@ -56,7 +56,7 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 docs: $(READY)
-	$(BIN)/python -c "from sanity_callbacks.rules.pages import manual; print(manual(), end='')" > docs/rules.md
+	$(BIN)/python -P tests/support/rules_page.py > docs/rules.md
 
 # The peers go in a folder of their own, so that the tests never see them.
 .venvs/peers/.ready: benchmarks/peers.txt $(READY)

@@ -58,3 +58,13 @@ def place(file: str, line: int | None) -> str:
 def split_name(stage: str) -> str:
     """As in "the training data"."""
     return {"train": "training", "predict": "prediction"}.get(stage, stage)
+
+
+def missing_framework(extra: str, name: str, packages: str) -> ImportError:
+    advice = f"install this package with its `{extra}` extra (sanity-callbacks[{extra}]), or `pip install {packages}`"
+    return ImportError(f"sanity_callbacks.{extra} needs {name}: {advice}")
+
+
+def affected(count: int, among: str) -> str:
+    """As in "3 of 32 labels are affected"."""
+    return f"{count} of {among} {'is' if count == 1 else 'are'} affected"

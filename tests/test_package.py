@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from skorch import NeuralNetClassifier
+from support import rules_page
 from support.runs import (
     ACCELERATOR,
     ADAPTERS,
@@ -29,7 +30,7 @@ from torch import nn
 
 from sanity_callbacks import Report, SanityWarning, audit, watch
 from sanity_callbacks.config.options import DEFINITIONS
-from sanity_callbacks.rules import RULES, TOPICS, pages
+from sanity_callbacks.rules import RULES, TOPICS
 from sanity_callbacks.skorch import SanityCallback
 from sanity_callbacks.step.registry import CHECKS
 
@@ -37,7 +38,7 @@ PACKAGE, STORED = ROOT / "sanity_callbacks", ROOT / "tests/stored"
 
 
 def test_the_rules_page_is_current():
-    assert (ROOT / "docs/rules.md").read_text() == pages.manual(), "run `make docs`"
+    assert (ROOT / "docs/rules.md").read_text() == rules_page.manual(), "run `make docs`"
 
 
 @pytest.mark.parametrize("code", RULES)
@@ -48,7 +49,7 @@ def test_each_rules_example(code):
     for text, expected in ((rule.failing, [code]), (rule.fixed, [])):
         names = {"torch": torch, "nn": nn, "F": F, "np": np, "pd": pd, "device": ACCELERATOR}
         names |= {"NeuralNetClassifier": NeuralNetClassifier, "SanityCallback": SanityCallback}
-        exec(f"{pages.PREAMBLE}\n{rule.setup}", names)
+        exec(f"{rules_page.PREAMBLE}\n{rule.setup}", names)
         with warnings.catch_warnings(), suppress(*[Exception] * len(expected)):
             warnings.simplefilter("ignore", SanityWarning)
             with audit(names["model"], (names["x"], names["y"]), enabled="net" not in names) as report:

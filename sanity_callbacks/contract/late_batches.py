@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sanity_callbacks.contract.blocks import Block
-from sanity_callbacks.contract.breaches import distinct_outside, first_column
+from sanity_callbacks.contract.breaches import Block, distinct_outside, first_column
 from sanity_callbacks.contract.requirements import Breach, Need
 from sanity_callbacks.contract.routes import Term
 from sanity_callbacks.ops.values import as_array
+from sanity_callbacks.render import affected
 
 _ABOUT_SIZES = (Need.LENGTH, Need.ROWS)
 
@@ -44,7 +44,7 @@ def breaches(tensors: Iterable[tuple[Term, Any]], subject: str) -> Iterator[tupl
             continue
         breach, positions = Breach(term.requirement, subject, found), bad_positions(term, tensor)
         if positions:
-            count = f"{len(positions)} of its {len(tensor)} rows {'is' if len(positions) == 1 else 'are'} affected"
+            count = affected(len(positions), f"its {len(tensor)} rows")
             column = first_column(*term, Block(as_array(tensor[positions[0]][None])))
             place = f"position {positions[0]}" + ("" if column is None else f", in column {column}")
             breach.evidence.append(f"in `{field.name}`, {count}, first at {place}")

@@ -13,9 +13,8 @@ from sanity_callbacks.contract.view import Contract
 from sanity_callbacks.crash import failed_load, failures, rebuilding
 from sanity_callbacks.crash.asserts import assert_causes
 from sanity_callbacks.crash.asserts.late_asserts import LateAsserts, LoaderKey
-from sanity_callbacks.crash.baseline import Baseline
 from sanity_callbacks.crash.diagnosis import REFUSED, diagnose
-from sanity_callbacks.crash.history import History, Served, layouts_of
+from sanity_callbacks.crash.history import Baseline, History, Served, layouts_of
 from sanity_callbacks.crash.view import MISTAKES, Crash, Kind, fault_of_the_device
 from sanity_callbacks.introspect import device_errors, graph_internals, torch_internals
 from sanity_callbacks.introspect.containers import leaves

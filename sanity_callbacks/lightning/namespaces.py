@@ -4,6 +4,8 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from sanity_callbacks.render import missing_framework
+
 _NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
 
 
@@ -21,8 +23,7 @@ def _import_a_namespace() -> None:
             return
         except Exception as error:  # a broken copy of one namespace is no reason to stop
             failure = error
-    advice = "install this package with its `lightning` extra (sanity-callbacks[lightning]), or `pip install lightning`"
-    raise ImportError(f"sanity_callbacks.lightning needs Lightning: {advice}") from failure
+    raise missing_framework("lightning", "Lightning", "lightning") from failure
 
 
 def _new_callback(cls: type, *args: Any, **kwargs: Any) -> Any:

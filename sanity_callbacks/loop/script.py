@@ -20,7 +20,7 @@ from sanity_callbacks.observe.update_hooks import Hook, UpdateHooks, UpdateListe
 from sanity_callbacks.outputs.check_channel import FOLDER_VARIABLE
 from sanity_callbacks.outputs.file_guard import FILE_GUARD
 from sanity_callbacks.report import SanityError
-from sanity_callbacks.session.precedence import WAITING_WATCHERS
+from sanity_callbacks.session.precedence import waiting_watchers
 from sanity_callbacks.step.adapter import Adapter
 
 _MOST_TRAININGS = 10  # a step that builds an optimizer of its own must not be audited for ever
@@ -42,7 +42,7 @@ class Script(UpdateListener):
         Patch(sys, "excepthook", self._show_error).install()
         Patch(sys, "exit", self._exit).install()
         atexit.register(self._at_exit)
-        WAITING_WATCHERS.of(self._thread).append(self)
+        waiting_watchers(self._thread).append(self)
         self._hooks.listen_to(Hook.BUILD)
         self._watcher.listen()
 

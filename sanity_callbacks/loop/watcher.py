@@ -30,7 +30,7 @@ from sanity_callbacks.loop.shortening import Shortener
 from sanity_callbacks.loop.training import TRAIN, VALIDATION, Training
 from sanity_callbacks.ops.optimizers import optimized
 from sanity_callbacks.report import SanityError
-from sanity_callbacks.session.precedence import WAITING_WATCHERS
+from sanity_callbacks.session.precedence import waiting_watchers
 from sanity_callbacks.session.session import Session
 from sanity_callbacks.step.adapter import Adapter, StepInfo
 
@@ -59,7 +59,7 @@ class Watcher(LoopEvents):
         self._training = Training()
 
     def listen(self) -> None:
-        WAITING_WATCHERS.of(self._thread).append(self)
+        waiting_watchers(self._thread).append(self)
         self._adjust_hooks()
 
     def started(self) -> Session | None:
@@ -85,8 +85,8 @@ class Watcher(LoopEvents):
             return
         self.is_over = True
         self._hooks.close()
-        if self in WAITING_WATCHERS.of(self._thread):
-            WAITING_WATCHERS.of(self._thread).remove(self)
+        if self in waiting_watchers(self._thread):
+            waiting_watchers(self._thread).remove(self)
         if self._shortener:
             self._shortener.end()
         if self.session is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.render import affected
 from sanity_callbacks.render import number as number
 
 _INT64 = torch.iinfo(torch.int64)
@@ -56,6 +57,10 @@ class Outliers(NamedTuple):
     total: int
     first: tuple[int, ...]
     span: Span  # of all entries that are not ignored
+
+    def note(self, noun: str) -> str:
+        at = self.first[0] if len(self.first) == 1 else self.first
+        return f"{affected(self.affected, f'{self.total} {noun}')}, first at index {at}"
 
 
 def named(values: Sequence[float], noun: str = "", plural: str = "") -> str:

@@ -8,7 +8,6 @@ from sanity_callbacks import render
 from sanity_callbacks.report import Report
 from sanity_callbacks.report.contents import FirstStep
 
-_MOST_REMEMBERED = 100
 _CHANCE_FACTOR = 2  # by which a figure may differ from one fold or trial to the next
 
 
@@ -54,20 +53,4 @@ def _is_near(first: float, second: float) -> bool:
     return larger <= _CHANCE_FACTOR * smaller or str(first) == str(second)  # NaN is like NaN
 
 
-class PrintedSummaries:
-    """The latest summary lines that were shown."""
-
-    def __init__(self) -> None:
-        self._keys: deque[SummaryKey] = deque(maxlen=_MOST_REMEMBERED)
-
-    def __contains__(self, key: SummaryKey) -> bool:
-        return any(map(key.is_like, self._keys.copy()))
-
-    def add(self, key: SummaryKey) -> None:
-        self._keys.append(key)
-
-    def clear(self) -> None:
-        self._keys.clear()
-
-
-PRINTED_SUMMARIES = PrintedSummaries()
+PRINTED_SUMMARIES: deque[SummaryKey] = deque(maxlen=100)  # the latest

@@ -15,22 +15,19 @@ class WaitingWatcher(Protocol):
     def other_audit_ends(self) -> None: ...
 
 
-class _WaitingWatchers:
-    """Each hears only of its own thread, since an audit sees no other."""
-
-    def __init__(self) -> None:
-        self._by_thread: WeakKeyDictionary[threading.Thread, list[WaitingWatcher]] = WeakKeyDictionary()
-
-    def of(self, thread: threading.Thread) -> list[WaitingWatcher]:
-        return self._by_thread.setdefault(thread, [])
-
-    def audit_begins(self, adapter: Adapter | None, may_train: bool) -> None:
-        for watcher in list(self.of(threading.current_thread())):
-            watcher.other_audit_begins(adapter, may_train)
-
-    def audit_ends(self) -> None:
-        for watcher in list(self.of(threading.current_thread())):
-            watcher.other_audit_ends()
+_by_thread: WeakKeyDictionary[threading.Thread, list[WaitingWatcher]] = WeakKeyDictionary()
 
 
-WAITING_WATCHERS = _WaitingWatchers()
+def waiting_watchers(thread: threading.Thread | None = None) -> list[WaitingWatcher]:
+    """The list of this thread or the given one. An audit sees no other thread."""
+    return _by_thread.setdefault(thread or threading.current_thread(), [])
+
+
+def audit_begins(adapter: Adapter | None, may_train: bool) -> None:
+    for watcher in list(waiting_watchers()):
+        watcher.other_audit_begins(adapter, may_train)
+
+
+def audit_ends() -> None:
+    for watcher in list(waiting_watchers()):
+        watcher.other_audit_ends()

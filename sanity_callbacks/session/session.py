@@ -26,7 +26,7 @@ from sanity_callbacks.outputs.run_marker import RunMarker
 from sanity_callbacks.rehearsal import Rehearsal
 from sanity_callbacks.report import Report, SanityError
 from sanity_callbacks.rules import RULES, UNLOADED
-from sanity_callbacks.session.precedence import WAITING_WATCHERS
+from sanity_callbacks.session.precedence import audit_begins, audit_ends
 from sanity_callbacks.step.adapter import Adapter, StepInfo
 from sanity_callbacks.step.audit import StepAudit
 from sanity_callbacks.step.followers import Follower
@@ -78,7 +78,7 @@ class Session:
     @classmethod
     def start(cls, options: Options, adapter: Adapter, task: str, rank: int | None = None) -> "Session | None":
         """None if the audit is off. `task` is "fit" for a run that trains, and "watch" for a loop that may."""
-        WAITING_WATCHERS.audit_begins(adapter, may_train=task in ("fit", "watch", "audit"))
+        audit_begins(adapter, may_train=task in ("fit", "watch", "audit"))
         settings = settle(options, lambda: RULES)
         channel = CheckChannel.open(task)
         if not settings.enabled:
@@ -209,7 +209,7 @@ class Session:
             self._suspects.close()
             if has_run:
                 self._reporter.close()
-            WAITING_WATCHERS.audit_ends()
+            audit_ends()
 
     def skip(self, what: str, why: str) -> None:
         self._reporter.skip(what, why)

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from sanity_callbacks.render import missing_framework
+
 try:
     from skorch import NeuralNet
     from skorch.callbacks import Callback
 except ModuleNotFoundError as error:
     if str(error.name).partition(".")[0] != "skorch":
         raise
-    advice = "install this package with its `skorch` extra (sanity-callbacks[skorch]), or `pip install skorch`"
-    raise ImportError(f"sanity_callbacks.skorch needs skorch: {advice}") from error
+    raise missing_framework("skorch", "skorch", "skorch") from error
 
 from sanity_callbacks.config.options import checked_options, is_off, lists_options
 from sanity_callbacks.introspect.patches import Patch, Patches

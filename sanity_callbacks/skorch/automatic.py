@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from skorch import NeuralNet
 
 from sanity_callbacks.introspect.patches import Patch, Patches
-from sanity_callbacks.session.precedence import WAITING_WATCHERS
+from sanity_callbacks.session.precedence import audit_begins, audit_ends
 from sanity_callbacks.skorch import SanityCallback, explaining_crashes, given_to
 
 _callbacks: WeakKeyDictionary[Any, SanityCallback] = WeakKeyDictionary()
@@ -39,10 +39,10 @@ def partial_fit(fit: Callable[..., Any], net: Any, /, *args: Any, **kwargs: Any)
             patches.add_for_one_call(net, "fit_loop", audit)
 
     # PrintedSummaries here, since a net whose audit is off, or goes on from an earlier call, starts no session.
-    WAITING_WATCHERS.audit_begins(None, may_train=True)
+    audit_begins(None, may_train=True)
     try:
         with Patches() as patches:
             patches.add(NeuralNet, "notify", after_the_callbacks)
             return fit(net, *args, **kwargs)
     finally:
-        WAITING_WATCHERS.audit_ends()
+        audit_ends()

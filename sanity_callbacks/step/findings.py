@@ -76,19 +76,6 @@ class HeldFindings:
         return [replace(finding, severity="warning") for finding in rest] if has_trained else rest
 
 
-class ToldFindings:
-    """Merges the repeats of one cause over a run."""
-
-    def __init__(self) -> None:
-        self._causes: set[tuple[str, str, str]] = set()
-
-    def new_among(self, findings: Iterable[Finding]) -> list[Finding]:
-        new = []
-        for finding in findings:
-            if (cause := (finding.code, finding.cause, finding.severity)) not in self._causes:
-                self._causes.add(cause)
-                new.append(finding)
-        return new
-
-    def forget(self, finding: Finding) -> None:
-        self._causes.discard((finding.code, finding.cause, finding.severity))
+def cause_of(finding: Finding) -> tuple[str, str, str]:
+    """What the repeats of a finding have in common."""
+    return finding.code, finding.cause, finding.severity

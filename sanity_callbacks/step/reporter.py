@@ -25,7 +25,7 @@ from sanity_callbacks.report import BUG_IN, Finding, Report, SanityError, Skippe
 from sanity_callbacks.report.contents import FirstStep
 from sanity_callbacks.report.facts import ModelFacts, Run
 from sanity_callbacks.step.adapter import StepInfo
-from sanity_callbacks.step.findings import BadFindingError, Found, ToldFindings, any_error, finding_in
+from sanity_callbacks.step.findings import BadFindingError, Found, any_error, cause_of, finding_in
 from sanity_callbacks.step.registry import Check, checks_for
 
 Due = list[tuple[Check, tuple[Any, ...]]]  # checks, each with its arguments
@@ -38,7 +38,7 @@ class Reporter:
 
     def __init__(self, settings: Settings, report: Report, outputs: Sequence[Output], task: str | None = None) -> None:
         self.settings, self.report, self._outputs = settings, report, outputs
-        self._told, self._ignored = ToldFindings(), ToldFindings()
+        self._told, self._ignored = set[object](), set[object]()  # the causes
         self._complaints: set[str] = set()
         self._saved: object = None
         self.errors_raised = 0
@@ -101,8 +101,10 @@ class Reporter:
                     else:
                         found.append(Found(finding, type(given), check.hides))
         hidden = {code for entry in found for code in entry.hides - {entry.finding.code}}
-        for finding in self._ignored.new_among(finding for finding in ignored if finding.code not in hidden):
-            self.report.ignored_findings[finding.code] = self.report.ignored_findings.get(finding.code, 0) + 1
+        for finding in ignored:
+            if finding.code not in hidden and cause_of(finding) not in self._ignored:
+                self._ignored.add(cause_of(finding))
+                self.report.ignored_findings[finding.code] = self.report.ignored_findings.get(finding.code, 0) + 1
         return [entry for entry in found if entry.finding.code not in hidden]
 
     def skip(self, what: str, why: str) -> None:
@@ -162,7 +164,7 @@ class Reporter:
         """Take it out of the report. False if it was not there."""
         listed: list[Any] = self.report.skipped if isinstance(entry, Skipped) else self._list_of(entry)
         if isinstance(entry, Finding):
-            self._told.forget(entry)
+            self._told.discard(cause_of(entry))
             entry = replace(entry, rank=self.report.rank)
         if was_told := entry in listed:
             listed.remove(entry)
@@ -190,12 +192,14 @@ class Reporter:
     def _add(self, findings: Sequence[Finding], info: StepInfo) -> list[Finding]:
         """Put those that are no repeats in the report. Gives the errors and warnings among them."""
         new = []
-        for finding in self._told.new_among(findings):
+        for finding in findings:
+            if cause_of(finding) in self._told:
+                continue
+            self._told.add(cause_of(finding))
             if finding.stage is None:  # a finding about stored data has a stage of its own, and no batch
                 finding = replace(finding, stage=info.stage, batch=info.batch_index, dataloader=info.dataloader)
             new.append(replace(finding, rank=self.report.rank))
-        for finding in new:
-            self._list_of(finding).append(finding)
+            self._list_of(finding).append(new[-1])
         self.save(always=bool(new))
         return [finding for finding in new if finding.severity != "remark"]
 

@@ -12,6 +12,7 @@ from sanity_callbacks.contract.routes import Term
 from sanity_callbacks.introspect import containers, samplers
 from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.containers import Path
+from sanity_callbacks.render import affected
 from sanity_callbacks.step.adapter import LoaderInfo
 from sanity_callbacks.step.libraries import PASS_VALUES_ON
 from sanity_callbacks.step.view import Step
@@ -127,11 +128,10 @@ class StoredBreaches:
     def _bad_rows(self, question: Question, group: _Group) -> BadRows:
         (requirement, _), query = question
         first, rows, size = group.matches[0], group.rows, len(self._loader.dataset)
-        affected = f"{len(rows)} of {render.counted(size, 'row')} {'is' if len(rows) == 1 else 'are'} affected"
-        affected = f"at least {affected}" if first.column.stride else affected
+        count = "at least " * bool(first.column.stride) + affected(len(rows), render.counted(size, "row"))
         column = breaches.first_column(*question.term, first.only(slice(1)).read()) if not first.column.stride else None
         place = first.place_in(column)
-        evidence = [f"in {self._subject}, {affected}, first {place}"]
+        evidence = [f"in {self._subject}, {count}, first {place}"]
         least = min((value for value in query.counts or () if value >= 0), default=0)
         breach = Breach(requirement, self._subject, group.values, evidence, least, size, self._info.stage)
         breach.store, breach.greatest = first.column.name, max(query.counts or (), default=None)

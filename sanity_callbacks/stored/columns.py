@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sanity_callbacks.authors import is_users
-from sanity_callbacks.contract.blocks import Block
+from sanity_callbacks.contract.breaches import Block
 from sanity_callbacks.introspect.containers import attributes
 from sanity_callbacks.introspect.datasets import is_array, is_arrow, is_pandas
 from sanity_callbacks.ops.values import as_array

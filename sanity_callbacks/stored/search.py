@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sanity_callbacks.contract.blocks import Block
+from sanity_callbacks.contract.breaches import Block
 from sanity_callbacks.stored.columns import UNREADABLE, Column, Rows
 from sanity_callbacks.stored.parts import Indices, Part, View, parts_of
 from sanity_callbacks.stored.stores import Stores, Wanted
@@ -56,11 +56,6 @@ class Matches(NamedTuple):
             if (matching := predicate(self.only(slice(start, start + step)).read())) is not None:
                 kept[start + matching] = True
         return self.only(kept)
-
-    @property
-    def place(self) -> str:
-        """Of the first, in the user's terms."""
-        return self.place_in(None)
 
     def place_in(self, column_of_table: int | None) -> str:
         row, own_row, column = int(self.rows[0]), int(self.own_rows[0]), self.column

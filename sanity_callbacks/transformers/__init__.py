@@ -4,16 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from sanity_callbacks.render import missing_framework
+
 try:
     from transformers import TrainerCallback
 except ModuleNotFoundError as error:
     if str(error.name).partition(".")[0] != "transformers":
         raise
-    advice = (
-        "install this package with its `transformers` extra (sanity-callbacks[transformers]), "
-        "or `pip install transformers accelerate`"
-    )
-    raise ImportError(f"sanity_callbacks.transformers needs transformers: {advice}") from error
+    raise missing_framework("transformers", "transformers", "transformers accelerate") from error
 
 from sanity_callbacks.config.options import is_off, lists_options
 from sanity_callbacks.introspect.patches import patch_for_life

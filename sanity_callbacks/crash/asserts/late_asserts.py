@@ -14,7 +14,7 @@ from sanity_callbacks.contract.routes import Term
 from sanity_callbacks.contract.writer import MAY_BE_CAUGHT
 from sanity_callbacks.crash.asserts import asserting
 from sanity_callbacks.crash.asserts.host_batches import HostBatch, HostBatches, Place
-from sanity_callbacks.crash.baseline import Baseline
+from sanity_callbacks.crash.history import Baseline
 from sanity_callbacks.introspect.containers import Path
 from sanity_callbacks.observe.loader_watch import LoaderWatch, Pass
 from sanity_callbacks.observe.origins import Field

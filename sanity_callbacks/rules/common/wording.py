@@ -74,7 +74,6 @@ def out_of_range(
     classes, declared = limits.classes, step.settings.num_classes
     if site and declared and classes < declared and found.span.low >= 0 and found.span.high < declared:
         return disagreement(step, site, limits.prediction, classes, "`num_classes` is", declared)
-    at = found.first[0] if len(found.first) == 1 else found.first
     ignored = f", and {limits.ignore_index} is ignored" if limits.ignore_index not in (None, -100) else ""
     bound = bound or f"the model scores {counted(classes, 'class', 'classes')}"
     return step.finding(
@@ -82,11 +81,7 @@ def out_of_range(
         site,
         f"target contains {values.named(found.values, 'class', 'classes')}, but {bound}",
         range_advice(step, site, found.values, found.span.low, found.total, limits._replace(greatest=found.span.high)),
-        [
-            f"{name} spans {found.span}; valid classes are 0 to {classes - 1}{ignored}",
-            f"{found.affected} of {found.total} labels {'is' if found.affected == 1 else 'are'} affected, "
-            f"first at index {at}",
-        ],
+        [f"{name} spans {found.span}; valid classes are 0 to {classes - 1}{ignored}", found.note("labels")],
         severity,
         cause=(name, classes),
     )

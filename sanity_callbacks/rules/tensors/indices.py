@@ -100,11 +100,7 @@ def _bad_ids(step: Step, call: Call, lookup: Lookup, found: Outliers) -> Finding
         advice = step.advice("widen-table", MAKE_ROOM.format(needed), call.site, size=size)
     else:
         advice = edit_at(call.site, MAKE_ROOM.format(needed))
-    at = found.first[0] if len(found.first) == 1 else found.first
-    notes = [
-        f"{name} spans {found.span}; valid ids are 0 to {size - 1}",
-        f"{found.affected} of {found.total} ids {'is' if found.affected == 1 else 'are'} affected, first at index {at}",
-    ]
+    notes = [f"{name} spans {found.span}; valid ids are 0 to {size - 1}", found.note("ids")]
     ids = values.named(found.values, "id", "ids")
     return step.finding(INDEX_RANGE, call.site, f"{table} has {room}, but got {ids}", advice, notes)
 
