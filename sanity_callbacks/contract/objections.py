@@ -34,7 +34,7 @@ def objection(step: Step, info: LoaderInfo, term: Term) -> str | None:
     if info.stage != step.stage and not requirement.is_target:
         for kind, module in {type(module): module for module in step.modules}.items():
             if is_users(kind) and source.branches_on_training(module):
-                return f"`{kind.__name__}` may treat it otherwise in evaluation"
+                return f"`{kind.__name__}` may treat it differently in evaluation"
     if requirement.need is Need.FINITE and not requirement.is_enforced and info.stage == "train":
         guard = f"`{info.gradient_hook}`" if info.gradient_hook else None
         guard = guard or _guard_of_the_update(record.observer, step.info.optimizers)
@@ -48,7 +48,7 @@ def _changing_limit(observer: Observer, requirement: Requirement, results: list[
     if requirement.need is Need.CLASSES and (why := _changing_classes(observer.origins, requirement)):
         return why
     if requirement.need is not Need.CLASSES and requirement.table and not _is_fixed_table(observer, requirement):
-        return "the table may be made anew for each batch"
+        return "the table may be rebuilt for each batch"
     for code in requirement.size_readers:
         if tests_a_size(code, only_rows=requirement.need is Need.ROWS):
             return f"`{code.co_qualname}` may test the batch's size"

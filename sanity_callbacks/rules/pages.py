@@ -11,7 +11,7 @@ def wrapped(text: str) -> str:
 
 
 def page(rule: Rule) -> str:
-    example = "\n".join(filter(None, (rule.setup, "# Fails:", rule.failing, "# Mended:", rule.fixed)))
+    example = "\n".join(filter(None, (rule.setup, "# Fails:", rule.failing, "# Fixed:", rule.fixed)))
     parts: list[Any] = [
         f"## {rule.code}",
         wrapped(f"{rule.summary} {rule.mistake}"),

@@ -51,7 +51,7 @@ class StoredLabels:
             name = moved[0]
             label, labels = ours[name], sorted(ours[name] for name in moved)
             evidence = [f"{name!r} is class {label} in {self._subject}, and {theirs[name]} in {training._subject}"]
-            evidence.append(f"the two number {counted(len(moved), 'class', 'classes')} of {len(theirs)} differently")
+            evidence.append(f"they disagree on {counted(len(moved), 'class', 'classes')} of {len(theirs)}")
             if self._is_filed_elsewhere(label, name) or training._is_filed_elsewhere(theirs[name], name):
                 return None
         elif self._counts.keys().isdisjoint(training._counts):

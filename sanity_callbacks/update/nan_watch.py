@@ -22,7 +22,7 @@ from sanity_callbacks.step.view import Step
 from sanity_callbacks.update.view import parameters_in
 
 _MOST_LOOKS = 1000  # at a gradient that is neither cleared nor applied
-_TASK = "the way of a NaN to the weights"  # as it is listed if it fails
+_TASK = "the trace of a NaN to the weights"  # as it is listed if it fails
 
 
 @dataclass

@@ -25,7 +25,7 @@ HEALTHY = Report(
 )
 
 
-def finding(code="wrong-mode", text="dropout is live"):
+def finding(code="wrong-mode", text="dropout is active"):
     return Finding(code, "warning", text, text, (text,), text, 1, text)
 
 

@@ -458,7 +458,7 @@ def test_a_model_that_mends_ids_only_in_evaluation():
     net = NeuralNetClassifier(Lenient(VOCABULARY, CLASSES), criterion=nn.CrossEntropyLoss, callbacks=[callback])
     net.set_params(train_split=lambda rows, y: [torch.utils.data.Subset(rows, part) for part in (range(30), [LATE])])
     outcome = outcome_of(callback, lambda: net.set_params(max_epochs=1, verbose=0).fit(bad_ids(), table()[1]))
-    assert "otherwise in evaluation" in outcome.told_first and (outcome.codes, outcome.report.remarks) == ([], [])
+    assert "differently in evaluation" in outcome.told_first and (outcome.codes, outcome.report.remarks) == ([], [])
 
 
 @pytest.mark.parametrize(("stage", "split"), [("validate", "validation"), ("test", "test"), ("predict", "prediction")])

@@ -40,7 +40,7 @@ def explain(crash: Crash, info: StepInfo, asserts: LateAsserts, step_of: StepOf,
         if not is_assert:
             return diagnose(step, crash, reporter)
         findings = _by_elimination(crash, info, step, asserts.terms(key), results, reporter)
-    surfaced = f"the assert came to light {_moment(info)}"
+    surfaced = f"the assert surfaced {_moment(info)}"
     surfaced += "" if is_assert else ", as the failure of a library's next call"
     return [replace(finding, notes=(*finding.notes, f"{surfaced}; the device was not read")) for finding in findings]
 
@@ -100,7 +100,7 @@ def _by_elimination(
         return findings
     calls = "; ".join(map(step.made_by, (suspects or asserting.calls(step.record))[:_MOST_CALLS_NAMED]))
     lines = [
-        f"sanity_callbacks: the assert came to light {_moment(info)}, and may stem from an earlier batch",
+        f"sanity_callbacks: the assert surfaced {_moment(info)}, and may stem from an earlier batch",
         *[*dict.fromkeys(map(_what_was_seen, enforced, tests))][:_MOST_CALLS_NAMED],
         calls and f"  calls that could have asserted: {calls}",
         (rerun := step.rerun_advice("checks every batch before its kernels")) and f"  to name it, {rerun}",

@@ -92,7 +92,7 @@ def _call_advice(step: Step, culprit: Origin) -> str:
         edit = step.advice("zero-infinity", "pass `zero_infinity=True`", culprit.site)
         return f"a transcript may be longer than its input: drop such rows, or {edit}"
     if name in (*LOSSES - REGRESSION_LOSSES, *_MASKS):
-        return "check what reaches the loss: no label on a masked score, no row masked whole, no empty batch"
+        return "check what reaches the loss: no label on a masked score, no fully masked row, no empty batch"
     return edit_at(culprit.site, next((edit for names, edit in _EDITS.items() if name in names.split()), ""))
 
 

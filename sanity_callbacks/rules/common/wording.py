@@ -30,13 +30,13 @@ TENSOR_IN_THE_DATASET = "return it from the dataset as a tensor: of a list, the 
 def non_finite_advice(has_nan: bool, is_target: bool) -> str:
     """`nan_to_num` would make up a target, and turns inf into a number that overflows at once."""
     if not has_nan:
-        return "drop those rows, or mend what gave inf as the data was prepared, such as a log or a division by 0"
+        return "drop those rows, or fix what gave inf as the data was prepared, such as a log or a division by 0"
     return "drop the rows whose target is missing, or mask them out before the loss" if is_target else FILL_OR_DROP
 
 
 def before_training(edit: str) -> str:
     """For a validation that comes first: only the training data can tell whether the model or this data is off."""
-    return f"if the training data has this shape too, {edit}; otherwise prepare the validation data as that is"
+    return f"if the training data has this shape too, {edit}; otherwise prepare the validation data in the same way"
 
 
 def edit_at(site: Site, advice: str) -> str:
@@ -111,7 +111,7 @@ def not_floating(step: Step, site: Site, label: str, prediction: Origin) -> Find
 
 def consequence(breach: Breach) -> str:
     call = f"`{breach.requirement.label}`"
-    return f"{call} would fail on reaching such a row" if breach.store else f"{call} has failed on that"
+    return f"{call} would fail on reaching such a row" if breach.store else f"{call} failed because of this"
 
 
 def is_in_a_pipeline(frame: FrameType | None) -> bool:

@@ -122,7 +122,7 @@ def name_lone_last_row(step: Step, breach: Breach) -> Iterator[Finding]:
     needed = breach.requirement
     layer = step.layer(needed.site.layer)
     has_one_row = "ends with a batch of 1 row" if breach.store else "has 1 row"
-    effect = "would fail at the end of the first pass" if breach.store else "has failed on that"
+    effect = "would fail at the end of the first pass" if breach.store else "failed because of this"
     edit = step.advice("drop-last", DROP_LAST)
     if breach.stage not in (None, "train"):
         edit = f"let {layer} keep running statistics, and leave it in evaluation mode"

@@ -65,8 +65,7 @@ def _no_batch(step: Step, crash: Crash, name: str, loader: DataLoader[Any]) -> F
         return _no_rows(step, crash, loader.dataset, f"so {name} has no batch")
     message, advice = f"{name} has no batch, although its dataset has {counted(size, 'row')}", "check its sampler"
     if loader.drop_last:
-        message = (
-            f"{name} has no batch: with `drop_last=True`, {counted(size, 'row')} fill no batch of {loader.batch_size}"
-        )
+        dropped = f"with `drop_last=True`, {counted(size, 'row')} cannot fill a batch of {loader.batch_size}"
+        message = f"{name} has no batch: {dropped}"
         advice = f"use a batch size of at most {samplers.rows_in_a_pass(loader)}, or `drop_last=False`"
     return step.finding(EMPTY_LOADER, crash.site, message, advice)

@@ -33,7 +33,7 @@ UNEVEN_ROWS = register(
     Rule(
         "uneven-rows",
         "The rows of a batch cannot be stacked.",
-        "Pictures or sequences differ in size, a key is missing from some rows, or a row holds None or an object that "
+        "Images or sequences differ in size, a key is missing from some rows, or a row holds None or an object that "
         "is no array. The finding gives the field, both shapes or types, and the rows, with or without workers.",
         (
             "stack expects each tensor to be equal size",
@@ -108,7 +108,7 @@ def _unreadable_advice(step: Step, load: FailedLoad, first_row: int) -> str:
     is_own_code = load.site.file is not None
     if kind in _NOT_OF_ONE_ROW or "open files" in load.text or isinstance(dataset, Mapping):
         return ""
-    mend = "mend that row or its file, or leave it out of the dataset"
+    mend = "fix that row or its file, or leave it out of the dataset"
     if kind == "IndexError" and is_own_code:
         size = length_of(load.dataset)
         return f"if `__len__` counts more rows than there are (it gives {size}), correct it; otherwise {mend}"
@@ -132,7 +132,7 @@ def _uneven(step: Step, load: FailedLoad) -> Finding | None:
             message = f"{field} is {_words(rarer[0])} in {odd_row}, but {_words(usual)} in {usual_row}"
             advice = _padding_advice(step, load, way) if is_one_kind else _SAME_FIELDS
             if _differ_in_channels(usual, rarer[0]):
-                advice = 'if these are pictures, load them with `convert("RGB")`'
+                advice = 'if these are images, load them with `convert("RGB")`'
             elif "NAType" in {part.kind for part in parts if part}:
                 advice = "fill the missing values, or leave those rows out of the dataset"
             return step.finding(UNEVEN_ROWS, load.site, message, advice, notes)

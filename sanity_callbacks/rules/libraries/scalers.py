@@ -16,9 +16,7 @@ from sanity_callbacks.rules.common.update_wording import MOVE_ZERO_GRAD, REBUILD
 from sanity_callbacks.update.view import parameters_in
 
 _NO_UPDATE = "no-update"
-_FIND_THE_CUT = (
-    "look between its layers and the loss for a `detach()`, `no_grad`, `argmax` or a tensor that is built anew"
-)
+_FIND_THE_CUT = "look between its layers and the loss for a `detach()`, `no_grad`, `argmax` or a tensor that is rebuilt"
 
 
 @on_crash(codes=_NO_UPDATE, library=SCALER_MODULE, saying="no inf checks were recorded")

@@ -84,7 +84,7 @@ def _finding(
     return step.finding(
         WRONG_ACTIVATION,
         site,
-        f"{label} expects {wanted}, but got {kind or 'values that cannot be such'}",
+        f"{label} expects {wanted}, but got {kind or 'values outside that range'}",
         advice,
         [f"they come from {step.made_by(maker)}" if maker.parents else None, note],
         severity,

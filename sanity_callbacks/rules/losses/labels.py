@@ -131,7 +131,7 @@ def name_bad_labels(step: Step, breach: Breach) -> Iterator[Finding]:
 @on_breach(Need.SAME_CLASSES, codes=LABEL_MISMATCH)
 def name_other_classes(step: Step, breach: Breach) -> Iterator[Finding]:
     if breach.values:
-        message = f"{breach.subject} numbers its classes otherwise than the training data"
+        message = f"{breach.subject} numbers its classes differently from the training data"
         advice = "number the classes once, and give both splits that map"
     else:
         message = f"{breach.subject} shares no class with the training data"

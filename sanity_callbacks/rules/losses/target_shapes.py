@@ -109,7 +109,7 @@ def _index_advice(step: Step, loss: Loss) -> str:
             return step.advice("squeeze-target", f"drop the extra dimension: `y.squeeze({dim})`", dim=dim)
         is_picture = len(given) == 4 and dim in (1, 3) and size in (3, 4)
         if is_picture and given[:dim] + given[dim + 1 :] == loss.index_shape:
-            return "if the masks are RGB pictures, map each colour to its class index, or load them in palette mode"
+            return "if the masks are RGB images, map each colour to its class index, or load them in palette mode"
     if len(loss.shape) > 2 and given == loss.shape[:-1]:
         return _MOVE_CLASSES
     if len(loss.shape) == 2 and loss.target.numel() == loss.shape[0]:

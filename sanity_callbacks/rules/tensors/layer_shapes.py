@@ -152,7 +152,7 @@ def _size_advice(step: Step, call: Call, fit: _Fit, given: Origin) -> str:
         reshaping, rows = _reshaping(given), {field.origin.shape[:1] for field in step.origins.fields}
         if reshaping and reshaping.site.is_editable and rows and given.shape[:1] not in rows:
             return f"take the number of rows for that `{reshaping.op.name}` from the tensor: `x.size(0)`"
-        return f"prepare this data as the rest was, so that the layer gets {fit.size} {fit.unit}"
+        return f"prepare this data in the same way as the rest, so that the layer gets {fit.size} {fit.unit}"
     is_replaceable = _can_edit_the_input(call, given) or _HEADS.search(step.names.layer(call.site.layer) or "")
     resize = f"build the layer with {fit.argument} = {given.shape[fit.dim]}"
     resize = before_training(resize) if step.is_validation_of_a_fit else f"if the input is right, {resize}"
@@ -182,7 +182,7 @@ def _input_advice(step: Step, call: Call, fit: _Fit, given: Origin) -> str | Non
         return "if each value is one feature, give it a dimension: `x.unsqueeze(-1)`"
     if field and len(shape) == 4 and (fit.dim, fit.size) == (1, 3) and shape[1] in (1, 4):
         resize = _size_advice(step, call, fit, given)
-        return 'if these are pictures, load them with `convert("RGB")`' + (f"; {resize}" if "build" in resize else "")
+        return 'if these are images, load them with `convert("RGB")`' + (f"; {resize}" if "build" in resize else "")
     return None
 
 

@@ -209,7 +209,7 @@ def _rank(call: Call, subject: str, operands: list[Described]) -> _Clash | None:
     ):
         return None
     given = operands[0]
-    message = f"{given.name} has {counted(len(given.shape), 'dimension')}, and {subject} takes it for another number"
+    message = f"{given.name} has {counted(len(given.shape), 'dimension')}, but {subject} expects a different number"
     advice = "add the missing dimension with `unsqueeze`, or drop the extra one, or name the dimensions that it has"
     return _Clash(f"{message}; {torch_says(call)}", advice, operands)
 
@@ -226,7 +226,7 @@ def _any_other(call: Call, subject: str, operands: list[Described]) -> _Clash | 
     elif call.error_mentions("k out of range"):
         advice = "ask for no more than there are: `k=min(k, x.size(-1))`"
     elif len(operands) == 1:
-        advice = "take the sizes on this line from the tensor's own shape, or mend that shape where it is made"
+        advice = "take the sizes on this line from the tensor's own shape, or fix that shape where it is made"
     shapes = " and ".join(str(operand.shape) for operand in _known(operands)[:_MOST_SHOWN])
     plural = "s" * (len(_known(operands)) > 1)
     return _Clash(

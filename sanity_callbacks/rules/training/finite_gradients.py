@@ -20,15 +20,18 @@ _OFF_ZERO_BELOW = "keep the denominator off 0 before the division, for example w
 _CAUSES = {
     name: cause
     for names, cause in {
-        "sqrt rsqrt": ("its slope is infinite at 0, and NaN below", _OFF_ZERO),
-        "log log2 log10 log1p xlogy": ("its slope is infinite at 0", _OFF_ZERO),
-        "pow float_power": ("a power below 1 has an infinite slope at 0", "keep the base above 0: `(x + 1e-8) ** p`"),
-        "acos asin arccos arcsin atanh arctanh": ("its slope is infinite at -1 and 1", _INSIDE_THE_ENDS),
+        "sqrt rsqrt": ("its derivative is infinite at 0, and NaN below", _OFF_ZERO),
+        "log log2 log10 log1p xlogy": ("its derivative is infinite at 0", _OFF_ZERO),
+        "pow float_power": (
+            "a power below 1 has an infinite derivative at 0",
+            "keep the base above 0: `(x + 1e-8) ** p`",
+        ),
+        "acos asin arccos arcsin atanh arctanh": ("its derivative is infinite at -1 and 1", _INSIDE_THE_ENDS),
         "exp exp2 expm1 sinh cosh": ("its result overflowed, and backward multiplies by that", _BOUNDED),
         "div divide truediv true_divide rdiv rtruediv reciprocal": ("it divides by 0", _OFF_ZERO_BELOW),
-        "std": ("its slope is not finite where all values are equal", "use `(x.var(...) + 1e-8).sqrt()`"),
+        "std": ("its derivative is not finite where all values are equal", "use `(x.var(...) + 1e-8).sqrt()`"),
         "softmax log_softmax logsumexp": (
-            "a row is masked whole",
+            "an entire row is masked",
             "mask with `torch.finfo(scores.dtype).min` in place of -inf",
         ),
     }.items()
@@ -60,7 +63,7 @@ def flag_non_finite_gradient(step: Step, updates: Updates) -> Iterator[Finding]:
         notes.insert(0, f"`{field}` holds NaN or inf, which a mask keeps from the loss but not from its gradient")
         advice = f"replace those values before any call uses them, as with `{field}.nan_to_num()`, and keep the mask"
     elif culprit:
-        reason, advice = _CAUSES.get(culprit.op.name, (None, "keep its input where the call has a finite slope"))
+        reason, advice = _CAUSES.get(culprit.op.name, (None, "keep its input where the call has a finite derivative"))
         advice = edit_at(
             culprit.site, f"{advice.format(name=culprit.op.name)}; if a mask follows the call, {_MASK_FIRST}"
         )

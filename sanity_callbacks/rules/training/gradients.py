@@ -100,7 +100,7 @@ def _cut(step: Step, loss: Origin) -> str | None:
                 return f"{step.made_by(origin)} {_TURNED_OFF}"
             return f"the gradient stops at {step.made_by(origin)}"
     if not loss.from_model and step.origins.parameters and any(o.op is OUTSIDE and o.grad for o in earlier):
-        return "it comes from a tensor that was wrapped anew, as by `Variable(..., requires_grad=True)`"
+        return "it comes from a tensor that was wrapped in a new one, as by `Variable(..., requires_grad=True)`"
     if not loss.from_model and step.record.uses.has_read_model_output:
         return "the model's output was read into Python or NumPy, and the loss is a tensor rebuilt from that"
     return None

@@ -114,7 +114,7 @@ def flag_live_evaluation(step: Step) -> Iterator[Finding]:
     if norms or not dropouts or _are_several_passes(dropouts):
         return
     if switched:
-        yield _in_train_mode(step, switched, "dropout is live in {stage}, so its scores are random")
+        yield _in_train_mode(step, switched, "dropout is active in {stage}, so its scores are random")
     elif finding := _dropout_that_ignores_eval(step, dropouts[0], known):
         yield finding
 
@@ -179,10 +179,10 @@ def _dropout_that_ignores_eval(step: Step, use: _Use, known: set[int]) -> Findin
         note = "`eval()` does not reach this layer, since the model does not hold it"
         advice = "build the dropout once, in `__init__`, and assign it to an attribute or put it in an `nn.ModuleList`"
     elif use.result.op.name == _ATTENTION:
-        note, advice = f"`{label}` knows no mode", "pass `dropout_p=p if self.training else 0.0`"
+        note, advice = f"`{label}` ignores eval mode", "pass `dropout_p=p if self.training else 0.0`"
     else:
         note, advice = f"`{label}` drops unless it is told the mode", "pass `training=self.training`"
-    message = f"dropout is live in {step.stage or 'eval mode'}, so the scores are random"
+    message = f"dropout is active in {step.stage or 'eval mode'}, so the scores are random"
     return step.finding(WRONG_MODE, site, message, advice, [note], "warning")
 
 

@@ -17,7 +17,7 @@ from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, re
 STALE_GRAPH = register(
     Rule(
         "stale-graph",
-        "Backward reaches a graph that is used up.",
+        "Backward reaches a graph that has been freed.",
         "A state or a running sum is carried into the next step without `detach()`, a tensor was computed once from "
         "parameters and kept, the dataset's rows have a graph, or two losses go backward through one forward pass. "
         "`retain_graph=True` cures only the last of these.",
@@ -47,7 +47,9 @@ def explain_used_graph(step: Step, call: Call) -> Iterator[Finding]:
     if not crossings:
         yield _second_pass(step, call, losses)
     elif field := next(with_a_graph, None):
-        message = f"`{field}` comes with the graph that computed the dataset, and an earlier batch has used that up"
+        message = (
+            f"`{field}` comes with the graph that computed the dataset, and an earlier backward has freed that graph"
+        )
         advice = "`detach()` the tensors before they go into the dataset, or compute them under `torch.no_grad()`"
         yield step.finding(STALE_GRAPH, call.site, message, advice)
     else:
@@ -58,12 +60,12 @@ def _carried(step: Step, call: Call, crossings: list[Crossing], is_retained: boo
     holder = _holder(step, call, crossings)
     name = holder.name if holder else "state"
     subject = str(holder) if holder else f"a tensor of shape {crossings[0].shape}"
-    advice = f"cut it from its past before it is used again: `{name} = {name}.detach()`"
+    advice = f"detach it from the old graph before it is used again: `{name} = {name}.detach()`"
     if holder and holder.name != holder.top and holder.held_as is not HeldAs.REGISTERED:
         advice = f"`detach()` each tensor that goes into `{holder.top}`, and keep the result"
     if holder and _is_unchanged(holder, crossings) and _is_older_than_the_run(step, holder):
-        message = f"{subject} was computed once, and an earlier backward has used up its graph"
-        advice = f"if it should be trained, compute it anew in each step; if not, keep `{name}.detach()`"
+        message = f"{subject} was computed once, and an earlier backward has freed its graph"
+        advice = f"if it should be trained, compute it again in each step; if not, keep `{name}.detach()`"
     else:
         message = f"{subject} carries the graph of an earlier step into this one"
     assignment = holder and source.assignment_of(holder.module, holder.top.removeprefix("self."))
@@ -120,9 +122,9 @@ def _second_pass(step: Step, call: Call, losses: list[Tensor]) -> Finding:
         "if both should, add them up and go backward once"
     )
     if not earlier:
-        advice = f"if the forward pass ran only once, run it anew for each backward; {advice}"
+        advice = f"if the forward pass ran only once, run it again for each backward; {advice}"
     return step.finding(
-        STALE_GRAPH, call.site, "an earlier backward has used up a part of this loss's graph", advice, notes
+        STALE_GRAPH, call.site, "an earlier backward has freed a part of this loss's graph", advice, notes
     )
 
 

@@ -160,7 +160,9 @@ class TestUnderTheTrainer:
 class TestWhatHasWorked:
     def test_a_layer_keeps_its_size(self, adapter):
         rows = changing(lambda x, y: (x[:4], y), range(24, 32))
-        assert crashed(Job(mlp(), rows), adapter).finding.help.startswith("prepare this data as the rest was")
+        assert crashed(Job(mlp(), rows), adapter).finding.help.startswith(
+            "prepare this data in the same way as the rest"
+        )
 
     def test_a_view_that_fixes_the_batch_size_is_named(self):
         model = Net(lambda m, x: m.head(x.view(BATCH, -1)), head=mlp())

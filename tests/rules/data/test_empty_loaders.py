@@ -24,7 +24,7 @@ def test_a_mean_over_no_batches():
             return sum(1 for _ in validation) / len(validation)
 
     outcome = ending_of(loop, callback_for("loop"))
-    assert_explained(outcome, "empty-loader", "`validation`", "5 rows fill no batch of 8", "`drop_last=False`")
+    assert_explained(outcome, "empty-loader", "`validation`", "5 rows cannot fill a batch of 8", "`drop_last=False`")
 
 
 def test_a_monitored_metric_that_no_batch_gives():
