@@ -7,7 +7,7 @@ from sanity_callbacks.step.registry import RULES
 
 __all__ = ["RULES", "UNLOADED"]
 
-# Checks run, and their findings are told, in this order: that in which data passes through a step.
+# Checks run and are reported in this order, which follows the data through a step.
 TOPICS = (
     *("data.batch_structure", "data.empty_loaders", "data.loading", "data.last_batch", "data.contract"),
     *("tensors.absent_devices", "tensors.devices", "tensors.indices", "tensors.kernels"),

@@ -18,7 +18,7 @@ def keys_of(mapping: Any) -> str:
 
 
 def contents(value: Any, depth: int = 1) -> str:
-    """As in "a list of 2 (a tensor of shape (8, 6); a tuple of 8 str)"."""
+    """Describe a value, as in "a list of 2 (a tensor of shape (8, 6); a tuple of 8 str)"."""
     kind = type(value).__name__
     if isinstance(value, Tensor):
         return f"a tensor of shape {tuple(value.shape)}"

@@ -1,4 +1,4 @@
-"""The edits that may mend labels which the head has no output for."""
+"""Advice on labels that the head has no output for."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _BY_CHANCE = 0.01  # a class that is missing less often than this is taken not t
 
 
 class Limits(NamedTuple):
-    """What a call asks of its labels."""
+    """The labels that a call accepts."""
 
     classes: int
     ignore_index: int | None = None
@@ -32,7 +32,7 @@ def is_padding(value: int) -> bool:
 
 
 def either(*choices: tuple[str, str]) -> str:
-    """As in "if `condition`, `edit`; if ...", without those that have no edit."""
+    """Join the choices as "if `condition`, `edit`; if ...", leaving out those that have no edit."""
     return "; ".join(f"if {condition}, {edit}" for condition, edit in choices if edit)
 
 
@@ -43,7 +43,7 @@ def head_name(step: Step, prediction: Origin | None) -> str:
 
 
 def widen_head(step: Step, site: Site | None, prediction: Origin | None, count: int) -> str:
-    """`site` is the loss's, which tells whose model it is when the head is out of sight."""
+    """Advise giving the head `count` outputs. If no head was seen, the loss's `site` shows whose model it is."""
     head, name = head_of(prediction), head_name(step, prediction)
     if head and prediction and head_width(head) not in prediction.shape:  # its scores were regrouped, as choices are
         return ""
@@ -53,7 +53,7 @@ def widen_head(step: Step, site: Site | None, prediction: Origin | None, count: 
 
 
 def range_advice(step: Step, site: Site | None, bad: list[int], least: float, total: int, limits: Limits) -> str:
-    """`least` is the least of `total` labels."""
+    """Advise how to fix the out-of-range labels in `bad`. `least` is the minimum of all `total` labels."""
     classes, count = limits.classes, bad[-1] + 1
     is_vocabulary = _scores_tokens(step, site, limits)
     if bad == [255] and classes == 2:
@@ -77,7 +77,7 @@ def range_advice(step: Step, site: Site | None, bad: list[int], least: float, to
 
 
 def _unlabelled_advice(step: Step, value: int, limits: Limits) -> str | None:
-    """Where to ignore the value would leave nothing, or would hide a missing label."""
+    """Advice for a value that marks missing labels, where ignoring it would hide them or leave no label."""
     if value in _FROM_NAN:
         return "that is what a cast makes of NaN: drop the rows whose label is missing"
     if value == limits.greatest == -1 and not step.may_train:
@@ -109,7 +109,7 @@ def _padding_advice(step: Step, site: Site | None, value: int, limits: Limits) -
 
 
 def _scores_tokens(step: Step, site: Site | None, limits: Limits) -> bool:
-    """A table of that size proves little alone: BERT's token types are as many as a binary task's classes."""
+    """Whether the head scores a vocabulary. A matching embedding alone is weak proof: BERT has 2 token types."""
     head = head_of(limits.prediction)
     if (place := head.site if head else site) and (task := libraries.task_at(place, step.modules)):
         return task in (libraries.TOKENS, libraries.CHARACTERS)

@@ -35,7 +35,7 @@ def subject_of(step: Step, call: Call) -> str:
 
 
 def earlier_use(step: Step, call: Call) -> Origin | None:
-    """The result of a call like this one that has worked in this run, by the same layer."""
+    """The result of a matching call by the same layer that has succeeded in this run."""
     layer = call.site.layer
     is_torchs = comes_from(type(layer), "torch")
     for origin in chain(step.record.all_origins(), step.state(History).earlier_calls()):

@@ -17,7 +17,7 @@ _ORDINALS = ("first", "second", "third", "fourth")
 
 
 class Described(NamedTuple):
-    """One operand. If it is freed, the origin is that of its counterpart in the first step."""
+    """A named operand. If it has been freed, the origin is that of its counterpart in the first step."""
 
     name: str
     origin: Origin
@@ -64,7 +64,7 @@ def shape_note(step: Step, operand: Described) -> str:
 
 
 def failed_in(step: Step, call: Call) -> str:
-    """As in "`torch.cat` in `decoder` (Up)"."""
+    """Name the call and its layer, as in "`torch.cat` in `decoder` (Up)"."""
     layer = call.site.layer
     is_inside = layer is not None and layer is not step.info.roots.get("")
     return f"`{call.op.label}`" + (f" in {step.layer(layer)}" if is_inside else "")
@@ -78,7 +78,7 @@ def torch_says(failure: Call | Crash) -> str:
 def finding_at(
     step: Step, failure: Call | Crash, code: str, message: str, advice: str, notes: Iterable[str | None]
 ) -> Finding:
-    """A finding whose advice is an edit of the failed line. In a library, the batch's shapes take its place."""
+    """Build a finding whose advice edits the failed line. In a library, the batch's shapes replace the advice."""
     if not failure.site.is_editable:
         advice, notes = "", [*notes, _batch_note(step, failure if isinstance(failure, Call) else failure.call)]
     elif contradicts(str(failure.error), advice):
@@ -95,7 +95,7 @@ def _batch_note(step: Step, call: Call | None) -> str | None:
 
 
 def fit_advice(step: Step, call: Call) -> str:
-    """For a layer that refuses a shape for a reason that only torch's words give."""
+    """Generic advice for a layer that rejects a shape for a reason that only torch's error gives."""
     if earlier_use(step, call):
         return "shape the input like the one that this layer has taken before"
     return "reshape the input, or size the layer, to meet what torch asks for"

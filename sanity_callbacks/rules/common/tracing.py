@@ -16,14 +16,14 @@ _STEEP = frozenset(
     {"sqrt", "rsqrt", "log", "log2", "log10", "exp", "pow", "acos", "asin", "atanh", "std", "reciprocal"}
 )
 _MASKS = ("masked_fill", "index_fill")
-# Calls that can turn finite numbers into others, the likeliest first.
+# Calls that can turn finite inputs into NaN or inf, the likeliest first.
 _RISKY = (
     *("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "div", "rdiv", "rtruediv", "reciprocal", "acos", "asin"),
     *("atanh", "logit", "exp", "pow", "std", "var", *_MASKS, "softmax", "log_softmax", "mean"),
 )
 
 
-_EDITS = {
+_FIXES = {
     "log log2 log10 sqrt rsqrt": "keep that call's input above 0, for example with `clamp(min=1e-8)`",
     "div rdiv rtruediv reciprocal": "keep the denominator off 0, for example with `clamp(min=1e-8)`",
     "log1p acos asin atanh logit": "keep that call's input inside its domain, for example with `clamp`",
@@ -35,7 +35,7 @@ _EDITS = {
 
 
 def non_finite(step: Step, last: Origin, site: Site, fact: str, severity: Severity) -> Finding:
-    first, unseen = _beginning(step, last)
+    first, unseen = _first_non_finite(step, last)
     if first.op in (OUTSIDE, UNTRACED) and not step.names.holders.get(id(first.tensor())):
         first = broken_source(step) or first
     name = step.name_of(first)
@@ -60,7 +60,7 @@ def non_finite(step: Step, last: Origin, site: Site, fact: str, severity: Severi
             role, advice = "", f"check how {name} is computed"
         return step.finding("non-finite", site, f"{fact}; it began in {role}{name}", advice, notes, severity, name)
     suspects = _suspects(first, unseen)
-    if empty := next(filter(_is_mean_of_nothing, suspects), None):
+    if empty := next(filter(_is_empty_mean, suspects), None):
         message = f"{fact}; it began in {step.made_by(empty)}, which got no values"
         advice = edit_at(empty.site, "if the selection can be empty, sum it and divide by a count that is at least 1")
         return step.finding("non-finite", empty.site if empty.site.file else site, message, advice, notes, severity)
@@ -76,12 +76,12 @@ def non_finite(step: Step, last: Origin, site: Site, fact: str, severity: Severi
 
 
 def likeliest_call(step: Step, last: Origin) -> Origin:
-    """The one in which the NaN or inf of this result began."""
-    return _suspects(*_beginning(step, last))[0]
+    """The call that most likely introduced this result's NaN or inf."""
+    return _suspects(*_first_non_finite(step, last))[0]
 
 
 def _suspects(first: Origin, unseen: list[Origin]) -> list[Origin]:
-    """The likeliest first. A framework divides the loss by the number of accumulated batches, which is harmless."""
+    """The candidate calls, likeliest first, except a framework's harmless division for gradient accumulation."""
     suspects = [one for one in (first, *unseen) if not (one.site.by_framework and one.op.name == "div")] or [first]
     return sorted(suspects, key=lambda one: _RISKY.index(one.op.name) if one.op.name in _RISKY else len(_RISKY))
 
@@ -93,15 +93,15 @@ def _call_advice(step: Step, culprit: Origin) -> str:
         return f"a transcript may be longer than its input: drop such rows, or {edit}"
     if name in (*LOSSES - REGRESSION_LOSSES, *_MASKS):
         return "check what reaches the loss: no label on a masked score, no fully masked row, no empty batch"
-    return edit_at(culprit.site, next((edit for names, edit in _EDITS.items() if name in names.split()), ""))
+    return edit_at(culprit.site, next((edit for names, edit in _FIXES.items() if name in names.split()), ""))
 
 
-def _is_mean_of_nothing(origin: Origin) -> bool:
+def _is_empty_mean(origin: Origin) -> bool:
     return origin.op.name == "mean" and 0 in origin.parents[0].shape
 
 
 def steep_calls(results: list[Origin], weight: Origin | None = None) -> list[Origin]:
-    """Those on the way to these results, and from this weight, whose gradient a finite input can make NaN."""
+    """The calls between `weight` and these results whose derivative can be NaN or inf for a finite input."""
     behind = (origin for origin in ancestry(results, lambda origin: origin.grad) if origin.op.name in _STEEP)
     return [origin for origin in behind if weight is None or weight in ancestry([origin])]
 
@@ -113,7 +113,7 @@ def risky_calls(step: Step, results: list[Origin], weight: Origin | None = None)
 
 
 def broken_source(step: Step) -> Origin | None:
-    """Where the calls were not watched, the batch and the weights can still be looked at."""
+    """The first batch tensor or weight that holds NaN or inf. This works even if the calls were unobserved."""
     weights = (holder.value for holder in step.names.holders.values() if isinstance(holder.value, nn.Parameter))
     tensors = [*(field.origin.tensor() for field in step.origins.fields), *weights]
     return next(
@@ -128,35 +128,35 @@ def _weights_advice(step: Step) -> str:
     return f"check the initialisation, or the checkpoint that was loaded; if it has been trained since, {in_training}"
 
 
-def _beginning(step: Step, last: Origin) -> tuple[Origin, list[Origin]]:
-    """The earliest tensor known to be broken, and the freed ones between it and those known to be sound.
+def _first_non_finite(step: Step, last: Origin) -> tuple[Origin, list[Origin]]:
+    """The earliest tensor known to be non-finite, and the freed ones between it and those known to be finite.
 
     Nothing is kept for this: autograd still holds most of what it will need, and the batch and weights are alive.
     """
-    verdicts: dict[Origin, int | None] = {}
+    levels: dict[Origin, int | None] = {}
 
-    def damage(origin: Origin) -> int | None:
-        """0 if finite, 1 if infinite, 2 if NaN, None if it cannot be told any more."""
-        if origin not in verdicts:
+    def level(origin: Origin) -> int | None:
+        """0 if finite, 1 if infinite, 2 if NaN, None if the tensor can no longer be read."""
+        if origin not in levels:
             tensor = origin.tensor()
             if not origin.dtype.is_floating_point:
-                verdicts[origin] = 0
+                levels[origin] = 0
             elif tensor is None or step.origins.find(tensor) is not origin or tensor.layout is not torch.strided:
-                verdicts[origin] = None
+                levels[origin] = None
             else:
-                verdicts[origin] = non_finite_level(tensor)
-        return verdicts[origin]
+                levels[origin] = non_finite_level(tensor)
+        return levels[origin]
 
     while True:
-        unseen = list(ancestry(last.parents, lambda origin: damage(origin) is None))
-        broken = [parent for origin in (last, *unseen) for parent in origin.parents if damage(parent)]
+        unseen = list(ancestry(last.parents, lambda origin: level(origin) is None))
+        broken = [parent for origin in (last, *unseen) for parent in origin.parents if level(parent)]
         if not broken:
             return last, unseen
-        last = max(broken, key=lambda origin: damage(origin) or 0)
+        last = max(broken, key=lambda origin: level(origin) or 0)
 
 
 def non_finite_level(tensor: torch.Tensor) -> int | None:
-    """0 if finite, 1 if infinite, `NAN`, or None if it cannot be read."""
+    """Return 0 if the tensor is finite, `NAN` if it holds NaN, 1 if only inf, and None if it is unreadable."""
     try:
         span = values.span(tensor)
     except values.UnreadableError:

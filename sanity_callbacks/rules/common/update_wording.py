@@ -1,4 +1,4 @@
-"""The user's names for the parameters and optimizers that the rules of the first update speak of."""
+"""Names parameters and optimizers as the user does, for the rules on the first update."""
 
 from collections.abc import Iterable
 from itertools import takewhile
@@ -20,13 +20,13 @@ _MOST_NAMED = 3
 
 
 def parameter_names(step: Step, keys: Iterable[int]) -> list[str]:
-    """In the model's order. Those that the model does not hold are left out."""
+    """The names of the parameters with these ids, in the model's order, leaving out any that it does not hold."""
     wanted = set(keys)
     return [holder.name for key, holder in step.names.holders.items() if key in wanted]
 
 
 def listed(names: list[str]) -> str:
-    """As in "`a`, `b`, `c` and 2 more"."""
+    """Join names, as in "`a`, `b`, `c` and 2 more"."""
     shown = [f"`{name}`" for name in names[:_MOST_NAMED]]
     if len(names) > _MOST_NAMED:
         shown.append(f"{len(names) - _MOST_NAMED} more")
@@ -34,12 +34,12 @@ def listed(names: list[str]) -> str:
 
 
 def layers(step: Step, keys: Iterable[int], fallback: str = "the parameters") -> str:
-    """The layers that hold these parameters."""
+    """Name the layers that hold these parameters."""
     return listed(list(dict.fromkeys(map(_layer_of, parameter_names(step, keys))))) or fallback
 
 
 def part(step: Step, keys: Iterable[int], fallback: str = "the model") -> str:
-    """The one part of the model that is made of these parameters, or else their layers."""
+    """Name the submodule whose trainable parameters these are, or else list their layers."""
     names = parameter_names(step, keys)
     common = _common_parent(map(_layer_of, names))
     everything = [
@@ -53,7 +53,7 @@ def part(step: Step, keys: Iterable[int], fallback: str = "the model") -> str:
 
 
 def optimizer_name(step: Step, optimizer: OptimizerRecord, among_several: bool) -> str:
-    """As in "the Adam optimizer of `critic`"."""
+    """Name an optimizer, as in "the Adam optimizer of `critic`"."""
     owner = part(step, optimizer.held, "") if among_several else ""
     return f"the {optimizer.kind} optimizer" + (f" of {owner}" if owner else "")
 
@@ -64,6 +64,6 @@ def _common_parent(paths: Iterable[str]) -> str:
 
 
 def _layer_of(name: str) -> str:
-    """A parameter with a name of its own stands for itself."""
+    """The layer's name for a weight or a bias. Any other parameter keeps its own name."""
     layer, _, last = name.rpartition(".")
     return layer if layer and last.startswith(("weight", "bias")) else name

@@ -28,19 +28,19 @@ TENSOR_IN_THE_DATASET = "return it from the dataset as a tensor: of a list, the 
 
 
 def non_finite_advice(has_nan: bool, is_target: bool) -> str:
-    """`nan_to_num` would make up a target, and turns inf into a number that overflows at once."""
+    """Advise how to clean the data. `nan_to_num` would invent a target, and turns inf into a value that overflows."""
     if not has_nan:
         return "drop those rows, or fix what gave inf as the data was prepared, such as a log or a division by 0"
     return "drop the rows whose target is missing, or mask them out before the loss" if is_target else FILL_OR_DROP
 
 
 def before_training(edit: str) -> str:
-    """For a validation that comes first: only the training data can tell whether the model or this data is off."""
+    """Make an edit conditional, for a validation before any training: the model or this data may be at fault."""
     return f"if the training data has this shape too, {edit}; otherwise prepare the validation data in the same way"
 
 
 def edit_at(site: Site, advice: str) -> str:
-    """An edit of this very call, which the user cannot make in a library or the framework."""
+    """Return the advice only if the user can edit this call, as they cannot in a library or the framework."""
     return advice if site.is_editable else ""
 
 
@@ -49,7 +49,7 @@ def target_name(step: Step, loss: Loss) -> str:
 
 
 def disagreement(step: Step, site: Site, prediction: Origin | None, width: int, other: str, count: int) -> Finding:
-    """A head that has been trained in this run is left as it is, unless the user has declared another count."""
+    """Build a `num-classes` finding. Once trained, a head is resized only to match the declared `num_classes`."""
     is_settled = step.has_trained and count != step.settings.num_classes
     widen = "" if is_settled else widen_head(step, site, prediction, count)
     advice = either((f"there are {count} classes", widen), (f"there are {width}", "correct the other count"))

@@ -1,4 +1,4 @@
-"""A step that takes its batch for something that it is not."""
+"""A step that unpacks or indexes its batch wrongly."""
 
 import ast
 import re
@@ -46,7 +46,7 @@ class _Part(NamedTuple):
 
 
 class _Misreading(NamedTuple):
-    """What the line takes a part for, and the edit."""
+    """A part of the batch, what the failed line expects of it, and the fix."""
 
     part: _Part
     wish: str
@@ -73,7 +73,7 @@ def explain_misread_batch(step: Step, crash: Crash) -> Iterator[Finding]:
 
 @on_crash(codes=BATCH_STRUCTURE, raised=TypeError, is_fallback=True)
 def explain_keys_as_arguments(step: Step, crash: Crash) -> Iterator[Finding]:
-    """As in `model(**batch)`."""
+    """Explain batch keys that do not match the model's arguments in `model(**batch)`."""
     extra = re.search(r"(\S+\(\)) got an unexpected keyword argument '(\w+)'", str(crash.error))
     lacking = re.search(r"(\S*forward\(\)) missing \d+ required \w+ arguments?: (.+)", str(crash.error))
     batch = step.batch
@@ -104,7 +104,7 @@ def _parts_of_the_batch(step: Step) -> Iterator[_Part]:
 
 
 def _as_part(step: Step, value: Any) -> _Part | None:
-    """A framework may have rebuilt the container around the same tensors."""
+    """The part of the batch that this value is, even if a framework has rebuilt the container around its tensors."""
 
     def fields(container: Any) -> list[object]:
         tensors = leaves(container, "", kinds=(Tensor,))
@@ -123,7 +123,7 @@ def _as_part(step: Step, value: Any) -> _Part | None:
 
 
 def _keys_for_values(step: Step, crash: Crash) -> _Misreading | None:
-    """`x, y = batch` succeeds on a dict of two, and the error comes later."""
+    """Detect `x, y = batch` on a dict, which gives its keys and fails only later."""
     batch = step.batch
     if not isinstance(batch, Mapping) or not re.search(r"\bstr\b", str(crash.error)):
         return None
@@ -153,7 +153,7 @@ def _in_the_line(step: Step, crash: Crash) -> _Misreading | None:
 
 
 def _unpacked(step: Step, frame: FrameType, scope: Evaluation, target: ast.expr) -> Any:
-    """What the names are assigned from."""
+    """The value that is unpacked into these names."""
     parent = parent_of(frame.f_code, target)
     if isinstance(parent, ast.Assign):
         value, batch = scope.value(parent.value), step.batch
@@ -173,7 +173,7 @@ def _unpacked(step: Step, frame: FrameType, scope: Evaluation, target: ast.expr)
 
 
 def _wraps(expression: ast.expr) -> bool:
-    """Whether it only moves the batch or lists its parts, as against running a model on it."""
+    """Whether the expression only moves the batch or lists its parts, and runs no model on it."""
     return bool(re.search(r"\.(to|cuda)\(|device|\.values\(\)", ast.unparse(expression)))
 
 
@@ -216,7 +216,7 @@ def _attribute(part: _Part, attribute: str) -> _Misreading | None:
 
 
 def _given_whole(step: Step, crash: Crash, scope: Evaluation, node: ast.Call) -> _Misreading | None:
-    """A part that is no tensor is left to the rules of layers and losses, which know what it should be."""
+    """Detect the whole batch passed as one tensor or with `**`. Its parts are left to the layer and loss rules."""
     batch = step.batch
     if isinstance(batch, Tensor) or not crash.mentions(type(batch).__name__.lower()):
         return None

@@ -1,4 +1,4 @@
-"""A loader with no batch, where something has failed for want of one."""
+"""An error that is caused by a loader with no batch."""
 
 from collections.abc import Iterator
 from typing import Any

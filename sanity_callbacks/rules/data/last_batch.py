@@ -41,7 +41,7 @@ _LOST_DIMENSION = ("values to unpack", "tuple index", "not iterable", "has no le
 
 
 class _Shortfall(NamedTuple):
-    """The rows of this batch, and of a full one."""
+    """The number of rows in this batch, and in a full one."""
 
     rows: int
     full: int
@@ -56,20 +56,20 @@ def explain_short_batch(step: Step, crash: Crash) -> Iterator[Finding]:
     if not (squeeze or _is_about_rows(crash, short)):
         return
     subject = _subject(step, crash)
-    problem, mend = f"{subject} works only on {short.full}", "take the size from the batch, as `x.size(0)`"
+    problem, fix = f"{subject} works only on {short.full}", "take the size from the batch, as `x.size(0)`"
     if crash.mentions(_ONE_VALUE):
         problem = f"{subject} needs at least 2 to train"
-        mend = "" if step.may_train else "call `eval()` on the model before it is evaluated"
+        fix = "" if step.may_train else "call `eval()` on the model before it is evaluated"
     elif squeeze:
         problem = f"{step.made_by(squeeze)} then drops the batch dimension too"
-        mend = "name the dimension to drop, as in `squeeze(-1)`"
+        fix = "name the dimension to drop, as in `squeeze(-1)`"
     elif crash.mentions("hidden"):
-        mend = "make the first state for `x.size(0)` rows, or pass None; cut a carried state to the batch"
+        fix = "make the first state for `x.size(0)` rows, or pass None; cut a carried state to the batch"
     elif crash.mentions("is invalid for input"):
         problem = f"{subject} asks for a shape that they do not fill"
-        mend = "take the sizes from the batch, with `x.size(0)` or `-1`; if rows come in groups, complete the last one"
+        fix = "take the sizes from the batch, with `x.size(0)` or `-1`; if rows come in groups, complete the last one"
     if not (squeeze or crash).site.is_editable and not crash.mentions(_ONE_VALUE):
-        mend = ""
+        fix = ""
     served = crash.served
     may_be_last = served is None or (not served.loader.drop_last and not _has_later_batches(served))
     drop = step.advice("drop-last", DROP_LAST) if step.may_train and may_be_last else ""
@@ -78,7 +78,7 @@ def explain_short_batch(step: Step, crash: Crash) -> Iterator[Finding]:
         LAST_BATCH,
         crash.site,
         f"this batch has only {counted(short.rows, 'row')}, and {problem}",
-        "; or ".join(filter(None, (mend, drop))),
+        "; or ".join(filter(None, (fix, drop))),
         [*notes, None if crash.mentions(_ONE_VALUE) else torch_says(crash)],
     )
 
@@ -121,7 +121,7 @@ def _is_about_rows(crash: Crash, short: _Shortfall) -> bool:
 
 
 def _bare_squeeze(step: Step, crash: Crash) -> Origin | None:
-    """Preferably one behind the call."""
+    """A `squeeze()` with no `dim` in this step, preferably one that feeds the failed call."""
     behind = ancestry(operand.origin for operand in operands_of(step, crash.call))
     anywhere = step.record.all_origins()
     for origin in (*behind, *anywhere):

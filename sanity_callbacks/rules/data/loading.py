@@ -108,29 +108,29 @@ def _unreadable_advice(step: Step, load: FailedLoad, first_row: int) -> str:
     is_own_code = load.site.file is not None
     if kind in _NOT_OF_ONE_ROW or "open files" in load.text or isinstance(dataset, Mapping):
         return ""
-    mend = "fix that row or its file, or leave it out of the dataset"
+    fix = "fix that row or its file, or leave it out of the dataset"
     if kind == "IndexError" and is_own_code:
         size = length_of(load.dataset)
-        return f"if `__len__` counts more rows than there are (it gives {size}), correct it; otherwise {mend}"
+        return f"if `__len__` counts more rows than there are (it gives {size}), correct it; otherwise {fix}"
     if step.info.batch_index == 0 and load.bad_row in (None, first_row):
-        edit = f"this is the first row that was asked for, so check `__getitem__` and its paths; if others load, {mend}"
+        edit = f"this is the first row that was asked for, so check `__getitem__` and its paths; if others load, {fix}"
         return edit if is_own_code else ""
-    return mend
+    return fix
 
 
 def _uneven(step: Step, load: FailedLoad) -> Finding | None:
     is_about_sizes = any(word in load.text.lower() for word in _UNEVEN)
     notes = [f"the loader raises {load.problem}"]
-    ways = list(dict.fromkeys(way for row in load.contents for way in row))
-    named = [way for way in ways if f"`{way[2:-2]}` in this case" in load.text]  # by a tokenizer, which pads the rest
-    for way in named or ways:
-        field, parts = f"`row{way}`" if way else "the row", [row.get(way) for row in load.contents]
+    paths = list(dict.fromkeys(path for row in load.contents for path in row))
+    named = [path for path in paths if f"`{path[2:-2]}` in this case" in load.text]  # a tokenizer pads the others
+    for path in named or paths:
+        field, parts = f"`row{path}`" if path else "the row", [row.get(path) for row in load.contents]
         usual, *rarer = (part for part, _ in Counter(parts).most_common())
         is_one_kind = len({part and part.kind for part in parts}) == 1
         if rarer and (is_about_sizes or not is_one_kind):
             odd_row, usual_row = (_row(load, parts.index(part)) for part in (rarer[0], usual))
             message = f"{field} is {_words(rarer[0])} in {odd_row}, but {_words(usual)} in {usual_row}"
-            advice = _padding_advice(step, load, way) if is_one_kind else _SAME_FIELDS
+            advice = _padding_advice(step, load, path) if is_one_kind else _SAME_FIELDS
             if _differ_in_channels(usual, rarer[0]):
                 advice = 'if these are images, load them with `convert("RGB")`'
             elif "NAType" in {part.kind for part in parts if part}:
@@ -142,7 +142,7 @@ def _uneven(step: Step, load: FailedLoad) -> Finding | None:
         if is_refused and not load.has_own_collation:
             message = f"{field} is {_words(usual)}, which the loader cannot stack"
             advice = f"make it a tensor in the dataset, leave it out, or {_own_collation(step)}"
-            advice = ENCODE_NAMES if usual and usual.kind == "str" and "label" in way else advice
+            advice = ENCODE_NAMES if usual and usual.kind == "str" and "label" in path else advice
             return step.finding(UNEVEN_ROWS, load.site, message, advice)
     if not is_about_sizes or named:
         return None
@@ -151,7 +151,7 @@ def _uneven(step: Step, load: FailedLoad) -> Finding | None:
 
 
 def _differ_in_channels(first: Part | None, second: Part | None) -> bool:
-    """As a grey or transparent picture does from one in colour, and in nothing else."""
+    """Whether two images differ only in their channels, as a greyscale or RGBA one does from an RGB one."""
     shapes = [part.shape for part in (first, second) if part and part.shape and len(part.shape) in (2, 3)]
     planes = {tuple(size for size in shape if size not in (1, 3, 4)) for shape in shapes}
     return len(shapes) == 2 and len(planes) == 1 and len(planes.pop()) == 2 and any(3 in shape for shape in shapes)
@@ -161,12 +161,12 @@ def _own_collation(step: Step) -> str:
     return step.advice("own-collation", "give the loader a `collate_fn`")
 
 
-def _padding_advice(step: Step, load: FailedLoad, way: str) -> str:
+def _padding_advice(step: Step, load: FailedLoad, path: str) -> str:
     in_the_dataset = "resize, crop or pad to one size in the dataset"
-    wanted = libraries.collator_for(load.contents, way, step.modules)
+    wanted = libraries.collator_for(load.contents, path, step.modules)
     if load.collator and wanted not in (None, load.collator):
         return f"`{load.collator}` does not pad that field: use `{wanted}`"
-    if way == '["labels"]' and not wanted and all('["input_ids"]' in row for row in load.contents):
+    if path == '["labels"]' and not wanted and all('["input_ids"]' in row for row in load.contents):
         return "if each token has a label, align them with `input_ids`; if a row has several, make them multi-hot"
     if load.collator:
         return f"{in_the_dataset}, or leave that field out: `{load.collator}` does not pad it"

@@ -1,4 +1,4 @@
-"""DistributedDataParallel has waited in vain for a gradient."""
+"""DistributedDataParallel fails because a parameter got no gradient."""
 
 import re
 from collections.abc import Iterator

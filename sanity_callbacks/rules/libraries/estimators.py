@@ -1,4 +1,4 @@
-"""Mistakes that a framework which is given arrays trips over in its own code, before torch sees a tensor."""
+"""Mistakes in the arrays given to an estimator, which fail in the framework's code before torch sees a tensor."""
 
 import inspect
 import math
@@ -157,7 +157,7 @@ def _is_missing(entry: Any) -> bool:
 
 
 def _is_mixed(column: Any) -> bool:
-    """Whether it is no plain array of numbers. pandas' own dtypes have a value for "missing"."""
+    """Whether the column is not a plain numeric array. pandas' nullable dtypes can hold missing values."""
     return column.dtype.kind not in "biuf" or hasattr(column.dtype, "na_value")
 
 

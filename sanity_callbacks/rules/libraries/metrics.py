@@ -1,4 +1,4 @@
-"""torchmetrics checks its arguments in Python, so its failures are read from the traceback."""
+"""Arguments that torchmetrics rejects. It checks them in Python, so they are read from the traceback."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -21,7 +21,7 @@ _FIND_THE_CUT = "look between its layers and the loss for a `detach()`, `no_grad
 
 @on_crash(codes=_NO_UPDATE, library=SCALER_MODULE, saying="no inf checks were recorded")
 def explain_no_inf_checks(step: Step, crash: Crash) -> Iterator[Finding]:
-    """`step` raises it, or for a fused optimizer only `update`."""
+    """Explain a scaler that found no gradient. `step` raises the error, or `update` for a fused optimizer."""
     known, site = variables(crash.frames[0]), crash.site._replace(library_frame=None)
     handed = torch_internals.optimizers_handed_to(known["self"])
     optimizer = known.get("optimizer") or next((one for one in instances_of(Optimizer) if id(one) in handed), None)
@@ -36,7 +36,7 @@ def explain_no_inf_checks(step: Step, crash: Crash) -> Iterator[Finding]:
 
 
 def _cause(step: Step, optimizer: Optimizer) -> tuple[str, str]:
-    """What the parameters show now, and the first step showed of them, with the edit."""
+    """Why the optimizer has no gradient, and the fix, going by its parameters now and in the first step."""
     held, model, record = optimized([optimizer]), parameters_in(step.modules), step.record
     trainable = {id(weight) for weight in parameters_of([optimizer]) if weight.requires_grad}
     others = {id(weight) for weight in model if weight.is_leaf and weight.grad is not None} - held

@@ -54,11 +54,11 @@ _KINDS = {
 
 
 class _MisplacedSoftmaxes(set[Origin]):
-    """Those that are not over the classes."""
+    """The step's softmaxes that do not normalise over the classes."""
 
 
 def _kind(origin: Origin) -> tuple[str | None, Origin]:
-    """What a tensor holds, going by the call that made it, and that call. Parts that were joined must agree."""
+    """The kind of scores in a tensor, and the call that made them. Concatenated parts must agree on the kind."""
     pending, seen = [origin], {origin}
     makers: dict[str | None, Origin] = {}
     while pending and len(makers) < 2:
@@ -104,16 +104,16 @@ def flag_second_activation(step: Step, call: Call) -> Iterator[Finding | IfTrain
     if loss is None or not loss.predicted.from_model:
         return
     label, scores = loss.label, loss.predicted
-    if loss.name not in _TAKES_LOGITS:  # then the squashing before it is the one that expects logits
-        kind, squashing = _kind(scores)
+    if loss.name not in _TAKES_LOGITS:  # then it is the activation before the loss that expects logits
+        kind, activation = _kind(scores)
         if kind in (None, LOGITS):
             return
-        label, scores = f"`{squashing.op.label}`", squashing.parents[0]
+        label, scores = f"`{activation.op.label}`", activation.parents[0]
     kind, maker = _kind(scores)
-    is_squashed = kind is PROBABILITIES or (kind is LOG_PROBABILITIES and loss.name in BINARY_LOSSES)
-    # A model may squash in eval mode alone, on purpose. If it does so always, the training step will show that.
+    is_activated = kind is PROBABILITIES or (kind is LOG_PROBABILITIES and loss.name in BINARY_LOSSES)
+    # A model may apply its activation only in eval mode, on purpose. If it always does, the training step shows it.
     is_left_to_training = step.is_validation_of_a_fit and maker.site.layer is not None
-    if is_squashed and not is_left_to_training:
+    if is_activated and not is_left_to_training:
         advice = f"pass the scores from before the `{maker.op.label}`: {label} applies its own"
         yield _unless_only_logged(step, _finding(step, call.site, label, LOGITS, scores, advice, "warning"))
 
@@ -134,7 +134,7 @@ def remember_misplaced_softmax(step: Step, call: Call) -> None:
 
 @on_call(When.AFTER, ("nll_loss", "binary_cross_entropy"), codes=WRONG_ACTIVATION)
 def flag_misplaced_softmax(step: Step, call: Call) -> Iterator[Finding | IfTrained]:
-    """Over the rows of the batch, or over a single score, which always gives 1."""
+    """Flag a softmax over the rows of the batch, or over a single score, which always gives 1."""
     loss = step.loss(call) if step.state(_MisplacedSoftmaxes) else None
     softmax = loss and loss.predicted.maker(MOVES | CASTS | {"log", "add", "squeeze", "getitem"})
     if loss and softmax and softmax in step.state(_MisplacedSoftmaxes) and step.origins.field_of(loss.wanted):

@@ -1,4 +1,4 @@
-"""The head's width disagrees with something else that counts the classes."""
+"""The head's width disagrees with another count of the classes."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -44,7 +44,7 @@ def _has_one_logit(loss: Loss) -> bool:
 
 
 def _has_other_width(loss: Loss) -> bool:
-    """Rows of class probabilities, as many as there are rows of scores, but of another width."""
+    """Whether the target has a row of class probabilities for each row of scores, but of a different width."""
     shape = loss.target.shape
     is_table = loss.name in CROSS_ENTROPIES and loss.target.is_floating_point() and len(shape) == len(loss.shape) == 2
     return is_table and shape[0] == loss.shape[0] and shape[1] not in (1, loss.classes)
@@ -111,7 +111,7 @@ def explain_positive_weights(step: Step, call: Call) -> Iterator[Finding]:
 @on_step(When.END, codes=NUM_CLASSES)
 def check_declared_count(step: Step) -> Iterator[Finding]:
     declared = step.settings.num_classes
-    # A fit is judged by its training step: validation may use only some of the heads.
+    # In a fit, only the training step is checked: validation may use only some of the heads.
     if declared is None or step.is_validation_of_a_fit:
         return
     required = step.state(Contract).on_labels
@@ -134,6 +134,6 @@ def check_declared_count(step: Step) -> Iterator[Finding]:
 
 
 def _head_widths(step: Step) -> set[int]:
-    """Of the scoring layers that feed no other. A loss that is written by hand shows no width of its own."""
+    """The widths of the final scoring layers. A hand-written loss shows no width of its own."""
     later = list(ancestry(step.record.results, lambda origin: origin.op.name not in SCORING_LAYERS))
     return {head_width(parent) for origin in later for parent in origin.parents if parent.op.name in SCORING_LAYERS}

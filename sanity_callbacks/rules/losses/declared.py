@@ -22,7 +22,7 @@ _CODES = ("label-range", "num-classes")
 
 @dataclass
 class _Declared:
-    """What the check at the start of the step has left for later ones."""
+    """What the label check at the start of the step leaves for later checks."""
 
     was_checked: bool = False
     doubted: tuple[str, Outliers] | None = None  # one value out of range, which the loss may yet ignore
@@ -80,7 +80,7 @@ def settle_doubted_label(step: Step) -> Iterator[Finding]:
 
 @on_crash(kind=Kind.PYTHON, saying="out of bounds", codes=_CODES)
 def blame_doubted_label(step: Step, crash: Crash) -> Iterator[Finding]:
-    """The loss was out of sight, and has not ignored the value."""
+    """Report the out-of-range label after an out-of-bounds error: an unobserved loss did not ignore it."""
     if doubted := step.state(_Declared).take_doubted():
         yield _finding(step, doubted[0], doubted[1], "error")
 

@@ -33,7 +33,7 @@ NON_FINITE = register(
     )
 )
 
-_COMPLAINT = re.compile(
+_NON_FINITE_WORDS = re.compile(
     r"\b(nans?|inf|infinity|finite|invalid values|invalid numeric|positive-definite)\b", re.IGNORECASE
 )
 _MOST_VARIABLES = 200
@@ -76,7 +76,7 @@ def _nothing_to_average(step: Step, loss: SeenLoss) -> Finding:
 
 
 def _is_scalers_overflow(scaled: Origin) -> bool:
-    """A scaler starts high on purpose, and comes down."""
+    """Whether only the gradient scaler made the loss infinite. It starts with a high scale on purpose."""
     if not scaled.site.is_within(SCALER_MODULE) or not scaled.parents:
         return False
     unscaled = scaled.parents[0].tensor()
@@ -85,14 +85,14 @@ def _is_scalers_overflow(scaled: Origin) -> bool:
 
 @on_crash(codes=NON_FINITE, is_fallback=True)
 def explain_refused_nan(step: Step, crash: Crash) -> Iterator[Finding]:
-    """A distribution, a metric or a test of the user's has raised on it."""
-    if not _COMPLAINT.search(str(crash.error)):
+    """Explain an error that a distribution, a metric or the user's own check has raised on NaN or inf."""
+    if not _NON_FINITE_WORDS.search(str(crash.error)):
         return
     call, in_frames = crash.call, islice((value for _, value in crash.variables()), _MOST_VARIABLES)
     for tensor in tensors_in([*call.args, *call.kwargs.values(), *in_frames] if call else [*in_frames]):
-        if damage := tracing.non_finite_level(tensor):
+        if level := tracing.non_finite_level(tensor):
             taker = f"`{call.op.label.removesuffix('.__init__')}`" if call else "this line"
-            fact = f"{taker} refuses a tensor that holds {'NaN' if damage == tracing.NAN else 'inf'}"
+            fact = f"{taker} refuses a tensor that holds {'NaN' if level == tracing.NAN else 'inf'}"
             yield non_finite(step, step.origins.of(tensor), crash.site, fact, "error")
             return
     if source := tracing.broken_source(step):  # the values have left torch, or are gone
@@ -119,5 +119,5 @@ def suspect_nan_probabilities(step: Step, crash: Crash) -> Iterator[Finding]:
 
 
 def _is_computed_target(operand: Origin) -> bool:
-    """No test of the batch vouches for it."""
+    """Whether the target is neither from the batch nor a constant, so that no check has covered its values."""
     return operand.maker().op is not BATCH and not operand.maker().op.name.startswith(("ones", "zeros"))

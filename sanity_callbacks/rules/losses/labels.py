@@ -83,7 +83,7 @@ def check_label_lists(step: Step, call: Call) -> Iterator[Finding]:
 
 @on_call(When.BEFORE, ("ctc_loss",), codes=(LABEL_RANGE, "num-classes"))
 def check_transcripts(step: Step, call: Call) -> Iterator[Finding]:
-    """CTC reads beyond its scores in silence, on any device."""
+    """Check CTC's labels on every device, because it reads past its scores without an error."""
     loss = step.loss(call)
     if loss is None or not values.is_integer(loss.target) or len(loss.shape) not in (2, 3):
         return
@@ -100,7 +100,7 @@ def check_transcripts(step: Step, call: Call) -> Iterator[Finding]:
     When.FAILED, ("torch.distributions.categorical.Categorical.log_prob", FORWARD), codes=(LABEL_RANGE, "num-classes")
 )
 def explain_checks_made_in_python(step: Step, call: Call) -> Iterator[Finding]:
-    """`Categorical.log_prob` and the adaptive softmax test their labels before they make a call."""
+    """Explain labels that `Categorical.log_prob` or the adaptive softmax rejects before any torch call."""
     owner, labels = call.get("self", call.site.layer), call.get("value", call.get("argument 2"))
     if isinstance(owner, torch.distributions.Categorical):
         classes: int | None = owner.param_shape[-1]

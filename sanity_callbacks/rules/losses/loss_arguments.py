@@ -143,7 +143,7 @@ def _is_multi_hot(loss: Loss) -> bool:
 
 @on_call(When.FAILED, CLASS_LOSSES, codes=PREDICTION_DTYPE, hides=("target-shape", TARGET_DTYPE, "label-range"))
 def explain_chosen_classes(step: Step, call: Call) -> Iterator[Finding]:
-    """An argmax that was cast to float has the right dtype, and has lost the dimension of the classes."""
+    """Explain a prediction that is an argmax cast to float: the dtype is right, but the class dimension is gone."""
     loss = step.loss(call)
     chosen = loss and loss.prediction.is_floating_point() and loss.predicted.maker()
     if loss and chosen and chosen.from_model and chosen.op.name in ("argmax", "max") and chosen.dtype is torch.int64:
@@ -161,16 +161,16 @@ def explain_integer_scores(step: Step, call: Call) -> Iterator[Finding]:
 
 @on_call(When.FAILED, LOSSES, codes=TARGET_DTYPE, hides="target-shape")
 def explain_missing_target(step: Step, call: Call) -> Iterator[Finding]:
-    if (loss := step.loss(call)) and _is_stand_in(step, loss):
-        stand_in = f"{step.adapter.name}'s stand-in, a column of float32 zeros"
-        message = f"no `y` was given, so {loss.label} got {stand_in}"
+    if (loss := step.loss(call)) and _is_placeholder(step, loss):
+        placeholder = f"{step.adapter.name}'s stand-in, a column of float32 zeros"
+        message = f"no `y` was given, so {loss.label} got {placeholder}"
         yield step.finding(TARGET_DTYPE, call.site, message, step.advice("pass-labels", "pass the labels"))
 
 
 @on_call(When.FAILED, LOSSES, codes=TARGET_DTYPE)
 def explain_target_dtype(step: Step, call: Call) -> Iterator[Finding]:
     loss = step.loss(call)
-    if loss is None or _is_stand_in(step, loss):
+    if loss is None or _is_placeholder(step, loss):
         return
     target = loss.target
     if loss.name in CLASS_LOSSES:
@@ -185,13 +185,13 @@ def explain_target_dtype(step: Step, call: Call) -> Iterator[Finding]:
     elif target.dtype != loss.prediction.dtype:
         needed = loss.prediction.dtype if loss.prediction.is_floating_point() and not call.autocast else torch.float32
         never_integers = loss.name.startswith("binary_cross_entropy") and not target.is_floating_point()
-        if target.numel() != loss.prediction.numel() and never_integers:  # class indices, which no cast mends
+        if target.numel() != loss.prediction.numel() and never_integers:  # class indices, which no cast fixes
             return
         if target.dtype != needed and (never_integers or call.error_mentions(*_TYPE_WORDS)):
             yield _wrong_dtype(step, loss, needed)
 
 
-def _is_stand_in(step: Step, loss: Loss) -> bool:
+def _is_placeholder(step: Step, loss: Loss) -> bool:
     features, labels = step.info.data
     return (
         labels is None
@@ -202,7 +202,7 @@ def _is_stand_in(step: Step, loss: Loss) -> bool:
 
 
 def _one_hot_dim(loss: Loss) -> int | None:
-    """The dimension along which the target is one-hot, where the loss cannot take that."""
+    """The dimension along which the target is one-hot, if the loss cannot take such a target."""
     target = loss.target
     if loss.name not in CLASS_LOSSES or loss.takes_probabilities or loss.has_index_shape or target.ndim < 2:
         return None
@@ -253,7 +253,7 @@ def _wrong_dtype(step: Step, loss: Loss, needed: torch.dtype, note: str | None =
 
 
 def _is_swapped(loss: Loss) -> bool:
-    """A reversed call is a mistake only if the first argument looks like labels, or the second like scores."""
+    """Whether the call is reversed, with a first argument that looks like labels or a second like scores."""
     if not loss.is_reversed or loss.name in ("margin_ranking_loss", "cosine_embedding_loss", "gaussian_nll_loss"):
         return False
     maker = loss.wanted.maker().op.name

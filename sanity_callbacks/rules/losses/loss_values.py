@@ -71,7 +71,7 @@ def explain_several_losses(step: Step, crash: Crash) -> Iterator[Finding]:
     if unreduced:
         advice = step.advice("reduce-loss", f'{advice}, or leave out `reduction="none"`')
     elif loss.from_model and any(not field.origin.fields & loss.fields for field in step.origins.fields):
-        # A tensor of the batch has had no part in it, as the labels have not in the scores.
+        # It does not depend on some tensor of the batch, just as scores do not depend on the labels.
         own = step.advice("loss-from-forward", "compute a loss from them and the labels")
         advice = f"if these are the model's scores, {own}; if each is a row's loss, {advice}"
     notes = [
@@ -159,7 +159,7 @@ def _is_output(step: Step, value: Any) -> bool:
 
 
 def _model(step: Step) -> nn.Module | None:
-    """The outermost that takes its labels by name, or else that has a configuration, as a library's models do."""
+    """The outermost module that takes labels by name, or else one with a `config`, or else the root."""
     own = (module for module in step.modules if not comes_from(type(module), "torch"))
     ranked = (module for module in own if _label_arguments(module))
     configured = (module for module in step.modules if "config" in vars(module))

@@ -64,7 +64,7 @@ def explain_target_shape(step: Step, call: Call) -> Iterator[Finding]:
 
 @on_call(When.FAILED, ("sub", "rsub", "mul"), codes=TARGET_SHAPE)
 def explain_written_out_loss(step: Step, call: Call) -> Iterator[Finding]:
-    """A head's output meets a tensor of the batch that did not go into the model."""
+    """Explain a hand-written loss: the head's output does not fit a batch tensor that the model never got."""
     if len(call.operands) != 2 or not call.error_mentions("must match the size"):
         return
     for (_, prediction), (_, target) in (call.operands, call.operands[::-1]):
@@ -86,7 +86,7 @@ def _shapes_clash(loss: Loss) -> bool:
 
 
 def _is_lone_row(loss: Loss) -> bool:
-    """Scores that lost their batch dimension of 1, against a target that kept it."""
+    """Whether the scores have lost their batch dimension of 1, while the target has kept it."""
     return (
         len(loss.shape) == 1 and loss.target.shape == (1,) and loss.shape != (1,) and loss.name != "multi_margin_loss"
     )
@@ -107,18 +107,16 @@ def _index_advice(step: Step, loss: Loss) -> str:
     for dim, size in enumerate(given):
         if size == 1 and given[:dim] + given[dim + 1 :] == loss.index_shape:
             return step.advice("squeeze-target", f"drop the extra dimension: `y.squeeze({dim})`", dim=dim)
-        is_picture = len(given) == 4 and dim in (1, 3) and size in (3, 4)
-        if is_picture and given[:dim] + given[dim + 1 :] == loss.index_shape:
+        is_image = len(given) == 4 and dim in (1, 3) and size in (3, 4)
+        if is_image and given[:dim] + given[dim + 1 :] == loss.index_shape:
             return "if the masks are RGB images, map each colour to its class index, or load them in palette mode"
     if len(loss.shape) > 2 and given == loss.shape[:-1]:
         return _MOVE_CLASSES
     if len(loss.shape) == 2 and loss.target.numel() == loss.shape[0]:
         return "flatten the target as the scores were: `y.flatten()`"
     for view in ancestry([scores]) if given else ():
-        is_of_pictures = (
-            view.op.name in ("view", "reshape") and len(view.parents[0].shape) == 4 and len(view.shape) == 2
-        )
-        if is_of_pictures and view.parents[0].shape[0] == given[0] != view.shape[0] == loss.shape[0]:
+        is_of_images = view.op.name in ("view", "reshape") and len(view.parents[0].shape) == 4 and len(view.shape) == 2
+        if is_of_images and view.parents[0].shape[0] == given[0] != view.shape[0] == loss.shape[0]:
             next_layer = (
                 "" if step.has_trained else f", and size the next layer for {math.prod(view.shape) // given[0]}"
             )
@@ -185,7 +183,7 @@ def flag_broadcast(step: Step, call: Call) -> Iterator[Finding]:
 
 @on_call(When.AFTER, REGRESSION_LOSSES, codes=TARGET_SHAPE)
 def flag_lone_prediction(step: Step, call: Call) -> Iterator[Finding]:
-    """The model was given several rows and answers with one, which the loss holds against each row's target."""
+    """Flag a model that returns one prediction for several rows, which the loss broadcasts over the targets."""
     loss = step.loss(call)
     if loss is None or not loss.predicted.from_model or not step.origins.field_of(loss.wanted) or loss.has_scores_shape:
         return
@@ -200,7 +198,7 @@ def flag_lone_prediction(step: Step, call: Call) -> Iterator[Finding]:
 
 @on_call(When.AFTER, ("sub", "rsub"), codes=TARGET_SHAPE)
 def flag_written_out_broadcast(step: Step, call: Call) -> Iterator[IfTrained]:
-    """`prediction - y` straight from the head and the batch; an `unsqueeze` on either side shows intent."""
+    """Flag `prediction - y` that broadcasts to all pairs of rows. An `unsqueeze` on either side shows intent."""
     if sorted(len(source.shape) for source in call.sources) != [1, 2]:
         return
     if call.op.in_place or any(tensor.is_nested for _, tensor in call.operands):
@@ -234,7 +232,7 @@ def flag_classes_last(step: Step, call: Call) -> Iterator[Finding | IfTrained]:
 
 
 def _classes_come_last(loss: Loss) -> bool:
-    """(batch, tokens, classes) fits class indices by chance when there are as many tokens as classes."""
+    """Whether the scores are (batch, tokens, classes), which fits by chance if tokens and classes are as many."""
     if len(loss.shape) < 3 or loss.predicted.maker(_KEEPS_LAYOUT | LOG_SOFTMAXES).op.name != "linear":
         return False
     if loss.takes_probabilities:

@@ -30,11 +30,11 @@ TARGET_RANGE = register(
     )
 )
 
-_REWEIGHTINGS = ("mul", "masked_fill", "where", "scatter", "eq")  # which take the sums from 1 on purpose
+_REWEIGHTINGS = ("mul", "masked_fill", "where", "scatter", "eq")  # after which rows need not sum to 1
 _ROUNDING = 0.02  # a few steps of bfloat16 near 1
 
 
-def _judged(step: Step, call: Call) -> Loss | None:
+def _reduced_loss(step: Step, call: Call) -> Loss | None:
     loss = step.loss(call)
     return None if loss is None or loss.reduction == "none" else loss
 
@@ -72,7 +72,7 @@ def check_binary_targets(step: Step, call: Call) -> Iterator[Finding]:
 
 @on_call(When.AFTER, BINARY_LOSSES - {"binary_cross_entropy"}, codes=TARGET_RANGE)
 def flag_binary_targets(step: Step, call: Call) -> Iterator[Finding]:
-    if loss := _judged(step, call):
+    if loss := _reduced_loss(step, call):
         weight = call.get("weight")
         counted = torch.where(weight != 0, loss.target, 0) if isinstance(weight, Tensor) else loss.target
         span = values.span(counted)
@@ -83,12 +83,12 @@ def flag_binary_targets(step: Step, call: Call) -> Iterator[Finding]:
 
 @on_call(When.AFTER, CROSS_ENTROPIES, codes=TARGET_RANGE)
 def flag_class_probabilities(step: Step, call: Call) -> Iterator[Finding]:
-    loss = _judged(step, call)
+    loss = _reduced_loss(step, call)
     if loss is None or not loss.takes_probabilities:
         return
     advice = "normalise each row, or apply `softmax` if they are logits; for several classes a row, use BCE"
     sums = loss.target.sum(loss.class_dim, dtype=torch.float32)
-    # A row of zeros masks its sample out. The least entry rides along, to make do with one read.
+    # A row of zeros masks its sample out. The minimum is appended, so that one device read is enough.
     least = values.readable(loss.target).min().float() if loss.target.numel() else sums.new_zeros(())
     sums = values.readable(sums.masked_fill(sums == 0, 1))
     span = values.span(torch.cat([sums.flatten(), torch.where(least < -_ROUNDING, least, 1).view(1)]))
@@ -102,7 +102,7 @@ def flag_class_probabilities(step: Step, call: Call) -> Iterator[Finding]:
 
 @on_call(When.AFTER, ("kl_div", "poisson_nll_loss"), codes=TARGET_RANGE)
 def flag_negative_targets(step: Step, call: Call) -> Iterator[Finding]:
-    loss = _judged(step, call)
+    loss = _reduced_loss(step, call)
     if loss is None or call.get("log_target"):
         return
     span = values.span(loss.target)
@@ -115,7 +115,7 @@ def flag_negative_targets(step: Step, call: Call) -> Iterator[Finding]:
 
 @on_call(When.AFTER, SIGNED_LOSSES, codes=TARGET_RANGE)
 def flag_unsigned_targets(step: Step, call: Call) -> Iterator[Finding]:
-    loss = _judged(step, call)
+    loss = _reduced_loss(step, call)
     if loss and values.span(loss.target) == (0, 1) and values.is_binary(loss.target):
         advice = "if 0 marks the negative class, use `2 * y - 1`"
         yield _finding(step, loss, "holds 0 and 1", "-1 and 1", advice, "warning")

@@ -1,4 +1,4 @@
-"""Code that spells out a device which this machine does not have."""
+"""Code that hard-codes a device which this machine does not have."""
 
 import os
 import re
@@ -43,7 +43,7 @@ def explain_absent_device(step: Step, crash: Crash) -> Iterator[Finding]:
 
 @on_crash(codes=("tensor-device", "model-device"), saying=("deserialize object on", device_errors.NO_SUCH_GPU))
 def explain_absent_gpu(step: Step, crash: Crash) -> Iterator[Finding]:
-    """CUDA is there, with fewer devices than the index needs."""
+    """Explain a GPU index that is too high for the devices that this process sees."""
     if saved := re.search(r"deserialize object on (\w+) device (\d+) but", str(crash.error)):
         message = f"this file was saved from {saved[1].lower()}:{saved[2]}, which this process does not have"
         yield step.finding("tensor-device", crash.site, message, 'pass `map_location="cpu"`')
@@ -67,7 +67,7 @@ def explain_absent_gpu(step: Step, crash: Crash) -> Iterator[Finding]:
 
 
 def _index_asked_for(crash: Crash) -> int | None:
-    """Among the call's arguments, or else in a variable that torch's own code calls `device`."""
+    """The requested GPU index, from a `device` variable in torch's own frames or else from the call's arguments."""
     in_torch = takewhile(lambda frame: author_of(frame) is Author.PLUMBING, crash.frames)
     devices = [variables(frame).get("device") for frame in in_torch]
     if call := crash.call:

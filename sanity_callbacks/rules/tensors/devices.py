@@ -97,7 +97,7 @@ _ROLES = {"hx": "the hidden state", "target": "the target", "weight": "the `weig
 
 
 class _NamedBatchParts(set[object]):
-    """Those that a rehearsal has warned of."""
+    """The batch objects that a rehearsal has already warned about."""
 
 
 class _BatchPart(NamedTuple):
@@ -130,7 +130,7 @@ def explain_devices(step: Step, call: Call) -> Iterator[Finding]:
         yield _left_on_device(step, call, needed_on_host, "is")
     elif len({operand.place for operand in operands}) > 1:
         clash = placement.clash(call, step.origins, lambda tensor: tensor.device) or operands
-        yield from (finding for finding, _ in _findings(step, call, clash, _home(step), "is"))
+        yield from (finding for finding, _ in _findings(step, call, clash, _run_device(step), "is"))
 
 
 @on_rehearsal(codes=_CODES)
@@ -172,7 +172,7 @@ def _left_on_device(step: Step, call: Call, operand: Placed, verb: str) -> Findi
     )
 
 
-def _home(step: Step) -> torch.device:
+def _run_device(step: Step) -> torch.device:
     """The device that the run is meant for: the framework's, or else the one that most parameters are on."""
     if step.info.device is not None:
         return step.info.device
@@ -181,19 +181,19 @@ def _home(step: Step) -> torch.device:
 
 
 def _findings(
-    step: Step, call: Call, clash: list[Placed], home: torch.device, verb: str
+    step: Step, call: Call, clash: list[Placed], device: torch.device, verb: str
 ) -> Iterator[tuple[Finding, _Blame]]:
-    anchor = _anchor(clash, home)
-    for stray in (operand for operand in clash if operand.place != anchor.place):
-        blame = _blame(step, call, stray, anchor)
+    anchor = _anchor(clash, device)
+    for misplaced in (operand for operand in clash if operand.place != anchor.place):
+        blame = _blame(step, call, misplaced, anchor)
         consumer = step.layer(call.site.layer) if call.site.layer is not None else f"`{call.op.label}`"
         if blame.code == TARGET_DEVICE:
-            other = f"the {'prediction' if stray.role == 'target' else 'target'} {verb}"
+            other = f"the {'prediction' if misplaced.role == 'target' else 'target'} {verb}"
         elif blame.code in (MODEL_DEVICE, UNREGISTERED_MODULE):
             other = f"the data that reaches it {verb}"
         else:
             other = f"in {consumer} it meets a tensor"
-        message = f"{blame.subject} {verb} on {stray.place}, but {other} on {anchor.place}"
+        message = f"{blame.subject} {verb} on {misplaced.place}, but {other} on {anchor.place}"
         made_at = blame.made_at if blame.made_at and blame.made_at.file else None
         notes = [
             made_at and f"it comes from {made_at._replace(library_frame=None)}: `{source.line_text(*made_at[:2])}`",
@@ -202,28 +202,28 @@ def _findings(
         yield step.finding(blame.code, call.site, message, blame.help, notes, cause=blame.cause), blame
 
 
-def _anchor(clash: list[Placed], home: torch.device) -> Placed:
+def _anchor(clash: list[Placed], device: torch.device) -> Placed:
     """An operand that is where the user wants them all."""
     data = [o for o in clash if o.origin.fields or o.role == "input" or (o.origin.from_model and o.origin.parents)]
-    at_home = [o for o in clash if o.place.type == home.type and home.index in (None, o.place.index)]
-    if home.type == "cpu":  # data that was sent to an accelerator shows what was meant
-        at_home = [operand for operand in data if operand.place.type != "cpu"] or at_home
-    return (at_home or [operand for operand in clash if operand.place.type != "cpu"] or clash)[0]
+    on_device = [o for o in clash if o.place.type == device.type and device.index in (None, o.place.index)]
+    if device.type == "cpu":  # data that was sent to an accelerator shows what was meant
+        on_device = [operand for operand in data if operand.place.type != "cpu"] or on_device
+    return (on_device or [operand for operand in clash if operand.place.type != "cpu"] or clash)[0]
 
 
-def _first_stray(stray: Placed) -> Origin:
-    """Follow the tensor back for as long as it has been on the wrong device."""
+def _first_misplaced(operand: Placed) -> Origin:
+    """The earliest tensor behind this operand that was already on the wrong device."""
 
-    def is_astray(origin: Origin) -> bool:
-        return origin is stray.origin or origin.place == stray.place
+    def is_misplaced(origin: Origin) -> bool:
+        return origin is operand.origin or origin.place == operand.place
 
-    starts = [origin for origin in ancestry([stray.origin], is_astray) if not any(map(is_astray, origin.parents))]
+    starts = [one for one in ancestry([operand.origin], is_misplaced) if not any(map(is_misplaced, one.parents))]
     kinds = [PARAMETER, BATCH, OUTSIDE]
     return min(starts, key=lambda origin: (not origin.shape, kinds.index(origin.op) if origin.op in kinds else 3))
 
 
-def _blame(step: Step, call: Call, stray: Placed, anchor: Placed) -> _Blame:
-    first = _first_stray(stray)
+def _blame(step: Step, call: Call, misplaced: Placed, anchor: Placed) -> _Blame:
+    first = _first_misplaced(misplaced)
     tensor = first.tensor()
     holder = step.names.holder(tensor, call.frame) if tensor is not None and not first.parents else None
     if holder and holder.held_as is HeldAs.VARIABLE and holder.module is None and first.op is not PARAMETER:
@@ -231,12 +231,12 @@ def _blame(step: Step, call: Call, stray: Placed, anchor: Placed) -> _Blame:
     else:
         variable = None
     is_loss = call.name in LOSSES and call.op.functional
-    if is_loss and stray.role == "input" and anchor.role == "target" and first.op is not PARAMETER:
+    if is_loss and misplaced.role == "input" and anchor.role == "target" and first.op is not PARAMETER:
         advice = "put both on one device: `target.to(prediction.device)`"
         return _Blame(TARGET_DEVICE, "the prediction", advice, None, first.site)
     if (
         is_loss
-        and stray.role.endswith("weight")
+        and misplaced.role.endswith("weight")
         and holder
         and first.op is not PARAMETER
         and holder.held_as is HeldAs.REGISTERED
@@ -250,8 +250,8 @@ def _blame(step: Step, call: Call, stray: Placed, anchor: Placed) -> _Blame:
     elif holder:
         blame = _blame_attribute(step, holder)
     else:
-        blame = _blame_step(step, call, stray, first, variable)
-    if is_loss and stray.role == "target":
+        blame = _blame_step(step, call, misplaced, first, variable)
+    if is_loss and misplaced.role == "target":
         subject = blame.subject if blame.subject == "the target" else f"the target, {blame.subject},"
         return blame._replace(code=TARGET_DEVICE, subject=subject)
     return blame
@@ -300,8 +300,8 @@ def _blame_attribute(step: Step, holder: Holder) -> _Blame:
     return _Blame(TENSOR_DEVICE, str(holder), advice, (holder.owner, holder.top), _assignment(step, holder), holder)
 
 
-def _blame_step(step: Step, call: Call, stray: Placed, first: Origin, variable: Holder | None) -> _Blame:
-    subject = str(variable) if variable else _ROLES.get(stray.role, "a tensor")
+def _blame_step(step: Step, call: Call, misplaced: Placed, first: Origin, variable: Holder | None) -> _Blame:
+    subject = str(variable) if variable else _ROLES.get(misplaced.role, "a tensor")
     if first.parents and (first.op.name in MOVES):
         advice = f"drop the `{first.op.label}`, or move the result back with `.to(x.device)`"
         if first.op.name == "type":

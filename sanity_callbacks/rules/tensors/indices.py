@@ -132,7 +132,7 @@ _PICK_BY_POSITION = SAME_VALUES | {"getitem", "embedding", "dropout", "gather"}
 
 
 def _truncated_table(step: Step, call: Call) -> tuple[Origin, int, int] | None:
-    """A stored table of which an operand is `table[:length]`, with its size and that length, if it fell short."""
+    """The stored table, its size and the length, if an operand comes from a `table[:length]` past its end."""
     for _, tensor in call.operands:
         for origin in ancestry([step.origins.of(tensor)], lambda origin: origin.op.name in _PICK_BY_POSITION):
             table = origin.parents[0] if origin.index is not None else None
@@ -149,7 +149,7 @@ def _truncated_table(step: Step, call: Call) -> tuple[Origin, int, int] | None:
 
 @on_call(When.FAILED, codes=INDEX_RANGE, hides="input-shape")
 def explain_short_table(step: Step, call: Call) -> Iterator[Finding]:
-    """A slice past the end of a position table gives fewer rows in silence, and the next call fails on its shape."""
+    """Explain a shape error after a slice past the end of a position table, which silently gives fewer rows."""
     if call.error_mentions("must match the") and (short := _truncated_table(step, call)):
         table, size, length = short
         name = step.describe(table, "the table", call.frame)

@@ -13,7 +13,7 @@ from sanity_callbacks.rules.common.wording import edit_at
 
 
 def _least_and_total(counts: Tensor) -> tuple[int, list[int]]:
-    """The least count, and the least and greatest sum along the last dimension, in one read."""
+    """The minimum count, and the minimum and maximum sum along the last dimension, in one device read."""
     counts = torch.atleast_1d(values.readable(counts)).long()
     sums = counts.sum(-1)
     least, *totals = torch.stack([counts.min(), sums.min(), sums.max()]).tolist()

@@ -104,10 +104,10 @@ def _parts(call: Call) -> Iterator[nn.Module]:
 
 @on_call(When.FAILED, codes=INPUT_DTYPE)
 def explain_integer_input(step: Step, call: Call) -> Iterator[Finding]:
-    """Pooling, interpolation and the like have no kernel for integers."""
+    """Explain integers given to pooling, interpolation or another call that has no kernel for them."""
     given = call.get("input")
-    judged_elsewhere = call.op.is_python or call.name in LAYER_CALLS | LOSSES | INDEXING
-    if judged_elsewhere or not isinstance(given, Tensor) or given.is_floating_point():
+    has_own_rule = call.op.is_python or call.name in LAYER_CALLS | LOSSES | INDEXING
+    if has_own_rule or not isinstance(given, Tensor) or given.is_floating_point():
         return
     if call.error_mentions("not implemented for") and not step.origins.of(given).from_model:
         yield _dtype_finding(step, call, given, torch.float32, "but it needs floats")

@@ -101,33 +101,33 @@ def explain_layer_shape(step: Step, call: Call) -> Iterator[Finding]:
         advice = _input_advice(step, call, fit, origin) or _size_advice(step, call, fit, origin)
         if earlier and (reshaping := _reshaping(origin)):
             notes.append(f"it has worked on other inputs; this one was shaped by {step.made_by(reshaping)}")
-    elif _is_layers_own_complaint(step, call, weight):
-        yield _own_complaint(step, call, given, notes[0])
+    elif _is_layers_shape_error(step, call, weight):
+        yield _layer_error(step, call, given, notes[0])
         return
     else:
         return
     yield step.finding(INPUT_SHAPE, call.site, message, advice, notes)
 
 
-def _own_complaint(step: Step, call: Call, given: Tensor, arrival: str) -> Finding:
+def _layer_error(step: Step, call: Call, given: Tensor, note: str) -> Finding:
     message = f"{subject_of(step, call)} cannot take its input's shape"
     others = [f"`{role}` {tuple(t.shape)}" for role, t in call.operands if t is not given and role != "weight"]
-    arrival += f"; {torch_says(call)}"
-    arrival += f"; it also got {', '.join(others[:3])}" if others and call.name == FORWARD else ""
+    note += f"; {torch_says(call)}"
+    note += f"; it also got {', '.join(others[:3])}" if others and call.name == FORWARD else ""
     if call.error_mentions("more than 1 value per channel"):
         advice = "batch norm needs 2 rows to train on: use a larger batch, with `drop_last=True`"
         advice = advice if step.may_train else "call `eval()` on the model before it is evaluated"
-        return step.finding(INPUT_SHAPE, call.site, message, advice, [arrival])
+        return step.finding(INPUT_SHAPE, call.site, message, advice, [note])
     if call.error_mentions("kernel size can't be greater") and call.site.is_in_a_library:
-        return step.finding(INPUT_SHAPE, call.site, message, "give the model larger inputs", [arrival])
+        return step.finding(INPUT_SHAPE, call.site, message, "give the model larger inputs", [note])
     advice = fit_advice(step, call)
     if call.error_mentions("hidden", "mask"):
         advice = "give the hidden state or the mask the shape that torch asks for"
         advice += "" if earlier_use(step, call) else ", and check `batch_first`"
-    return finding_at(step, call, INPUT_SHAPE, message, advice, [arrival])
+    return finding_at(step, call, INPUT_SHAPE, message, advice, [note])
 
 
-def _is_layers_own_complaint(step: Step, call: Call, weight: Tensor | None) -> bool:
+def _is_layers_shape_error(step: Step, call: Call, weight: Tensor | None) -> bool:
     if not call.error_mentions(*_SHAPE_WORDS) or call.error_mentions(*DTYPE_WORDS, "device"):
         return False
     if call.name == FORWARD:
@@ -137,7 +137,7 @@ def _is_layers_own_complaint(step: Step, call: Call, weight: Tensor | None) -> b
 
 
 def _can_edit_the_input(call: Call, given: Origin) -> bool:
-    """Inside a library's model, only what still comes straight from the data."""
+    """Whether the user can change the input. In a library's model, it must come straight from the data."""
     return call.site.is_editable or not given.from_model
 
 
@@ -147,7 +147,7 @@ def _reshaping(given: Origin) -> Origin | None:
 
 
 def _size_advice(step: Step, call: Call, fit: _Fit, given: Origin) -> str:
-    """A layer that has worked, or that is only being tested, keeps its size."""
+    """Advise resizing the layer, or fixing the data if the layer has worked before or is only being tested."""
     if earlier_use(step, call) or step.stage in ("test", "predict"):
         reshaping, rows = _reshaping(given), {field.origin.shape[:1] for field in step.origins.fields}
         if reshaping and reshaping.site.is_editable and rows and given.shape[:1] not in rows:
@@ -160,7 +160,7 @@ def _size_advice(step: Step, call: Call, fit: _Fit, given: Origin) -> str:
 
 
 def _input_advice(step: Step, call: Call, fit: _Fit, given: Origin) -> str | None:
-    """Where the input's shape shows what was meant."""
+    """Advise how to reshape or convert the input, if its shape shows what was meant."""
     if fit.argument == "embed_dim" or not _can_edit_the_input(call, given):  # attention may have reordered it
         return None
     field = step.origins.field_behind(given)
@@ -188,7 +188,7 @@ def _input_advice(step: Step, call: Call, fit: _Fit, given: Origin) -> str | Non
 
 @on_call(When.FAILED, ("add", "sub", "mul", "div", "radd", "rsub", "rmul"), codes=INPUT_SHAPE)
 def explain_parameter_broadcast(step: Step, call: Call) -> Iterator[Finding]:
-    """A learned position table, scale or shift of another size than the data."""
+    """Explain a learned position table, scale or shift whose size differs from the data's."""
     if not call.error_mentions("must match the size") or len(call.operands) != 2:
         return
     for (_, own), (_, data) in (call.operands, call.operands[::-1]):

@@ -74,7 +74,7 @@ def explain_dtypes(step: Step, crash: Crash) -> Iterator[Finding]:
 
 
 def _odd_one(step: Step, call: Call, operands: list[Described]) -> tuple[Described, torch.dtype, str]:
-    """The operand to cast, the dtype for it, and what the call asks."""
+    """The operand to cast, the dtype to cast it to, and the words for what the call needs."""
     weights = [weight.dtype for module in step.modules for weight in module.parameters(recurse=False)]
     usual = mode([dtype for dtype in weights if dtype.is_floating_point] or [torch.float32])
     floats = [operand for operand in operands if operand.origin.dtype.is_floating_point]
@@ -113,7 +113,7 @@ def _odd_one(step: Step, call: Call, operands: list[Described]) -> tuple[Describ
 
 @on_call(When.FAILED, ("backward",), codes=(TENSOR_DTYPE, "target-dtype"), is_fallback=True)
 def explain_changed_dtype(step: Step, call: Call) -> Iterator[Finding]:
-    """Some losses accept a target of another dtype, and fail in backward."""
+    """Explain a backward that fails on a dtype which changed after the first batch. Some losses fail only there."""
     if not call.error_mentions(*DTYPE_WORDS) or not step.state(History).is_of_this_loader:
         return
     fed_to_the_model = {

@@ -54,7 +54,7 @@ _IF_ONE_VECTOR = "if each row should be one vector, "
 
 
 class _Clash(NamedTuple):
-    """What does not fit, and the edit."""
+    """A shape mismatch and its fix."""
 
     message: str
     help: str
@@ -238,7 +238,7 @@ def _any_other(call: Call, subject: str, operands: list[Described]) -> _Clash | 
     kind=Kind.PYTHON, saying=("values to unpack", "tuple index out of range"), codes=TENSOR_SHAPE, is_fallback=True
 )
 def explain_shape_taken_apart(step: Step, crash: Crash) -> Iterator[Finding]:
-    """As in `rows, length, width = x.shape` and `x.shape[2]`."""
+    """Explain a shape that is unpacked or indexed wrongly, as in `rows, width = x.shape` or `x.shape[2]`."""
     if crash.call and crash.call.name == FORWARD:
         return
     frame, node = failures.failed_expression(crash.error)

@@ -39,7 +39,7 @@ class _Paths:
     """Where the gradients of the step's losses lead."""
 
     reach_a_parameter: bool = False
-    first_loose: tuple[Origin, Site, set[int]] | None = None  # a loss, and the ids of the leaves that it reaches
+    first_detached: tuple[Origin, Site, set[int]] | None = None  # a loss, and the ids of the leaves that it reaches
 
 
 @on_call(When.FAILED, ("backward",), codes=DETACHED_LOSS)
@@ -56,40 +56,40 @@ def follow_gradient(step: Step) -> Iterator[Finding]:
         return
     if not objective.value.requires_grad:
         yield _finding(step, objective.origin, objective.site)
-    elif (ends := _loose_ends(objective.value)) is None:
+    elif (leaves := _leaves_reached(objective.value)) is None:
         paths.reach_a_parameter = True
-    elif paths.first_loose is None and max(map(abs, objective.span)) > 1e-5:  # a zero stands for a skipped batch
-        paths.first_loose = objective.origin, objective.site, ends
+    elif paths.first_detached is None and max(map(abs, objective.span)) > 1e-5:  # a zero stands for a skipped batch
+        paths.first_detached = objective.origin, objective.site, leaves
 
 
 @on_step(When.END, codes=DETACHED_LOSS)
 def flag_loose_ends(step: Step) -> Iterator[Finding]:
-    """Only the step's end shows that nothing carried the gradient on by hand."""
+    """Flag a loss that reaches no parameter. Until the step ends, its gradient may still be passed on by hand."""
     is_passed_on = step.record.uses.asks_for_other_gradients
     paths = step.state(_Paths)
-    if paths.reach_a_parameter or paths.first_loose is None or is_passed_on or step.info.may_pass_gradients_on:
+    if paths.reach_a_parameter or paths.first_detached is None or is_passed_on or step.info.may_pass_gradients_on:
         return
-    origin, site, ends = paths.first_loose
-    if not ends & optimized(step.info.optimizers) and _cut(step, origin) and not ends & optimized_anywhere():
+    origin, site, leaves = paths.first_detached
+    if not leaves & optimized(step.info.optimizers) and _cut(step, origin) and not leaves & optimized_anywhere():
         yield _finding(step, origin, site)
 
 
-def _loose_ends(loss: Tensor) -> set[int] | None:
+def _leaves_reached(loss: Tensor) -> set[int] | None:
     """The ids of the leaves that the gradient reaches, or None as soon as it may reach a parameter."""
     if loss.grad_fn is None:
         return None if isinstance(loss, nn.Parameter) else {id(loss)}
-    ends: set[int] = set()
+    leaves: set[int] = set()
     for node in nodes_behind([loss.grad_fn], lambda node: not node.name().startswith(_STEP_FUNCTION_NODES)):
         leaf = getattr(node, "variable", None)
         if isinstance(leaf, nn.Parameter) or torch_internals.is_custom_backward(node):
             return None
         if leaf is not None:
-            ends.add(id(leaf))
-    return ends
+            leaves.add(id(leaf))
+    return leaves
 
 
 def _cut(step: Step, loss: Origin) -> str | None:
-    """Where the gradient stops, in words."""
+    """Describe where the gradient stops."""
     for origin in ancestry([loss], lambda origin: origin.grad):
         if origin.op.name in _STEP_FUNCTIONS and origin.from_model:
             return f"the gradient is always zero behind {step.made_by(origin)}"

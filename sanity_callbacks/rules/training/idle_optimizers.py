@@ -53,7 +53,7 @@ UNOPTIMIZED_PARAMETER = register(
 @on_updates(codes=(NO_UPDATE, UNOPTIMIZED_PARAMETER))
 def flag_idle_optimizers(step: Step, updates: Updates) -> Iterator[Finding]:
     for optimizer in updates.stepped:
-        # A step for nothing proves little while another optimizer makes use of the same backward pass.
+        # A step with no gradient proves little while another optimizer uses the same backward pass.
         idle = [
             update for update in optimizer.judged if update.round.passes and not update.round.optimizers_with_gradients
         ]
@@ -89,7 +89,7 @@ def _cleared(step: Step, updates: Updates, update: Update, name: str) -> Finding
 
 
 def _decays(optimizer: OptimizerRecord) -> bool:
-    """Weight decay moves the weights even on a gradient of zero."""
+    """Whether the optimizer has weight decay, which moves the weights even on a zero gradient."""
     return any(group.get("weight_decay") for group in getattr(optimizer.reference(), "param_groups", ()))
 
 
@@ -97,8 +97,8 @@ def _all_frozen(step: Step, updates: Updates, update: Update, name: str) -> Find
     if updates.reached or updates.applied or not updates.ran or step.record.uses.asks_for_other_gradients:
         return None
     parameters = updates.parameters()
-    in_sight = step.origins.is_complete and not step.record.observer.unseen
-    may_run = [parameters[key] for key in updates.ran if key in parameters] if in_sight else parameters.values()
+    is_observed = step.origins.is_complete and not step.record.observer.unseen
+    may_run = [parameters[key] for key in updates.ran if key in parameters] if is_observed else parameters.values()
     if any(parameter.requires_grad for parameter in may_run) or updates.have_moved(set(parameters)):
         return None
     return step.finding(
@@ -118,18 +118,18 @@ def _gradients_elsewhere(step: Step, updates: Updates, update: Update, name: str
     model = updates.model()
     shapes = Counter(tuple(weight.shape) for weight in model.values() if not is_lazy(weight))
     is_foreign = optimizer.held.isdisjoint(model.keys() | updates.ran.keys()) and not optimizer.has_had_a_gradient
-    is_twin = is_foreign and not Counter(optimizer.shapes) - shapes
+    is_copy = is_foreign and not Counter(optimizer.shapes) - shapes
     is_lost = bool(waiting & updates.leftovers.lost)
-    if is_foreign and not is_twin and len(optimizer.judged) < 2:  # too little to tell it from a placeholder
+    if is_foreign and not is_copy and len(optimizer.judged) < 2:  # too little to tell it from a placeholder
         return None
     if optimizer.has_had_a_gradient and not is_lost:
         return None
-    has_owner = bool(waiting & updates.held) or (not is_twin and not is_lost and bool(waiting & optimized_anywhere()))
+    has_owner = bool(waiting & updates.held) or (not is_copy and not is_lost and bool(waiting & optimized_anywhere()))
     if (has_owner and not is_lost) or updates.have_moved(waiting):  # the owner may still be accumulating
         return None
     given = f"the backward at {update.round.passes[-1].site} gave gradients to {layers(step, waiting)}"
     if is_foreign:
-        kind = "they have the shapes of the model's, so they are copies or another instance's" if is_twin else None
+        kind = "they have the shapes of the model's, so they are copies or another instance's" if is_copy else None
         return step.finding(
             UNOPTIMIZED_PARAMETER,
             optimizer.built_at or update.site,
@@ -148,7 +148,7 @@ def _gradients_elsewhere(step: Step, updates: Updates, update: Update, name: str
 
 
 def _cut_off(step: Step, updates: Updates, update: Update, name: str) -> Finding | None:
-    """Its layers ran, and a backward pass of its own reached only those of another optimizer."""
+    """Explain an optimizer whose layers ran, but whose backward pass reached only another optimizer's layers."""
     optimizer = update.optimizer
     ran = {updates.ran[key] for key in optimizer.held & updates.ran.keys() if updates.ran[key].grad}
     if not ran or optimizer.held & (updates.reached | updates.applied) or not update.round.reached & updates.applied:
@@ -172,7 +172,7 @@ def _cut_off(step: Step, updates: Updates, update: Update, name: str) -> Finding
 
 
 def _cuts(step: Step, parameters: set[Origin]) -> list[Origin]:
-    """The calls behind the latest loss that end the gradient's way to these parameters."""
+    """The calls behind the latest loss that stop the gradient from reaching these parameters."""
     behind = ancestry(step.record.trained_losses[-1:])
     ends = (origin for origin in behind if not origin.grad and any(parent.grad for parent in origin.parents))
     return [end for end in ends if end.parents and not parameters.isdisjoint(ancestry(end.parents, lambda o: o.grad))]

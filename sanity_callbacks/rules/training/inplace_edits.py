@@ -48,13 +48,13 @@ def explain_overwritten_tensor(step: Step, call: Call) -> Iterator[Finding]:
     nearby = (getattr(one, "variable", None) for one in islice(nodes_behind([node]), _NODES_TO_A_WEIGHT))
     if node is None:  # an older torch does not show what a node has saved
         nearby = (getattr(one, "variable", None) for one in nodes_behind(loss.grad_fn for loss in losses))
-    weight = next((tensor for tensor in nearby if isinstance(tensor, nn.Parameter) and _is_it(tensor, saved)), None)
+    weight = next((tensor for tensor in nearby if isinstance(tensor, nn.Parameter) and _is_saved(tensor, saved)), None)
     if weight is not None:
         yield _overwritten_weight(step, call, weight)
     elif edit := _likeliest_edit(step, losses, saved):
         yield _overwritten_activation(step, edit, saved)
     elif held := [
-        one for one in step.names.holders.values() if isinstance(one.value, Tensor) and _is_it(one.value, saved)
+        one for one in step.names.holders.values() if isinstance(one.value, Tensor) and _is_saved(one.value, saved)
     ]:
         advice = (
             "run the layer once for each backward, on the joined inputs, or give it a `clone()`; "
@@ -62,11 +62,11 @@ def explain_overwritten_tensor(step: Step, call: Call) -> Iterator[Finding]:
         )
         yield step.finding(INPLACE_EDIT, call.site, f"{held[0]} was overwritten before backward could use it", advice)
     else:
-        yield _overwritten_unwatched(step, call, saved, graphs.plain_name(node.name()) if node else saved.maker)
+        yield _overwritten_unobserved(step, call, saved, graphs.plain_name(node.name()) if node else saved.maker)
 
 
-def _overwritten_unwatched(step: Step, call: Call, saved: Overwritten, saver: str) -> Finding:
-    """The first step did not take the branch that edits it, so only the source can suggest a line."""
+def _overwritten_unobserved(step: Step, call: Call, saved: Overwritten, saver: str) -> Finding:
+    """Build the finding for an unobserved edit, as in a branch that the first step skipped, from the source."""
     made = step.record.all_origins()
     makers = [origin for origin in made if graphs.plain_name(origin.op.name) == saver and origin.site.file]
     seen = {edit.site[:2] for edit in step.origins.edits}
@@ -84,8 +84,8 @@ def _overwritten_unwatched(step: Step, call: Call, saved: Overwritten, saver: st
     )
 
 
-def _is_it(tensor: Tensor, saved: Overwritten) -> bool:
-    """A linear layer saves its weight transposed."""
+def _is_saved(tensor: Tensor, saved: Overwritten) -> bool:
+    """Whether this is the saved tensor. A linear layer saves its weight transposed."""
     return sorted(tensor.shape) == sorted(saved.shape) and torch_internals.version_of(tensor) == saved.version
 
 
@@ -93,7 +93,7 @@ def _overwritten_weight(step: Step, call: Call, weight: nn.Parameter) -> Finding
     origin, holder = step.origins.of(weight), step.names.holder(weight)
     name = str(holder or "a parameter")
     optimizer = next((one for one in step.info.optimizers if id(weight) in optimized([one])), None)
-    steps = [edit for edit in step.origins.edits if edit.is_optimizers and _is_with(step, edit, optimizer)]
+    steps = [edit for edit in step.origins.edits if edit.is_optimizers and _is_made_by(step, edit, optimizer)]
     edit = next(reversed([edit for edit in step.origins.edits if edit.before is origin] or steps), None)
     notes = [
         f"{step.layer(holder.module)} used it in the forward pass" if holder else None,
@@ -112,15 +112,15 @@ def _overwritten_weight(step: Step, call: Call, weight: nn.Parameter) -> Finding
     return step.finding(INPLACE_EDIT, edit.site if edit else call.site, message, advice, notes)
 
 
-def _is_with(step: Step, edit: Edit, optimizer: object) -> bool:
-    """An optimizer that edits all its parameters in one call is recorded for the first."""
+def _is_made_by(step: Step, edit: Edit, optimizer: object) -> bool:
+    """Whether this optimizer made the edit. A call that updates all parameters is recorded only for the first."""
     return optimizer is None or id(edit.before.tensor()) in optimized([optimizer])
 
 
 def _likeliest_edit(step: Step, losses: list[Tensor], saved: Overwritten) -> Edit | None:
     behind_the_loss = set(ancestry(map(step.origins.of, losses)))
 
-    def likeness(edit: Edit) -> tuple[bool, ...]:
+    def similarity(edit: Edit) -> tuple[bool, ...]:
         views = list(edit.before.lineage(_VIEWS))
         names = {graphs.plain_name(op.name) for op in (edit.op, *(view.op for view in views))}
         return (
@@ -133,14 +133,14 @@ def _likeliest_edit(step: Step, losses: list[Tensor], saved: Overwritten) -> Edi
             any(view in behind_the_loss for view in views),
         )
 
-    edits = [edit for edit in step.origins.edits if edit.before.op is not PARAMETER and any(likeness(edit)[:2])]
-    # Backward runs from the end, so of equal edits it has met the last.
-    best = max(reversed(edits), key=likeness, default=None)
+    edits = [edit for edit in step.origins.edits if edit.before.op is not PARAMETER and any(similarity(edit)[:2])]
+    # Backward runs from the end, so among equal edits it failed on the last.
+    best = max(reversed(edits), key=similarity, default=None)
     if best is None:
         return None
-    has_its_size, has_its_version, _, has_its_maker, *_ = likeness(best)
-    is_whole_of_it = has_its_version and saved.maker == "asstrided"  # a slice of the edited tensor was saved
-    return best if has_its_size or has_its_maker or is_whole_of_it else None
+    has_its_size, has_its_version, _, has_its_maker, *_ = similarity(best)
+    is_base_of_view = has_its_version and saved.maker == "asstrided"  # a slice of the edited tensor was saved
+    return best if has_its_size or has_its_maker or is_base_of_view else None
 
 
 def _overwritten_activation(step: Step, edit: Edit, saved: Overwritten) -> Finding:

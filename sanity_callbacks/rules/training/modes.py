@@ -1,4 +1,4 @@
-"""Dropout and batch norm in the wrong mode: live in evaluation, or left off in training."""
+"""Dropout and batch norm in the wrong mode: active in evaluation, or left off in training."""
 
 import re
 from collections import defaultdict
@@ -50,7 +50,7 @@ class _Use(NamedTuple):
 
     site: Site
     result: Origin
-    is_live: bool
+    is_active: bool
     layer_was_training: bool
     statistics: Stamp | None  # of a batch norm's running mean, straight after the call
     switches_before: int
@@ -62,7 +62,7 @@ class _Uses:
 
     calls: list[_Use] = field(default_factory=list)
     comparisons: list[Origin] = field(default_factory=list)
-    training: set[int] | None = None  # the layers that were in train mode at the first live call
+    training: set[int] | None = None  # the layers that were in train mode at the first active call
 
 
 @on_call(When.AFTER, (*_DROPOUTS, _ATTENTION, "batch_norm"), codes=WRONG_MODE)
@@ -79,12 +79,12 @@ def note_mode(step: Step, call: Call) -> None:
         return
     if torch_internals.is_transformed(call.result):  # `vmap` makes several passes in one
         return
-    is_live, layer = bool(call.get("training", call.name == _ATTENTION)), call.site.layer
-    if is_live and uses.training is None:
+    is_active, layer = bool(call.get("training", call.name == _ATTENTION)), call.site.layer
+    if is_active and uses.training is None:
         uses.training = {id(module) for module in step.modules if module.training}
     switches = len(step.state(ModeSwitches).calls)
     result = step.origins.of(call.result)  # a dropout that is off gives its input back
-    uses.calls.append(_Use(call.site, result, is_live, bool(layer and layer.training), statistics, switches))
+    uses.calls.append(_Use(call.site, result, is_active, bool(layer and layer.training), statistics, switches))
 
 
 @on_call(When.AFTER, ("eq",), codes=WRONG_MODE)
@@ -97,20 +97,20 @@ def note_comparison(step: Step, call: Call) -> None:
 @on_step(When.END, codes=WRONG_MODE, is_fallback=True)
 def flag_live_evaluation(step: Step) -> Iterator[Finding]:
     uses = step.state(_Uses)
-    live = [use for use in uses.calls if use.is_live]
-    if not live or not _is_evaluation(step, uses) or not step.origins.is_complete:
+    active = [use for use in uses.calls if use.is_active]
+    if not active or not _is_evaluation(step, uses) or not step.origins.is_complete:
         return
     if step.info.is_stage_guessed:  # a pass with no gradient may as well be a teacher's, or refresh the statistics
         scored = set(ancestry([*uses.comparisons, *(loss.result for loss in step.record.losses)]))
-        live = [use for use in live if use.result in scored]
+        active = [use for use in active if use.result in scored]
     known = {id(module) for module in step.modules}
-    switched = [use for use in live if use.layer_was_training and id(use.site.layer) in known]
+    switched = [use for use in active if use.layer_was_training and id(use.site.layer) in known]
     if switched and (not _is_whole_block(step, uses) or _needs_train_mode(step, uses)):
         return
     norms = {id(use.site.layer): use for use in switched if use.statistics}
     if norms and all(use.statistics == stamp(getattr(use.site.layer, "running_mean", None)) for use in norms.values()):
         yield _in_train_mode(step, [*norms.values()], "batch norm updates its statistics from the rows of {stage}")
-    dropouts = [use for use in live if not use.statistics]
+    dropouts = [use for use in active if not use.statistics]
     if norms or not dropouts or _are_several_passes(dropouts):
         return
     if switched:
@@ -128,19 +128,19 @@ def _is_evaluation(step: Step, uses: _Uses) -> bool:
 
 
 def _is_whole_block(step: Step, uses: _Uses) -> bool:
-    """To switch only the dropout or the norm layers is to want just that."""
+    """Whether a module with children is in train mode. Switching only dropout or norm layers is deliberate."""
     return any(id(module) in (uses.training or ()) and any(module.children()) for module in step.modules)
 
 
 def _needs_train_mode(step: Step, uses: _Uses) -> bool:
-    """A detector returns its loss, or the raw scores for one, only in train mode."""
+    """Whether a module in train mode branches on `self.training`, as a detector does to return its loss."""
     training = [module for module in step.modules if id(module) in (uses.training or ())]
     kinds = {type(module): module for module in training if not comes_from(type(module), "torch")}
     return any(map(source.branches_on_training, kinds.values()))
 
 
 def _are_several_passes(dropouts: list[_Use]) -> bool:
-    """Monte Carlo dropout runs one line again, on an input that does not depend on the first result, or tiles rows."""
+    """Whether this looks like Monte Carlo dropout: one line runs in independent passes, or rows are tiled."""
     by_site: dict[object, list[Origin]] = defaultdict(list)
     for use in dropouts:
         by_site[use.site].append(use.result)
@@ -169,7 +169,7 @@ def _in_train_mode(step: Step, uses: list[_Use], fact: str) -> Finding:
 
 
 def _dropout_that_ignores_eval(step: Step, use: _Use, known: set[int]) -> Finding | None:
-    """One that `eval()` did not reach."""
+    """Build the finding for a dropout that `eval()` did not turn off, unless that looks deliberate."""
     site, label = use.site, use.result.op.label
     if site.library_frame is not None or _ON_PURPOSE.search(source.line_text(site.file, site.line)):
         return None
@@ -193,7 +193,7 @@ def flag_training_in_eval_mode(step: Step, updates: Updates) -> Iterator[Finding
         if switch.to_training or not switch.was_training or switch.site.library_frame is not None or switch.site.layer:
             continue
         inside = _layers_of(switch)
-        if len(inside) > 1 and (evidence := _trained_on(step, updates, at, inside)):
+        if len(inside) > 1 and (evidence := _eval_mode_evidence(step, updates, at, inside)):
             name = step.layer(inside[0])
             yield step.finding(
                 WRONG_MODE,
@@ -206,8 +206,8 @@ def flag_training_in_eval_mode(step: Step, updates: Updates) -> Iterator[Finding
             )
 
 
-def _trained_on(step: Step, updates: Updates, at: int, inside: list[nn.Module]) -> str | None:
-    """What shows that the layers inside this switch were trained in eval mode by mistake."""
+def _eval_mode_evidence(step: Step, updates: Updates, at: int, inside: list[nn.Module]) -> str | None:
+    """A note with the evidence that the switched layers were trained in eval mode by mistake, if there is any."""
     calls, layers = updates.modes.calls, set(map(id, inside))
     switch, weights = calls[at], set(map(id, parameters_in(inside)))
     steps = [update for optimizer in updates.stepped for update in optimizer.steps if update.applied & weights]
@@ -218,20 +218,20 @@ def _trained_on(step: Step, updates: Updates, at: int, inside: list[nn.Module]) 
     is_whole = all(update.applied <= weights for update in steps)
     has_dropout = any(use.statistics is None for use in uses)
     back = next((later for later in range(at, len(calls)) if _switches_back(calls[later], layers, switch)), len(calls))
-    off = [use for use in uses if at < use.switches_before <= back and not use.is_live]
+    off = [use for use in uses if at < use.switches_before <= back and not use.is_active]
     trained = set(step.record.backpropagated())
     names = listed(list(dict.fromkeys(step.names.layer(use.site.layer) or "" for use in uses)))
     is_ever_switched_back = back < len(calls)
-    if any(use.result in trained for use in off) and not any(use.is_live and use.result in trained for use in uses):
+    if any(use.result in trained for use in off) and not any(use.is_active and use.result in trained for use in uses):
         has_side_pass = any(use.result not in trained for use in off)
-        is_stray = is_whole and has_dropout and step.stage is not None and not is_ever_switched_back
-        if is_stray or (has_side_pass and (is_whole or has_dropout)):
+        is_forgotten = is_whole and has_dropout and step.stage is not None and not is_ever_switched_back
+        if is_forgotten or (has_side_pass and (is_whole or has_dropout)):
             return f"the loss is computed with {names} in eval mode"
         return None
     sets_mode = any(_switches_back(call, layers, switch) for call in calls)
     is_later = any(update.round is not updates.rounds[0] and update.round.passes for update in steps)
     stays_off = switch.had_run and not sets_mode and not inside[0].training
-    if stays_off and is_whole and is_later and any(use.is_live for use in uses):
+    if stays_off and is_whole and is_later and any(use.is_active for use in uses):
         return f"the first batch had {names} in train mode, and the next had not"
     return None
 
@@ -250,7 +250,7 @@ def _layers_of(switch: Switch) -> list[nn.Module]:
 
 @on_crash(codes=WRONG_MODE, saying="rnn backward can only be called in training mode")
 def explain_recurrent_backward(step: Step, crash: Crash) -> Iterator[Finding]:
-    """In eval mode, cuDNN keeps nothing of the forward pass for a backward."""
+    """Explain a backward through an RNN that ran in eval mode, where cuDNN saves nothing for it."""
     recurrent = [module for module in step.modules if isinstance(module, nn.RNNBase)]
     with_a_graph = {id(origin.site.layer) for origin in step.record.all_origins() if origin.parents and origin.grad}
     recurrent = [module for module in recurrent if id(module) in with_a_graph] or recurrent

@@ -15,7 +15,7 @@ _WORDS = {
     "strides": (_FUSED,),
 }
 _CODES = {"device": "tensor-device", "dtype": "tensor-dtype", "shape": "tensor-shape", "strides": "tensor-shape"}
-_MEND_THE_GRADIENT = "where the gradient is assigned, make it like its parameter: `torch.empty_like(p).copy_(gradient)`"
+_FIX_THE_GRADIENT = "where the gradient is assigned, make it like its parameter: `torch.empty_like(p).copy_(gradient)`"
 _ADVICE = {
     "device": "move the model first, then build the optimizer and call its `load_state_dict`, which moves the state",
     "dtype": "cast the model first, then build the optimizer and call its `load_state_dict`, which casts the state",
@@ -46,6 +46,6 @@ def explain_optimizer_state(step: Step, crash: Crash) -> Iterator[Finding]:
         _CODES[aspect],
         optimizer_state.site_of_step(crash.error),
         f"{type(optimizer).__name__}'s `{key}` for {name} {states[0]}, but the parameter {states[1]}",
-        _MEND_THE_GRADIENT if key == "grad" else _ADVICE[aspect],
+        _FIX_THE_GRADIENT if key == "grad" else _ADVICE[aspect],
         [f"{affected} parameters are affected" if affected > 1 else None],
     )

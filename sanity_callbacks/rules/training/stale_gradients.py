@@ -66,7 +66,7 @@ def _inherited(step: Step, update: Update, backward: Backward, name: str) -> Fin
 
 
 def _meant_for_another(step: Step, updates: Updates, update: Update) -> Backward | None:
-    """A pass whose loss was another optimizer's, as against one that this optimizer accumulates on purpose."""
+    """The backward pass that left this gradient, if it was for another optimizer and not deliberate accumulation."""
     optimizer = update.optimizer
     own = [backward for backward in update.round.passes if backward.reached & optimizer.held]
     if (

@@ -1,4 +1,4 @@
-"""Backward reaches a graph that an earlier backward has used up."""
+"""Backward reaches a graph that an earlier backward has freed."""
 
 from collections.abc import Iterator
 
@@ -28,7 +28,7 @@ STALE_GRAPH = register(
     )
 )
 
-_USED_UP = "backward through the graph a second time"
+_ALREADY_FREED = "backward through the graph a second time"
 
 
 @on_call(When.FAILED, ("backward", "grad"), codes=STALE_GRAPH, hides="inplace-edit")
@@ -40,7 +40,7 @@ def explain_used_graph(step: Step, call: Call) -> Iterator[Finding]:
         # An older torch does not show which node has saved it.
         if not (graph_internals.number_of(node) < first_node if node else graphs.crossings(losses, first_node)):
             return
-    elif not call.error_mentions(_USED_UP):
+    elif not call.error_mentions(_ALREADY_FREED):
         return
     crossings = graphs.crossings(losses, first_node)
     with_a_graph = (leaf.name for leaf in leaves(step.batch, "batch", kinds=(Tensor,)) if leaf.value.grad_fn)
@@ -88,9 +88,9 @@ def _is_older_than_the_run(step: Step, holder: Holder) -> bool:
 
 
 def _holder(step: Step, call: Call, crossings: list[Crossing]) -> Holder | None:
-    """By now it may hold this step's state, which the same call has made in the same shape."""
+    """The attribute or variable that most likely carried the old graph. By now it may hold this step's state."""
 
-    def likeness(holder: Holder) -> tuple[bool, ...]:
+    def similarity(holder: Holder) -> tuple[bool, ...]:
         node, shape = holder.value.grad_fn, tuple(holder.value.shape)
         return (
             _is_unchanged(holder, crossings),
@@ -101,7 +101,7 @@ def _holder(step: Step, call: Call, crossings: list[Crossing]) -> Holder | None:
 
     holders = (*step.names.holders.values(), *step.names.variables(call.frame))
     with_a_graph = [holder for holder in holders if isinstance(holder.value, Tensor) and holder.value.grad_fn]
-    return max((holder for holder in with_a_graph if any(likeness(holder))), key=likeness, default=None)
+    return max((holder for holder in with_a_graph if any(similarity(holder))), key=similarity, default=None)
 
 
 def _second_pass(step: Step, call: Call, losses: list[Tensor]) -> Finding:

@@ -1,4 +1,4 @@
-"""Trainable layers that run and get no gradient, where a second sign shows that they were meant to."""
+"""Trainable layers that run and get no gradient, where other evidence shows that they were meant to train."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -56,15 +56,15 @@ def note_uses_of_losses(step: Step, call: Call) -> None:
 
 @on_updates(codes=UNUSED_PARAMETER)
 def flag_forgotten_losses(step: Step, updates: Updates) -> Iterator[Finding]:
-    if not step.record.trained_losses or not (starved := _without_gradient(step, updates)):
+    if not step.record.trained_losses or not (unused := _without_gradient(step, updates)):
         return
     trained = set(step.record.backpropagated())
     for loss in step.record.losses:
         if loss.result in trained or loss.site.library_frame is not None or not loss.result.grad:
             continue
-        fed = {origin for origin in ancestry([loss.result], lambda origin: origin.grad) if origin in starved} - trained
-        keys = {starved[origin] for origin in fed}
-        if fed and not _is_set_aside(step, loss, fed, trained) and _may_be_trained(updates, keys):
+        fed = {origin for origin in ancestry([loss.result], lambda origin: origin.grad) if origin in unused} - trained
+        keys = {unused[origin] for origin in fed}
+        if fed and not _is_deliberate(step, loss, fed, trained) and _may_be_trained(updates, keys):
             yield step.finding(
                 UNUSED_PARAMETER,
                 loss.site,
@@ -74,11 +74,11 @@ def flag_forgotten_losses(step: Step, updates: Updates) -> Iterator[Finding]:
                 ["the layer is trainable, it ran, and no other loss depends on it"],
                 "warning",
             )
-            starved = {origin: key for origin, key in starved.items() if origin not in fed}
+            unused = {origin: key for origin, key in unused.items() if origin not in fed}
 
 
-def _is_set_aside(step: Step, loss: SeenLoss, fed: set[Origin], trained: set[Origin]) -> bool:
-    """Whether the step seems to know that it is not training on this loss."""
+def _is_deliberate(step: Step, loss: SeenLoss, fed: set[Origin], trained: set[Origin]) -> bool:
+    """Whether the step seems to leave this loss out of training on purpose."""
     uses = step.state(_LossUses)
     if loss.result in ancestry([*uses.compared, *step.record.uses.gradients_asked_for]):
         return True
@@ -97,10 +97,10 @@ def _is_set_aside(step: Step, loss: SeenLoss, fed: set[Origin], trained: set[Ori
 def flag_cut_checkpoints(step: Step, updates: Updates) -> Iterator[Finding]:
     if not updates.checkpointed:
         return
-    starved = _without_gradient(step, updates)
-    keys = {starved[origin] for _, origins in updates.checkpointed for origin in origins if origin in starved}
+    unused = _without_gradient(step, updates)
+    keys = {unused[origin] for _, origins in updates.checkpointed for origin in origins if origin in unused}
     if keys and _may_be_trained(updates, keys):
-        site = next(site for site, origins in updates.checkpointed if not starved.keys().isdisjoint(origins))
+        site = next(site for site, origins in updates.checkpointed if not unused.keys().isdisjoint(origins))
         yield step.finding(
             UNUSED_PARAMETER,
             site,
@@ -117,14 +117,14 @@ def _without_gradient(step: Step, updates: Updates) -> dict[Origin, int]:
         return {}
     model, served = updates.model(), updates.reached | updates.applied
     waiting = {origin: key for key, origin in updates.ran.items() if key in model and key not in served}
-    if updates.stepped:  # one that is left out of the optimizer, or whose own has yet to step, is waiting for nothing
+    if updates.stepped:  # skip parameters that are in no optimizer, or whose optimizer has yet to step
         moving = set().union(*(optimizer.held for optimizer in updates.stepped if optimizer.has_had_a_gradient))
         waiting = {origin: key for origin, key in waiting.items() if key in moving}
     return {origin: key for origin, key in waiting.items() if origin.grad and model[key].requires_grad}
 
 
 def _may_be_trained(updates: Updates, keys: set[int]) -> bool:
-    """With no step seen, only the optimizers that exist can tell whether these were meant to move with the rest."""
+    """Whether these parameters seem meant to train with the rest. With no step seen, ask the existing optimizers."""
     if updates.stepped:
         return True
     owners = [held for held in parameters_of_all_optimizers() if held & updates.reached]
