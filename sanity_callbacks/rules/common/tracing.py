@@ -1,5 +1,7 @@
 """Traces NaN or inf back to where it began."""
 
+from functools import cache
+
 import torch
 from torch import nn
 
@@ -50,10 +52,8 @@ def non_finite(step: Step, last: Origin, site: Site, fact: str, severity: Severi
         )
         if first.op is PARAMETER and step.has_trained:
             notes += filter(None, [risky_calls(step, step.record.results, first)])
-        role, advice = (
-            "the target, " if is_target else "the input, ",
-            non_finite_advice(non_finite_level(tensor) == NAN, is_target),
-        )
+        role = "the target, " if is_target else "the input, "
+        advice = non_finite_advice(non_finite_level(tensor) == NAN, is_target)
         if first.op is PARAMETER:
             role, advice = "the weights, ", _weights_advice(step)
         elif not first.fields and (holder := step.names.holder(tensor)) and holder.module is not None:
@@ -133,19 +133,16 @@ def _first_non_finite(step: Step, last: Origin) -> tuple[Origin, list[Origin]]:
 
     Nothing is kept for this: autograd still holds most of what it will need, and the batch and weights are alive.
     """
-    levels: dict[Origin, int | None] = {}
 
+    @cache
     def level(origin: Origin) -> int | None:
         """0 if finite, 1 if infinite, 2 if NaN, None if the tensor can no longer be read."""
-        if origin not in levels:
-            tensor = origin.tensor()
-            if not origin.dtype.is_floating_point:
-                levels[origin] = 0
-            elif tensor is None or step.origins.find(tensor) is not origin or tensor.layout is not torch.strided:
-                levels[origin] = None
-            else:
-                levels[origin] = non_finite_level(tensor)
-        return levels[origin]
+        if not origin.dtype.is_floating_point:
+            return 0
+        tensor = origin.tensor()
+        if tensor is None or step.origins.find(tensor) is not origin or tensor.layout is not torch.strided:
+            return None
+        return non_finite_level(tensor)
 
     while True:
         unseen = list(ancestry(last.parents, lambda origin: level(origin) is None))

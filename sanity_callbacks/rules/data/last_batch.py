@@ -123,8 +123,7 @@ def _is_about_rows(crash: Crash, short: _Shortfall) -> bool:
 def _bare_squeeze(step: Step, crash: Crash) -> Origin | None:
     """A `squeeze()` with no `dim` in this step, preferably one that feeds the failed call."""
     behind = ancestry(operand.origin for operand in operands_of(step, crash.call))
-    anywhere = step.record.all_origins()
-    for origin in (*behind, *anywhere):
+    for origin in (*behind, *step.record.all_origins()):
         if origin.op.name == "squeeze" and re.search(
             r"squeeze\(\)|torch\.squeeze\([^,]*\)", source.line_of_call(origin.site)
         ):

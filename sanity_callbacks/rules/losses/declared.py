@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -32,27 +32,21 @@ class _Declared:
         return doubted
 
 
-class _Labels(NamedTuple):
-    """A tensor of the batch, and its name."""
-
-    tensor: Tensor
-    name: str
-
-
 @on_step(When.START, codes=_CODES)
 def check_declared_labels(step: Step) -> Iterator[Finding]:
     classes = step.settings.num_classes
     labels = _find_labels(step)
     if labels is None or classes is None:
         return
-    if not values.is_whole(labels.tensor):
-        step.skip("the declared labels", f"{labels.name} holds fractions, not class indices")
+    tensor, name = labels
+    if not values.is_whole(tensor):
+        step.skip("the declared labels", f"{name} holds fractions, not class indices")
         return
     step.count_check()
     step.state(_Declared).was_checked = True
     ignore_index = step.settings.ignore_index
     # One logit stands for two classes.
-    found = values.outliers(labels.tensor, 0, max(classes, 2), -100 if ignore_index is None else ignore_index)
+    found = values.outliers(tensor, 0, max(classes, 2), -100 if ignore_index is None else ignore_index)
     if found is None:
         return
     certain = step.settings.target is not None
@@ -60,10 +54,10 @@ def check_declared_labels(step: Step) -> Iterator[Finding]:
         if found.values[0] in {getattr(module, "ignore_index", None) for module in step.modules}:
             return
         if not step.info.is_compiled:  # the loss will show whether it ignores this value
-            step.state(_Declared).doubted = labels.name, found
+            step.state(_Declared).doubted = name, found
             return
         certain = certain and found.span == (1, classes)  # as labels that count from 1 do
-    yield _finding(step, labels.name, found, "error" if certain else "warning")
+    yield _finding(step, name, found, "error" if certain else "warning")
 
 
 @on_step(When.LOSS, codes=_CODES)
@@ -104,7 +98,7 @@ def _finding(step: Step, name: str, found: Outliers, severity: Severity) -> Find
     return out_of_range(step, None, name, found, limits, f"`num_classes` is {classes}", severity)
 
 
-def _find_labels(step: Step) -> _Labels | None:
+def _find_labels(step: Step) -> tuple[Tensor, str] | None:
     path, batch = step.settings.target, step.batch
     if path is None:
         if step.info.is_compiled and step.settings.num_classes and step.stage != "predict":
@@ -125,8 +119,8 @@ def _find_labels(step: Step) -> _Labels | None:
         return None
 
 
-def _labels_at(batch: Any, path: str) -> _Labels:
+def _labels_at(batch: Any, path: str) -> tuple[Tensor, str]:
     value, name = containers.follow(batch, "batch", tuple(path.split(".")))
     if not isinstance(value, Tensor):
         raise LookupError(f"`{name}` is a {type(value).__name__}, not a tensor")
-    return _Labels(value, f"`{name}`")
+    return value, f"`{name}`"

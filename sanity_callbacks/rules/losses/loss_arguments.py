@@ -127,9 +127,15 @@ def explain_loss_arguments(step: Step, call: Call) -> Iterator[Finding]:
 @on_call(When.FAILED, CLASS_LOSSES, codes=(ONE_HOT_TARGET, TARGET_DTYPE), hides="target-shape")
 def explain_hot_rows(step: Step, call: Call) -> Iterator[Finding]:
     loss = step.loss(call)
-    if loss and _one_hot_dim(loss) is not None:
-        yield _one_hot(step, loss)
-    elif loss and _is_multi_hot(loss):
+    if loss is None:
+        return
+    dim = _one_hot_dim(loss)
+    if dim is not None:
+        held = f"{target_name(step, loss)} holds {dtype_name(loss.target.dtype)} one-hot rows"
+        advice = step.advice("target-indices", f"pass the indices: `y.argmax({dim})`", dim=dim)
+        notes = [f"it has shape {tuple(loss.target.shape)}; indices would have {loss.index_shape}"]
+        yield step.finding(ONE_HOT_TARGET, call.site, f"{held}, but {loss.label} needs class indices", advice, notes)
+    elif _is_multi_hot(loss):
         edit = step.advice("use-multi-label-loss", "use `nn.BCEWithLogitsLoss` with float targets", call.site)
         held = f"{target_name(step, loss)} holds {dtype_name(loss.target.dtype)} multi-hot rows"
         message = f"{held}, but {loss.label} needs int64 indices"
@@ -202,26 +208,15 @@ def _is_placeholder(step: Step, loss: Loss) -> bool:
 
 
 def _one_hot_dim(loss: Loss) -> int | None:
-    """The dimension along which the target is one-hot, if the loss cannot take such a target."""
+    """The dimension along which the target is one-hot, if this class loss cannot take such a target."""
     target = loss.target
-    if loss.name not in CLASS_LOSSES or loss.takes_probabilities or loss.has_index_shape or target.ndim < 2:
+    if loss.takes_probabilities or loss.has_index_shape or target.ndim < 2:
         return None
     if (loss.classes or 0) > 1 and loss.has_scores_shape and values.is_one_hot(target, loss.class_dim):
         return loss.class_dim
     has_extra_dim = tuple(target.shape[:-1]) == loss.index_shape and target.shape[-1] > 1
     is_usable = target.is_floating_point() and loss.name in CROSS_ENTROPIES and target.ndim == 2
     return target.ndim - 1 if has_extra_dim and not is_usable and values.is_one_hot(target, -1) else None
-
-
-def _one_hot(step: Step, loss: Loss) -> Finding:
-    dim, target, name = _one_hot_dim(loss), loss.target, target_name(step, loss)
-    return step.finding(
-        ONE_HOT_TARGET,
-        loss.call.site,
-        f"{name} holds {dtype_name(target.dtype)} one-hot rows, but {loss.label} needs class indices",
-        step.advice("target-indices", f"pass the indices: `y.argmax({dim})`", dim=dim),
-        [f"it has shape {tuple(target.shape)}; indices would have {loss.index_shape}"],
-    )
 
 
 def _wrong_dtype(step: Step, loss: Loss, needed: torch.dtype, note: str | None = None) -> Finding:
@@ -262,27 +257,23 @@ def _is_swapped(loss: Loss) -> bool:
     return not loss.prediction.is_floating_point() or maker in SCORING_LAYERS or values.is_binary(loss.prediction)
 
 
-def _swapped(step: Step, loss: Loss) -> Finding:
-    first = step.describe(loss.predicted, "its first argument", loss.call.frame)
-    return step.finding(
-        SWAPPED_ARGUMENTS,
-        loss.call.site,
-        f"{loss.label} got the target first and the prediction second",
-        "pass the prediction first: `loss(prediction, target)`",
-        [
-            f"{first} is {dtype_name(loss.prediction.dtype)} of shape {tuple(loss.prediction.shape)}, "
-            "and does not depend on the model",
-            f"the second argument comes from {step.made_by(loss.wanted.maker())}",
-        ],
-    )
-
-
 @on_call(When.FAILED, LOSSES, codes=SWAPPED_ARGUMENTS, hides=_FOLLOW_FROM_A_SWAP)
 @on_call(When.GUARD, ("binary_cross_entropy",), codes=SWAPPED_ARGUMENTS, hides=_FOLLOW_FROM_A_SWAP)
 @on_call(When.AFTER, LOSSES - SYMMETRIC_LOSSES, codes=SWAPPED_ARGUMENTS, hides=_FOLLOW_FROM_A_SWAP)
 def flag_swapped(step: Step, call: Call) -> Iterator[Finding]:
     if (loss := step.loss(call)) and _is_swapped(loss):
-        yield _swapped(step, loss)
+        first = step.describe(loss.predicted, "its first argument", call.frame)
+        yield step.finding(
+            SWAPPED_ARGUMENTS,
+            call.site,
+            f"{loss.label} got the target first and the prediction second",
+            "pass the prediction first: `loss(prediction, target)`",
+            [
+                f"{first} is {dtype_name(loss.prediction.dtype)} of shape {tuple(loss.prediction.shape)}, "
+                "and does not depend on the model",
+                f"the second argument comes from {step.made_by(loss.wanted.maker())}",
+            ],
+        )
 
 
 @on_call(When.AFTER, SYMMETRIC_LOSSES | {"soft_margin_loss"}, codes=TARGET_DTYPE)

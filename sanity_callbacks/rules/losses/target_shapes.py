@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES, ancestry
+from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES, Origin, ancestry
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.heads import LOG_SOFTMAXES, SIGMOIDS, head_of
 from sanity_callbacks.ops.losses import CLASS_LOSSES, LOSSES, REGRESSION_LOSSES, Loss
@@ -70,7 +70,7 @@ def explain_written_out_loss(step: Step, call: Call) -> Iterator[Finding]:
     for (_, prediction), (_, target) in (call.operands, call.operands[::-1]):
         predicted, wanted = step.origins.of(prediction), step.origins.of(target)
         field = step.origins.field_of(wanted)
-        is_unused = field is not None and not wanted.fields & predicted.fields
+        is_unused = not wanted.fields & predicted.fields
         if field and is_unused and head_of(predicted) and (len(step.origins.fields) == 2 or call.site.layer is None):
             message = (
                 f"the target, from `{field.name}`, has shape {wanted.shape}, but the prediction has {predicted.shape}"
@@ -114,15 +114,24 @@ def _index_advice(step: Step, loss: Loss) -> str:
         return _MOVE_CLASSES
     if len(loss.shape) == 2 and loss.target.numel() == loss.shape[0]:
         return "flatten the target as the scores were: `y.flatten()`"
-    for view in ancestry([scores]) if given else ():
+    if view := _view_that_mixes_rows(loss):
+        next_layer = "" if step.has_trained else f", and size the next layer for {math.prod(view.shape) // given[0]}"
+        advice = f"the `{view.op.name}` at {view.site} mixes the rows: use `x.flatten(1)`{next_layer}"
+        return edit_at(view.site, advice)
+    return _hot_rows_advice(step, loss)
+
+
+def _view_that_mixes_rows(loss: Loss) -> Origin | None:
+    """The `view` or `reshape` that flattened a batch of images into the wrong number of rows."""
+    for view in ancestry([loss.predicted]) if loss.target.ndim else ():
         is_of_images = view.op.name in ("view", "reshape") and len(view.parents[0].shape) == 4 and len(view.shape) == 2
-        if is_of_images and view.parents[0].shape[0] == given[0] != view.shape[0] == loss.shape[0]:
-            next_layer = (
-                "" if step.has_trained else f", and size the next layer for {math.prod(view.shape) // given[0]}"
-            )
-            return edit_at(
-                view.site, f"the `{view.op.name}` at {view.site} mixes the rows: use `x.flatten(1)`{next_layer}"
-            )
+        if is_of_images and view.parents[0].shape[0] == loss.target.shape[0] != view.shape[0] == loss.shape[0]:
+            return view
+    return None
+
+
+def _hot_rows_advice(step: Step, loss: Loss) -> str:
+    """Advice for a target of one-hot or multi-hot rows that was reshaped, or else the generic advice."""
     field = step.origins.field_behind(loss.wanted)
     has_hot_rows = field and field.origin.shape[1:][-1:] == (loss.classes,) and values.is_binary(loss.target)
     if field and has_hot_rows and loss.target.numel() == math.prod(loss.index_shape) * field.origin.shape[-1]:

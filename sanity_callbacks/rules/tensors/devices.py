@@ -6,7 +6,6 @@ from statistics import mode
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from sanity_callbacks.crash import optimizer_state
 from sanity_callbacks.introspect import source
@@ -234,16 +233,11 @@ def _blame(step: Step, call: Call, misplaced: Placed, anchor: Placed) -> _Blame:
     if is_loss and misplaced.role == "input" and anchor.role == "target" and first.op is not PARAMETER:
         advice = "put both on one device: `target.to(prediction.device)`"
         return _Blame(TARGET_DEVICE, "the prediction", advice, None, first.site)
-    if (
-        is_loss
-        and misplaced.role.endswith("weight")
-        and holder
-        and first.op is not PARAMETER
-        and holder.held_as is HeldAs.REGISTERED
-    ):
+    is_registered = holder is not None and holder.held_as is HeldAs.REGISTERED
+    if holder and is_registered and is_loss and misplaced.role.endswith("weight") and first.op is not PARAMETER:
         advice = "build the criterion before the run starts, so that it is moved; or move it with `.to(x.device)`"
         blame = _Blame(TENSOR_DEVICE, str(holder), advice, holder.name)
-    elif first.op is PARAMETER or (holder and holder.held_as is HeldAs.REGISTERED):
+    elif first.op is PARAMETER or is_registered:
         blame = _blame_layer(step, call, holder, anchor)
     elif first.op is BATCH:
         blame = _blame_batch(step, first)
@@ -326,5 +320,5 @@ def _blame_step(step: Step, call: Call, misplaced: Placed, first: Origin, variab
 
 def _assignment(step: Step, holder: Holder) -> Site | None:
     owners = (module for name, module in step.names.registered_modules() if name == holder.owner)
-    owner: nn.Module | None = next(owners, None)
+    owner = next(owners, None)
     return source.assignment_of(owner, holder.top.removeprefix("self.")) if holder.top.startswith("self.") else None

@@ -9,7 +9,7 @@ from sanity_callbacks.contract.view import Contract
 from sanity_callbacks.contract.writer import holds_labels
 from sanity_callbacks.observe.ops import EMBEDDINGS
 from sanity_callbacks.observe.origins import BATCH, SAME_VALUES, Origin, ancestry
-from sanity_callbacks.ops import bounds, lookups, values
+from sanity_callbacks.ops import bounds, cuts, lookups, values
 from sanity_callbacks.ops.lookups import BRACKETS, INDEXING, Lookup
 from sanity_callbacks.ops.values import Outliers, dtype_name
 from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
@@ -138,8 +138,8 @@ def _truncated_table(step: Step, call: Call) -> tuple[Origin, int, int] | None:
             table = origin.parents[0] if origin.index is not None else None
             if table is None or table.maker().parents or table.maker().op is BATCH:
                 continue
-            parts = origin.index if isinstance(origin.index, tuple) else (origin.index,)
-            for part, size in zip((part for part in parts if part is not None), table.shape, strict=False):
+            parts = (part for part in cuts.parts_of(origin) if part is not None)
+            for part, size in zip(parts, table.shape, strict=False):
                 if part is Ellipsis:
                     break
                 if isinstance(part, slice) and part.stop is not None and part.stop > size:

@@ -37,10 +37,8 @@ def check_scattered_values(step: Step, call: Call) -> Iterator[Finding]:
         return
     needed = int(values.readable(mask).sum()) * (entries // mask.numel())
     if source.numel() < needed:
-        mask_name, source_name = (
-            step.describe(mask, "the mask", call.frame),
-            step.describe(source, "the source", call.frame),
-        )
+        mask_name = step.describe(mask, "the mask", call.frame)
+        source_name = step.describe(source, "the source", call.frame)
         yield step.finding(
             "index-range",
             call.site,

@@ -13,7 +13,7 @@ from sanity_callbacks.observe.ops import EMBEDDINGS, FORWARD, WEIGHTED
 from sanity_callbacks.observe.origins import BATCH
 from sanity_callbacks.ops.dtypes import first_of_dtype, rarity_of
 from sanity_callbacks.ops.lookups import INDEXING
-from sanity_callbacks.ops.losses import LOSSES
+from sanity_callbacks.ops.losses import CLASS_LOSSES, LOSSES
 from sanity_callbacks.ops.values import dtype_name, is_integer, is_whole
 from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
 from sanity_callbacks.rules.common.contents import keys_of
@@ -47,8 +47,7 @@ _DATA_ROLES = ("input", "input2", "hx", "query", "key", "value", "src", "tgt", "
 @on_call(When.FAILED, LAYER_CALLS, codes=INPUT_DTYPE)
 def explain_layer_dtype(step: Step, call: Call) -> Iterator[Finding]:
     weight = weight_of(step, call)
-    is_embedding = call.name in EMBEDDINGS
-    if is_embedding:
+    if call.name in EMBEDDINGS:
         ids = call.get("input")
         if isinstance(ids, Tensor) and ids.dtype not in (torch.int64, torch.int32):
             finding = _dtype_finding(step, call, ids, torch.int64, "but it takes ids, as int64 or int32")
@@ -67,7 +66,8 @@ def explain_layer_dtype(step: Step, call: Call) -> Iterator[Finding]:
         return
     floats = [tensor.dtype for tensor in data if tensor.is_floating_point()]
     needed = weight.dtype if weight is not None else min(floats, key=rarity_of, default=torch.float32)
-    if call.name == FORWARD and any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in _parts(call)):
+    parts = call.site.layer.modules() if call.name == FORWARD and call.site.layer is not None else ()
+    if any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in parts):
         data = [tensor for tensor in data if tensor.is_floating_point()]  # its integers may well be ids
     for tensor in data:
         reconciled = call.autocast and tensor.dtype in AUTOCAST_DTYPES and needed in AUTOCAST_DTYPES
@@ -98,10 +98,6 @@ def explain_non_tensor_input(step: Step, call: Call) -> Iterator[Finding]:
         )
 
 
-def _parts(call: Call) -> Iterator[nn.Module]:
-    return call.site.layer.modules() if call.site.layer is not None else iter(())
-
-
 @on_call(When.FAILED, codes=INPUT_DTYPE)
 def explain_integer_input(step: Step, call: Call) -> Iterator[Finding]:
     """Explain integers given to pooling, interpolation or another call that has no kernel for them."""
@@ -128,13 +124,7 @@ def explain_class_weight_dtype(step: Step, call: Call) -> Iterator[Finding]:
     if not isinstance(prediction, Tensor) or not isinstance(weight, Tensor) or not prediction.is_floating_point():
         return
     needed = torch.float32 if call.autocast and prediction.dtype in AUTOCAST_DTYPES else prediction.dtype
-    strict = call.name in (
-        "cross_entropy",
-        "nll_loss",
-        "linear_cross_entropy",
-        "multi_margin_loss",
-        "binary_cross_entropy",
-    )
+    strict = call.name in CLASS_LOSSES | {"binary_cross_entropy"}
     if strict and weight.dtype != needed and call.error_mentions(*DTYPE_WORDS):
         name = step.describe(weight, "the `weight`", call.frame)
         yield step.finding(

@@ -146,9 +146,14 @@ def _reshaping(given: Origin) -> Origin | None:
     return maker if maker.op.name in ("view", "reshape", "flatten", "squeeze") else None
 
 
+def _keeps_its_size(step: Step, call: Call) -> bool:
+    """Whether the layer has worked before or is only being tested, so that the data must be at fault."""
+    return earlier_use(step, call) is not None or step.stage in ("test", "predict")
+
+
 def _size_advice(step: Step, call: Call, fit: _Fit, given: Origin) -> str:
-    """Advise resizing the layer, or fixing the data if the layer has worked before or is only being tested."""
-    if earlier_use(step, call) or step.stage in ("test", "predict"):
+    """Advise resizing the layer, or fixing the data if the layer must keep its size."""
+    if _keeps_its_size(step, call):
         reshaping, rows = _reshaping(given), {field.origin.shape[:1] for field in step.origins.fields}
         if reshaping and reshaping.site.is_editable and rows and given.shape[:1] not in rows:
             return f"take the number of rows for that `{reshaping.op.name}` from the tensor: `x.size(0)`"
@@ -181,8 +186,8 @@ def _input_advice(step: Step, call: Call, fit: _Fit, given: Origin) -> str | Non
     if fit.dim == -1 and fit.size == 1 and len(shape) not in fit.ranks[-1:]:
         return "if each value is one feature, give it a dimension: `x.unsqueeze(-1)`"
     if field and len(shape) == 4 and (fit.dim, fit.size) == (1, 3) and shape[1] in (1, 4):
-        resize = _size_advice(step, call, fit, given)
-        return 'if these are images, load them with `convert("RGB")`' + (f"; {resize}" if "build" in resize else "")
+        resize = "" if _keeps_its_size(step, call) else _size_advice(step, call, fit, given)
+        return 'if these are images, load them with `convert("RGB")`' + (f"; {resize}" if resize else "")
     return None
 
 

@@ -54,10 +54,8 @@ def flag_non_finite_gradient(step: Step, updates: Updates) -> Iterator[Finding]:
         advice = f"look for NaN or inf in that batch: {FILL_OR_DROP}"
         yield step.finding(_NON_FINITE, update.round.passes[number - 1].site, message, advice, notes, cause="gradient")
         return
-    message, site = (
-        f"the loss is finite, but {whose} is not",
-        update.round.passes[-1].site if update.round.passes else None,
-    )
+    message = f"the loss is finite, but {whose} is not"
+    site = update.round.passes[-1].site if update.round.passes else None
     culprit = _culprit(updates, update)
     if field := _non_finite_field(step, updates, culprit):
         notes.insert(0, f"`{field}` holds NaN or inf, which a mask keeps from the loss but not from its gradient")

@@ -29,7 +29,8 @@ DETACHED_LOSS = register(
     )
 )
 
-_TURNED_OFF = "ran with gradients turned off"
+_USE_RAW_OUTPUT = "compute the loss from the model's raw output, with torch calls that have a gradient"
+_ENABLE_GRADIENTS = "if that is under `torch.no_grad()`, take it out; if in a `checkpoint`, pass `use_reentrant=False`"
 _STEP_FUNCTIONS = frozenset({"round", "floor", "ceil", "trunc", "sign"})
 _STEP_FUNCTION_NODES = tuple(f"{name.title()}Backward" for name in _STEP_FUNCTIONS)
 
@@ -88,33 +89,33 @@ def _leaves_reached(loss: Tensor) -> set[int] | None:
     return leaves
 
 
-def _cut(step: Step, loss: Origin) -> str | None:
-    """Describe where the gradient stops."""
+def _cut(step: Step, loss: Origin) -> tuple[str, str] | None:
+    """A note on where the gradient stops, and the fix."""
     for origin in ancestry([loss], lambda origin: origin.grad):
         if origin.op.name in _STEP_FUNCTIONS and origin.from_model:
-            return f"the gradient is always zero behind {step.made_by(origin)}"
+            return f"the gradient is always zero behind {step.made_by(origin)}", _USE_RAW_OUTPUT
     earlier = list(ancestry([loss]))
     for origin in earlier:
         if not origin.grad and any(parent.grad and parent.from_model for parent in origin.parents):
             if all(not parent.parents for parent in origin.parents if parent.grad):
-                return f"{step.made_by(origin)} {_TURNED_OFF}"
-            return f"the gradient stops at {step.made_by(origin)}"
+                return f"{step.made_by(origin)} ran with gradients turned off", _ENABLE_GRADIENTS
+            return f"the gradient stops at {step.made_by(origin)}", _USE_RAW_OUTPUT
     if not loss.from_model and step.origins.parameters and any(o.op is OUTSIDE and o.grad for o in earlier):
-        return "it comes from a tensor that was wrapped in a new one, as by `Variable(..., requires_grad=True)`"
+        note = "it comes from a tensor that was wrapped in a new one, as by `Variable(..., requires_grad=True)`"
+        return note, _USE_RAW_OUTPUT
     if not loss.from_model and step.record.uses.has_read_model_output:
-        return "the model's output was read into Python or NumPy, and the loss is a tensor rebuilt from that"
+        note = "the model's output was read into Python or NumPy, and the loss is a tensor rebuilt from that"
+        return note, _USE_RAW_OUTPUT
     return None
 
 
 def _finding(step: Step, loss: Origin, site: Site) -> Finding:
-    if cut := _cut(step, loss):
-        advice = "compute the loss from the model's raw output, with torch calls that have a gradient"
-        if cut.endswith(_TURNED_OFF):
-            advice = "if that is under `torch.no_grad()`, take it out; if in a `checkpoint`, pass `use_reentrant=False`"
+    if found := _cut(step, loss):
+        cut, advice = found
     elif step.state(History).has_gradients_off:
         cut, advice = "gradients are turned off", "call `torch.set_grad_enabled(True)` before training"
     elif not (loss.parents or step.origins.parameters):  # nothing of this step was seen
-        advice = ""
+        cut, advice = "", ""
     elif loss.from_model:
         cut, advice = "no parameter behind it requires a gradient", "unfreeze a layer: `layer.requires_grad_(True)`"
     else:

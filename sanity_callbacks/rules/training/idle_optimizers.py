@@ -175,4 +175,4 @@ def _cuts(step: Step, parameters: set[Origin]) -> list[Origin]:
     """The calls behind the latest loss that stop the gradient from reaching these parameters."""
     behind = ancestry(step.record.trained_losses[-1:])
     ends = (origin for origin in behind if not origin.grad and any(parent.grad for parent in origin.parents))
-    return [end for end in ends if end.parents and not parameters.isdisjoint(ancestry(end.parents, lambda o: o.grad))]
+    return [end for end in ends if not parameters.isdisjoint(ancestry(end.parents, lambda o: o.grad))]
