@@ -20,7 +20,7 @@ from sanity_callbacks.step.registry import Codes, When, adding_check
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
 
-# What torch says of each kind of breach, and the code that it gets.
+# For each kind of breach: the code of its finding, and words of torch's error.
 _SIGNS = {
     Need.CLASSES: ("label-range", ("out of bounds", "out of range", "class values")),
     Need.IDS: ("index-range", ("out of bounds", "out of range")),
@@ -34,7 +34,7 @@ REFUSED = "refused"  # the moment at which a framework raises on its arrays
 
 
 def diagnose(step: Step, crash: Crash, reporter: Reporter, terms: Sequence[Term] = ()) -> list[Finding]:
-    """The rules' own findings, or else a breach of the first step's `terms`, or else the fallbacks' findings."""
+    """Find the cause: the rules' findings, else a breach of the first step's `terms`, else the fallbacks' findings."""
     due, call = reporter.due(CRASHED, step, crash), crash.call
     if call and crash.kind in MISTAKES:
         due += [
@@ -67,7 +67,7 @@ def _operands_note(step: Step, call: Call) -> str:
 
 
 def _evidence(step: Step, crash: Crash, finding: Finding, breaches: list[tuple[Breach, list[int]]]) -> list[str]:
-    """How the batch differs from one that worked, and where it lies in the dataset."""
+    """Notes on how the batch differs from one that worked, and on which rows of the dataset it holds."""
     if step.batch is None or step.info.batch_index == 0 or finding.code in _NOT_ABOUT_THE_BATCH:
         return []
     notes = []

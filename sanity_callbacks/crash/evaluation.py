@@ -1,4 +1,4 @@
-"""Works out the operands of a line that has failed, from the variables of its frame.
+"""Evaluates the operands of a line that has failed, from the variables of its frame.
 
 It repeats only torch calls that change nothing and draw no random number. No layer runs, and no code of the user's.
 """
@@ -22,7 +22,7 @@ from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.ops import op_of
 from sanity_callbacks.observe.origins import SAME_VALUES, Origins
 
-# With the name of the method that torch hears of.
+# Each operator's function, and the name of the tensor method that torch dispatches it to.
 OPERATORS: dict[type, tuple[Callable[..., Any], str]] = {
     ast.Add: (operator.add, "add"),
     ast.Sub: (operator.sub, "sub"),
@@ -67,7 +67,7 @@ def is_torchs(function: Any) -> bool:
 
 
 def _result_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Make the call. It may fail, since it is part of a line that has."""
+    """Call the function, or return `UNKNOWN` if it raises, as any part of a failed line may."""
     try:
         return function(*args, **kwargs)
     except Exception:
@@ -75,7 +75,7 @@ def _result_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 class Evaluation(Scope):
-    """The values of expressions in one frame. Each tensor that is computed gets an origin at `site`."""
+    """Evaluates expressions in one frame. Each tensor that is computed gets an origin at `site`."""
 
     def __init__(self, frame: FrameType, origins: Origins, site: Site) -> None:
         super().__init__(frame)
@@ -106,7 +106,7 @@ class Evaluation(Scope):
             case ast.Call():
                 return self._call(node)
             case ast.ListComp(item, [ast.comprehension(ast.Name(name), source, [])]):
-                return self._each(item, name, self.value(source))
+                return self._comprehension(item, name, self.value(source))
         return super().value(node)
 
     def values(self, nodes: list[ast.expr]) -> list[Any]:
@@ -135,7 +135,7 @@ class Evaluation(Scope):
         if isinstance(owner, Unknown):
             return UNKNOWN
         if isinstance(owner, Tensor) and name in _TENSOR_ATTRIBUTES:
-            return self._noted(_result_of(getattr, owner, name), getattr(Tensor, name).__get__, [owner])
+            return self._with_origins(_result_of(getattr, owner, name), getattr(Tensor, name).__get__, [owner])
         is_torchs_module = isinstance(owner, ModuleType) and is_within(owner.__name__, "torch")
         if is_torchs_module or (isinstance(owner, tuple) and hasattr(type(owner), name)):
             return getattr(owner, name, UNKNOWN)
@@ -147,7 +147,7 @@ class Evaluation(Scope):
         if not is_known(index):
             return UNKNOWN
         if isinstance(owner, Tensor):
-            item = self._noted(_result_of(operator.getitem, owner, index), Tensor.__getitem__, [owner, index])
+            item = self._with_origins(_result_of(operator.getitem, owner, index), Tensor.__getitem__, [owner, index])
             if item is not UNKNOWN:
                 self._origins.of(item).index = None if tensors_in(index) else index
             return item
@@ -161,7 +161,7 @@ class Evaluation(Scope):
         if type(sign) not in OPERATORS or not all(isinstance(one, _PLAIN) and is_known(one) for one in operands):
             return UNKNOWN
         function, method = OPERATORS[type(sign)]
-        return self._noted(_result_of(function, *operands), getattr(Tensor, method), operands)
+        return self._with_origins(_result_of(function, *operands), getattr(Tensor, method), operands)
 
     def _call(self, node: ast.Call) -> Any:
         function, args, kwargs = self.parts_of_call(node)
@@ -178,9 +178,9 @@ class Evaluation(Scope):
         writes = "out" in kwargs or kwargs.get("inplace") or ("inplace" in op.parameters and len(args) > 1)
         if writes or not is_repeatable or not is_known(given) or any(not keyword.arg for keyword in node.keywords):
             return UNKNOWN
-        return self._noted(_result_of(function, *args, **kwargs), function, given)
+        return self._with_origins(_result_of(function, *args, **kwargs), function, given)
 
-    def _each(self, item: ast.expr, name: str, source: Any) -> Any:
+    def _comprehension(self, item: ast.expr, name: str, source: Any) -> Any:
         if type(source) not in (list, tuple, range) or len(source) > _MOST_ITEMS:
             return UNKNOWN
         outer, found = self._names, []
@@ -190,7 +190,7 @@ class Evaluation(Scope):
         self._names = outer
         return found
 
-    def _noted(self, result: Any, function: Callable[..., Any], given: Any) -> Any:
+    def _with_origins(self, result: Any, function: Callable[..., Any], given: Any) -> Any:
         sources = tuple(self._origins.of(tensor) for tensor in tensors_in(given))
         for tensor in tensors_in(result):
             if self._origins.find(tensor) is None:

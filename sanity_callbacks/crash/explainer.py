@@ -32,7 +32,7 @@ from sanity_callbacks.step.view import Step
 
 
 class CrashExplainer(Follower):
-    """Keeps what the first steps showed, for the crash that may come."""
+    """Records each loader's first step, and explains a later crash by comparing with it."""
 
     def __init__(self, reporter: Reporter, adapter: Adapter, loaders: LoaderWatch) -> None:
         self._reporter, self._adapter, self._loaders = reporter, adapter, loaders
@@ -41,12 +41,12 @@ class CrashExplainer(Follower):
         self._explained: BaseException | None = None
 
     def begin(self, info: StepInfo) -> None:
-        """The model is known, and no batch has been loaded."""
+        """Start keeping batches on the host if the run is on an accelerator. Called before any batch is loaded."""
         if info.device is not None and info.device.type != "cpu":
             self.keep_host_batches()
 
     def expect_training(self) -> None:
-        """A plain loop shows its device only in its first step, and may have loaded further batches by then."""
+        """Keep host batches if an accelerator is in use. A plain loop shows its device only after loading some."""
         if torch_internals.is_an_accelerator_in_use():
             self.keep_host_batches()
 
@@ -55,7 +55,7 @@ class CrashExplainer(Follower):
         self._asserts.batches.start()
 
     def close(self) -> None:
-        """The run is over."""
+        """Release the explained error and the kept batches."""
         self._explained = None
         if self._asserts:
             self._asserts.batches.stop()
@@ -90,8 +90,8 @@ class CrashExplainer(Follower):
 
     def explain(self, error: BaseException, info: StepInfo) -> None:
         """Add each finding to an error that has ended the run, as a note, unless an audited step has explained it."""
-        is_told = any(isinstance(cause, SanityError) or cause is self._explained for cause in _causes(error))
-        if is_told or _has_a_finding(error) or not isinstance(error, Exception) or error.__traceback__ is None:
+        is_explained = any(isinstance(cause, SanityError) or cause is self._explained for cause in _causes(error))
+        if is_explained or _has_a_finding(error) or not isinstance(error, Exception) or error.__traceback__ is None:
             return
         if (batch := failed_load.batch_number(error)) is not None:
             info = replace(info, batch=None, batch_index=batch)
@@ -137,20 +137,20 @@ class CrashExplainer(Follower):
 
     def _findings(self, step: Step, crash: Crash) -> list[Finding]:
         info, first = step.info, self._baseline(step.info)
-        foretold = [finding for finding in self._reporter.report.findings if finding.severity == "error"]
-        if foretold and crash.kind is Kind.DEVICE_ASSERT:  # under `fail_on="never"` the run has gone on to its assert
-            return foretold[-1:]
+        predicted = [finding for finding in self._reporter.report.findings if finding.severity == "error"]
+        if predicted and crash.kind is Kind.DEVICE_ASSERT:  # under `fail_on="never"` the run has gone on to its assert
+            return predicted[-1:]
         if self._asserts and crash.kind in Kind.DEVICE_ASSERT | Kind.DEVICE_FAILURE:
             findings = assert_causes.explain(crash, info, self._asserts, partial(self._step_of, info), self._reporter)
         else:
             findings = diagnose(step, crash, self._reporter, first.terms if first and crash.kind in MISTAKES else ())
-        return [_at(finding, info) if finding.stage is None else finding for finding in findings]
+        return [_in_step(finding, info) if finding.stage is None else finding for finding in findings]
 
     def _step_of(self, info: StepInfo, key: LoaderKey) -> Step:
         return self._step(replace(info, stage=key[0], dataloader=key[1], batch=None))
 
     def _baseline(self, info: StepInfo) -> Baseline | None:
-        """That of the same loader, or else of training, or else any."""
+        """The first step of the same loader, or else of training, or else of any loader."""
         baselines = self._baselines
         return (
             baselines.get((info.stage, info.dataloader))
@@ -180,7 +180,7 @@ class CrashExplainer(Follower):
         return (origin for first in self._baselines.values() for origin in first.origins)
 
     def _served(self, info: StepInfo) -> Served | None:
-        """None unless exactly one loader of the stage has lately drawn a batch of that number and size."""
+        """The batch's rows and loader, if exactly one loader has lately drawn a batch of its number and size."""
         if info.batch_index is None or info.batch is None:
             return None
         sizes = {size for layout in layouts_of(info.batch).values() for size in layout.shape[:2]}
@@ -211,7 +211,7 @@ def _is_left_to_the_run(error: BaseException) -> bool:
 
 
 def _has_a_finding(error: BaseException) -> bool:
-    """An audit further in has explained it."""
+    """Whether an inner audit has already added a finding to the error as a note."""
     return any(str(note).startswith("error[") for note in getattr(error, "__notes__", ()))
 
 
@@ -223,5 +223,5 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _at(finding: Finding, info: StepInfo) -> Finding:
+def _in_step(finding: Finding, info: StepInfo) -> Finding:
     return replace(finding, stage=info.stage, dataloader=info.dataloader, batch=info.batch_index, epoch=info.epoch)

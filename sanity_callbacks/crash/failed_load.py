@@ -32,7 +32,7 @@ class Part(NamedTuple):
     shape: tuple[int, ...] | None = None  # of an array, or the length of a list
 
 
-Row = dict[str, Part]  # by the way to it, as in `["image"]`
+Row = dict[str, Part]  # by its access path, as in `["image"]`
 
 
 @dataclass
@@ -47,12 +47,12 @@ class FailedLoad:
     bad_row: int | None = None  # for which the dataset raised
     contents: list[Row] = field(default_factory=list)  # of the rows that would not collate
     has_own_collation: bool = False
-    collator: str | None = None  # the class of a library's that has failed
+    collator: str | None = None  # the name of the library's collator class that has failed
     dataset: Any = None
 
 
 def _iterator_of(error: BaseException) -> Any:
-    """The outermost, since a dataset may use a loader of its own."""
+    """The DataLoader iterator in the traceback: the outermost, since a dataset may use a loader of its own."""
     owners = (sites.variables(frame).get("self") for frame in sites.frames_of(error) if _is_torchs_loader(frame))
     iterators = [owner for owner in owners if isinstance(owner, loader_internals.BASE_ITERATOR)]
     return iterators[-1] if iterators and loader_internals.is_ready(iterators[-1]) else None
@@ -63,7 +63,7 @@ def _is_torchs_loader(frame: FrameType) -> bool:
 
 
 def batch_number(error: BaseException) -> int | None:
-    """Of the batch that was being loaded, if the error is a loader's."""
+    """The number of the batch that was being loaded, if the error is a loader's."""
     iterator = _iterator_of(error)
     return None if iterator is None else int(loader_internals.batches_served(iterator))
 
@@ -82,7 +82,7 @@ def of(error: BaseException) -> FailedLoad | None:
 
 
 def describing_worker_loop(*args: Any, **kwargs: Any) -> None:
-    """Runs in a worker in place of torch's loop. It can be imported, so a spawned worker gets it too."""
+    """Run torch's worker loop, adding a `FailedLoad` to its errors. It is importable, so spawned workers get it too."""
     Patch(loader_internals.WORKER_ERROR, "__init__", _wrap_with_description).install()
     loader_internals.WORKER_LOOP(*args, **kwargs)
 
@@ -127,7 +127,7 @@ def _is_collation(collate: Any, inside: list[FrameType]) -> bool:
 
 
 def _row_in_frames(dataset: Any, rows: list[int], inside: list[FrameType]) -> int | None:
-    """The variable of torch's loop over the rows, or else the first argument of some `__getitem__`."""
+    """The row being loaded: the variable of torch's loop over the rows, or else the argument of some `__getitem__`."""
     for frame in filter(_is_torchs_loader, reversed(inside)):
         if (index := row_numbers([sites.variables(frame).get("idx")])) and index[0] in rows:
             return index[0]
@@ -144,18 +144,18 @@ def _row_in_frames(dataset: Any, rows: list[int], inside: list[FrameType]) -> in
 def parts_of(row: Any) -> Row:
     found: Row = {}
     pending = [("", row)]
-    for way, value in pending:
+    for path, value in pending:
         shape = value.shape if isinstance(value, Tensor) or type(value).__module__ == "numpy" else None
         is_numbers = isinstance(value, list) and all(isinstance(entry, int | float) for entry in value[:8])
         if shape is not None:
-            found[way] = Part(type(value).__name__ if shape else "number", tuple(shape))
-        elif isinstance(value, list) and way and (is_numbers or len(value) > 4):
-            found[way] = Part("list", (len(value),))
+            found[path] = Part(type(value).__name__ if shape else "number", tuple(shape))
+        elif isinstance(value, list) and path and (is_numbers or len(value) > 4):
+            found[path] = Part("list", (len(value),))
         elif isinstance(value, tuple | list | dict) or hasattr(type(value), "keys"):
-            found[way] = Part(type(value).__name__, None if hasattr(value, "keys") else (len(value),))
-            pending += [(way + access, part) for _, access, part in containers.children(value)][
+            found[path] = Part(type(value).__name__, None if hasattr(value, "keys") else (len(value),))
+            pending += [(path + access, part) for _, access, part in containers.children(value)][
                 : _MOST_PARTS - len(pending)
             ]
         else:
-            found[way] = Part("number", ()) if isinstance(value, int | float) else Part(type(value).__name__)
+            found[path] = Part("number", ()) if isinstance(value, int | float) else Part(type(value).__name__)
     return found

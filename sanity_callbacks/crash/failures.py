@@ -24,7 +24,7 @@ def failed_expression(error: BaseException) -> tuple[FrameType, ast.AST | None]:
 
 
 def reworded_cause(error: BaseException) -> BaseException | None:
-    """The error that a library has raised this one for. A loader's is judged by the rows, which only it leads to."""
+    """The error that a library has re-raised as this one. None for a loader's, since only it leads to the rows."""
     is_the_users = any(map(is_users, frames_of(error)[:1]))
     return None if is_the_users or failed_load.batch_number(error) is not None else error.__cause__
 
@@ -42,7 +42,7 @@ def failed_call(error: BaseException) -> Call | None:
 
 
 def is_operator(call: Call | None) -> bool:
-    """Whether it is a call of a tensor operation, as against a layer or other Python code in torch."""
+    """Whether the call is a tensor operation, rather than a layer or other Python code in torch."""
     return call is not None and not call.op.is_python
 
 

@@ -19,7 +19,7 @@ class Overwritten(NamedTuple):
     """What torch says of a saved tensor that was edited in place."""
 
     shape: tuple[int, ...]
-    maker: str  # of its node, in the spelling of `plain_name`; empty for a leaf
+    maker: str  # the name of its node, in the spelling of `plain_name`; empty for a leaf
     version: int
     saved_version: int
 
@@ -32,7 +32,7 @@ def overwritten(complaint: str) -> Overwritten | None:
 
 
 def plain_name(name: str) -> str:
-    """The same for a node and for the call that makes it: "LeakyReluBackward0" and "leaky_relu"."""
+    """A name that a node shares with the call that makes it, such as "LeakyReluBackward0" with "leaky_relu"."""
     return re.sub(r"backward\d*$|_", "", name.lower())
 
 
@@ -44,14 +44,14 @@ def node_that_saved(losses: list[Tensor], tensor: Overwritten) -> Any:
 
 
 class Crossing(NamedTuple):
-    """A tensor from before this step that the step has used, by what is left of it."""
+    """The node and shape of a tensor from before this step that the step has used."""
 
     node: Any
     shape: tuple[int, ...] | None
 
 
 def first_node_of_step(losses: list[Tensor], known: History) -> int:
-    """An unwatched step is taken to make as many nodes as the first one did."""
+    """The number of the step's first autograd node. An unobserved step is taken to make as many as the first did."""
     if known.first_node is not None:
         return known.first_node
     first_step = known.nodes_of_first_step

@@ -23,7 +23,7 @@ _MOST_TENSORS = 64
 
 
 class Layout(NamedTuple):
-    """All of a tensor but its values."""
+    """A tensor's shape, dtype and device."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -36,7 +36,7 @@ def layouts_of(batch: Any) -> dict[str, Layout]:
 
 
 def differences(first: dict[str, Layout], later: dict[str, Layout]) -> list[str]:
-    """As in "`batch[0]` is float64, and was float32"."""
+    """Describe how a later batch differs from the first, as in "`batch[0]` is float64, and was float32"."""
     found = [f"`{name}` is missing" for name in first if name not in later]
     found += [f"`{name}` is new" for name in later if first and name not in first]
     for name, now in later.items():
@@ -58,7 +58,7 @@ class Served(NamedTuple):
 
 @dataclass
 class History:
-    """Empty in the first step of a run."""
+    """What a crash check may know of the run's earlier steps. It is empty in the first step."""
 
     first_batch: dict[str, Layout] = field(default_factory=dict)
     is_of_this_loader: bool = False  # or else that batch is another stage's
@@ -67,7 +67,7 @@ class History:
     nodes_of_first_step: range = range(0)
     earlier_calls: Callable[[], Iterable[Origin]] = tuple  # the results of the first step of each loader
     counted_from_zero: frozenset[int] = frozenset()  # the class counts of the losses that have had a label 0
-    has_gradients_off: bool = False  # for good, as a crash shows once every block has been left
+    has_gradients_off: bool = False  # globally: they are still off once the error has left every `no_grad` block
     is_still_first_step: bool = False  # the framework is running its backward or its update
 
 
@@ -103,7 +103,7 @@ class Baseline:
         return list(self.record.all_origins())
 
     def revive(self, batch: Any) -> None:
-        """The model's tensors and those of this batch take up the origins that theirs had."""
+        """Give the model's tensors and those of this batch the origins that they had in the first step."""
         _ = self.terms, self.origins  # as they were in the first step
         origins = self.record.origins
         for holder in self.record.observer.names.holders.values():

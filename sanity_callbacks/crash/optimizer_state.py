@@ -14,7 +14,7 @@ from sanity_callbacks.introspect.sites import Site, frames_of, locate_in, traceb
 from sanity_callbacks.introspect.torch_internals import MODULE_CALL_CODE
 from sanity_callbacks.ops.optimizers import parameters_of
 
-# These have their parameter's shape. Others need not: Adafactor's, or a quantised optimizer's.
+# These tensors have their parameter's shape. Others need not: Adafactor's, or a quantised optimizer's.
 _LIKE_THE_PARAMETER = ("grad", "exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf")
 
 
@@ -41,7 +41,7 @@ def mismatches(error: BaseException) -> Iterator[StateMismatch]:
 
 
 def _aspects(tensor: Tensor, parameter: Tensor) -> list[str]:
-    """Those in which they differ. Only a fused kernel minds the strides, and not where the size is 1."""
+    """The attributes in which the two differ. Only a fused kernel minds the strides, and not where the size is 1."""
     found = [one for one in ("device", "shape", "dtype") if getattr(tensor, one) != getattr(parameter, one)]
     if found or not tensor.layout is parameter.layout is torch.strided:
         return found

@@ -23,8 +23,8 @@ from sanity_callbacks.observe.ops import FORWARD, op_of
 from sanity_callbacks.observe.origins import BATCH, OUTSIDE, UNTRACED, Origin, Origins
 from sanity_callbacks.step.record import StepRecord
 
-# Where torch's functions that are written in Python live, with what holds them.
-_HOMES = {"torch.nn.functional": torch.nn.functional, "torch.functional": torch.functional, "torch._tensor": Tensor}
+# The modules that define torch's Python functions, each with the object that exposes them.
+_OWNERS = {"torch.nn.functional": torch.nn.functional, "torch.functional": torch.functional, "torch._tensor": Tensor}
 
 
 @dataclass
@@ -35,11 +35,11 @@ class Freed(Unknown):
 
 
 def rebuilt_call(error: BaseException, origins: Origins, first_step: list[Origin]) -> Call | None:
-    """Its operands inherit their history from the same call in `first_step`."""
+    """Rebuild the call that raised. Its operands inherit their history from the same call in `first_step`."""
     fallback = failures.failed_call(error)
     call = _from_a_frame(error)
     if call is None and fallback and fallback.name == FORWARD and isinstance(error, TypeError):
-        return fallback  # its arguments were refused, so an observer would have heard of no call either
+        return fallback  # its arguments were refused, so an observer would have seen no call either
     call = call or _from_the_source(error, origins)
     if call is None and (cause := failures.reworded_cause(error)):
         underlying = rebuilt_call(cause, origins, first_step)
@@ -48,10 +48,10 @@ def rebuilt_call(error: BaseException, origins: Origins, first_step: list[Origin
     if call is None:
         return fallback
     call.error = error
-    twin = _twin(call, first_step)
-    call.autocast = _was_under_autocast(call, twin)
-    if twin:
-        _inherit_operands(call, twin, origins)
+    earlier = _same_call_in(call, first_step)
+    call.autocast = _was_under_autocast(call, earlier)
+    if earlier:
+        _inherit_operands(call, earlier, origins)
     elif call.args and isinstance(call.args[0], Unknown) and not isinstance(error, RuntimeError):
         return fallback  # nothing shows that it was a tensor
     return call
@@ -59,7 +59,7 @@ def rebuilt_call(error: BaseException, origins: Origins, first_step: list[Origin
 
 @best_effort(None)
 def _from_a_frame(error: BaseException) -> Call | None:
-    """The outermost of torch's Python functions is the one that an observer would have heard of."""
+    """Rebuild the call from the outermost frame of torch's Python functions, which an observer would have seen."""
     lines = traceback_lines(error.__traceback__)
     frames = list(lines)
     in_torch = takewhile(
@@ -77,9 +77,9 @@ def _from_a_frame(error: BaseException) -> Call | None:
 def _function_of(frame: FrameType) -> Any:
     if frame.f_code is inspect.unwrap(torch.autograd.backward).__code__:
         return torch.autograd.backward
-    home, name = _HOMES.get(module_of(frame)), frame.f_code.co_name
+    owner, name = _OWNERS.get(module_of(frame)), frame.f_code.co_name
     is_public = name.startswith(("__", "_max_pool")) or not name.startswith("_")
-    return getattr(home, name, None) if home and is_public else None
+    return getattr(owner, name, None) if owner and is_public else None
 
 
 @best_effort(None)
@@ -112,22 +112,22 @@ def _parts(node: ast.AST | None, scope: Evaluation) -> tuple[Any, list[Any], dic
     return None, [], {}
 
 
-def _twin(call: Call, first_step: list[Origin]) -> Origin | None:
-    """The result of the same call in the first step. In a loop, any turn will do."""
+def _same_call_in(call: Call, first_step: list[Origin]) -> Origin | None:
+    """The result of the same call in the first step. In a loop, any iteration will do."""
     here = [origin for origin in first_step if origin.parents and _is_same_place(origin.site, call.site)]
-    twins = [origin for origin in here if origin.op.name == call.name]
+    candidates = [origin for origin in here if origin.op.name == call.name]
     given = [value for value in _flat(call) if isinstance(value, Tensor)]
 
-    def likeness(twin: Origin) -> int:
-        kinds = [(len(parent.shape), parent.shape[-1:], parent.dtype) for parent in twin.parents]
+    def likeness(candidate: Origin) -> int:
+        kinds = [(len(parent.shape), parent.shape[-1:], parent.dtype) for parent in candidate.parents]
         return sum((tensor.ndim, tensor.shape[-1:], tensor.dtype) in kinds for tensor in given)
 
-    return max(twins, key=likeness, default=None)
+    return max(candidates, key=likeness, default=None)
 
 
-def _was_under_autocast(call: Call, twin: Origin | None) -> bool:
-    """Autocast has ended by now. It shows in precisions that were mixed, and that torch has not complained of."""
-    dtypes = {origin.dtype for origin in (twin, *twin.parents)} if twin else set()
+def _was_under_autocast(call: Call, earlier: Origin | None) -> bool:
+    """Whether autocast, which has ended by now, was on. It shows in mixed precisions that torch did not refuse."""
+    dtypes = {origin.dtype for origin in (earlier, *earlier.parents)} if earlier else set()
     if not call.error_mentions(*DTYPE_WORDS):
         dtypes.update(value.dtype for value in _flat(call) if isinstance(value, Tensor))
     return len(dtypes.intersection(AUTOCAST_DTYPES)) > 1
@@ -146,14 +146,14 @@ def _flat(call: Call) -> list[Any]:
     return [part for part in parts if isinstance(part, Tensor | Unknown)]
 
 
-def _inherit_operands(call: Call, twin: Origin, origins: Origins) -> None:
+def _inherit_operands(call: Call, earlier: Origin, origins: Origins) -> None:
     given = _flat(call)
-    if len(given) != len(twin.parents):  # some of the unknown ones were numbers
+    if len(given) != len(earlier.parents):  # some of the unknown ones were numbers
         given = [value for at, value in enumerate(given) if isinstance(value, Tensor) or at == 0]
-    if len(given) != len(twin.parents):
+    if len(given) != len(earlier.parents):
         given = given[:1]
     counterparts = []
-    for value, counterpart in zip(given, twin.parents, strict=False):
+    for value, counterpart in zip(given, earlier.parents, strict=False):
         if isinstance(value, Tensor):
             _inherit(origins.of(value), counterpart)
         else:

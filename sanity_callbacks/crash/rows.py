@@ -8,7 +8,7 @@ from sanity_callbacks.ops import values
 
 
 def named_row(dataset: Any, row: int) -> str:
-    """As in "row 29 (cats/17.png)"."""
+    """Name a row with its file, if it has one, as in "row 29 (cats/17.png)"."""
     return f"row {row} ({file})" if (file := file_of(dataset, row)) else f"row {row}"
 
 

@@ -1,4 +1,4 @@
-"""What a check may know about an exception that has ended a step or a run, and how it asks for one."""
+"""What a check may know about an exception that has ended a step or a run, and the decorator for such checks."""
 
 import ast
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +22,7 @@ from sanity_callbacks.report import Finding
 from sanity_callbacks.step.registry import Codes, adding_check
 from sanity_callbacks.step.view import Step
 
-CRASHED = "crashed"  # the moment
+CRASHED = "crashed"  # the moment at which crash checks run
 
 
 class Kind(Flag):
@@ -51,7 +51,7 @@ _ANY_PHASE = ~Phase(0)
 
 
 def fault_of_the_device(error: BaseException) -> Kind | None:
-    """The kind of an error that says nothing about the call which happened to be running. None for any other."""
+    """Classify a device or memory error, which says nothing about the running call. None for any other error."""
     if device_errors.is_device_error(error):
         return Kind.DEVICE_ASSERT if device_errors.is_assert(error) else Kind.DEVICE_FAILURE
     return Kind.OUT_OF_MEMORY if device_errors.is_out_of_memory(error) else None
@@ -69,7 +69,7 @@ class Crash:
         find_rows: Callable[[], Served | None],
     ) -> None:
         self.raised = error  # as it leaves the run
-        self.call = call  # of torch's, that has failed
+        self.call = call  # the torch call that has failed
         self.error = call.error if call and call.error else error  # past any library that has reworded it
         self.kind = fault_of_the_device(error) or (Kind.TORCH if failures.is_operator(call) else Kind.PYTHON)
         lines = traceback_lines(self.error.__traceback__)
@@ -106,7 +106,7 @@ class Crash:
         return any(comes_from(frame, library) for frame in takewhile(lambda frame: not is_users(frame), self.frames))
 
     def variables(self) -> Iterator[tuple[str, Any]]:
-        """The names and values in its frames, innermost first."""
+        """The local variables of the traceback's frames, innermost first."""
         for frame in self.frames:
             if not comes_from(frame, PACKAGE):
                 yield from variables(frame).items()

@@ -78,7 +78,7 @@ class CheckChannel(Output):
         self.stop(report)
 
     def stop(self, report: Report, state: str = FINISHED) -> NoReturn:
-        """Wait to be ended. An exception could be caught, and would run hooks that write checkpoints."""
+        """Write the report and wait to be ended. An exception could be caught, or run hooks that write checkpoints."""
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError, AttributeError):
                 stream.flush()

@@ -12,22 +12,22 @@ from sanity_callbacks.report import Finding, Report, SanityWarning, summary_with
 
 
 class Output:
-    """Hears of a run's outcome. Each method is optional."""
+    """Receives a run's outcome. Each method is optional."""
 
     def changed(self, report: Report) -> None:
         pass
 
     def found(self, report: Report, new: Sequence[Finding], is_fatal: bool) -> None:
-        """`is_fatal` says that a SanityError follows."""
+        """Called with the new errors and warnings. `is_fatal` says that a SanityError follows."""
 
     def explained(self, report: Report, new: Sequence[Finding], error: BaseException) -> None:
-        """The run ends with this error, and the findings, if any, say why."""
+        """Called when the run ends with this error. The findings, if any, say why."""
 
     def complained(self, report: Report, text: str) -> None:
-        """An option does not fit the run."""
+        """Called when an option does not fit the run."""
 
     def summarized(self, report: Report) -> None:
-        """The audit has seen what it came to see."""
+        """Called when the summary is due."""
 
     def closed(self, report: Report) -> None:
         pass
@@ -37,7 +37,7 @@ class Console(Output):
     """Warns of the findings that do not raise, and gives the summary line on rank 0, unless it is a repeat."""
 
     def __init__(self, say: Callable[[str], bool | None]) -> None:
-        """`say` returns False if the user has silenced it."""
+        """`say` prints the summary, and returns False if the user has silenced it."""
         self._say = say
 
     def found(self, report: Report, new: Sequence[Finding], is_fatal: bool) -> None:

@@ -25,7 +25,7 @@ _EVENTS = frozenset({
 
 
 class FileGuard:
-    """Hears of file operations through Python's audit events, and of writers in compiled code through patches."""
+    """Sees file operations through Python's audit events, and writers in compiled code through patches."""
 
     def __init__(self) -> None:
         self._made: set[str] = set()  # the files and folders that this process has made
@@ -34,13 +34,13 @@ class FileGuard:
         self._is_listening = False
 
     def listen(self) -> None:
-        """From now on it knows which files are new. An audit hook stays for the life of the process."""
+        """Start tracking which files are new. The audit hook stays for the life of the process."""
         if not self._is_listening:
             self._is_listening = True
-            sys.addaudithook(self._hear)
+            sys.addaudithook(self._on_event)
 
     def watch_for(self, run: object, has_begun: Callable[[], bool], end_before: Callable[[str], None]) -> None:
-        """Once the run `has_begun`, `end_before` gets each harm, as in "remove `last.pt`", and does not return."""
+        """Guard a run. Once it `has_begun`, `end_before` gets each harm ("remove `last.pt`") and does not return."""
         self.listen()
         if not self._runs:
             saving.patch_writers(self._patches, self._writes)
@@ -50,20 +50,20 @@ class FileGuard:
         if self._runs.pop(run, None) and not self._runs:
             self._patches.remove()
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _EVENTS or (event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)):
             return
         if event in ("os.system", "subprocess.Popen"):
             self._runs_command(arguments[event != "os.system"])
             return
         with suppress(TypeError, ValueError):  # a descriptor, or a path that the call itself will refuse
-            path = _located(arguments[0])
+            path = _absolute(arguments[0])
             if event == "open":
                 self._opens(os.path.realpath(path), arguments[2])
             elif event == "os.mkdir":
                 self._made.update([] if os.path.lexists(path) else [path])
             elif event == "os.rename":
-                self._renames(path, _located(arguments[1]))
+                self._renames(path, _absolute(arguments[1]))
             elif event != "os.remove" or arguments[1] in (-1, None):  # else it is part of a removal of a whole tree
                 self._guard("overwrite" if event == "os.truncate" else "remove", path)
 
@@ -71,7 +71,7 @@ class FileGuard:
         if os.path.isdir(path):  # `tempfile` names the folder in which it makes a file
             return
         exists = os.path.exists(path)
-        if self._end_before and not _is_a_caches(sys._getframe()) and saving.is_saving_weights(sys._getframe()):
+        if self._end_before and not _is_cache_write(sys._getframe()) and saving.is_saving_weights(sys._getframe()):
             self._end_before(f"save weights to {_named(path)}")
         if exists and not flags & (os.O_APPEND | os.O_EXCL) and os.path.getsize(path):  # a log may grow
             self._guard("overwrite", path)
@@ -87,11 +87,11 @@ class FileGuard:
     def _runs_command(self, command: Any) -> None:
         words = command if isinstance(command, list | tuple) else [command]
         found = _DESTRUCTIVE_COMMAND.search(text := " ".join(map(os.fsdecode, words)))
-        if found and self._end_before and not _is_a_caches(sys._getframe()):
+        if found and self._end_before and not _is_cache_write(sys._getframe()):
             self._end_before(f"run `{text[found.start(2) :][:80]}`")
 
     def _writes(self, target: Any, holds_weights: bool) -> None:
-        """A writer that raises no audit event is about to fill a path, or a file that is open."""
+        """Guard a path or an open file that a writer which raises no audit event is about to fill."""
         is_open = hasattr(target, "write")
         name = getattr(target, "name", None) if is_open else target
         if not isinstance(name, str | os.PathLike):  # a buffer in memory
@@ -107,7 +107,7 @@ class FileGuard:
             self._made.add(path)
 
     def _guard(self, verb: str, path: str, is_direct: bool = False) -> None:
-        if (end_before := self._end_before) and (is_direct or not _is_a_caches(sys._getframe())):
+        if (end_before := self._end_before) and (is_direct or not _is_cache_write(sys._getframe())):
             for old in (file for file in _files_at(path) if not self._is_new(file)):
                 end_before(f"{verb} {_named(old)}")
 
@@ -120,8 +120,8 @@ class FileGuard:
         return path in self._made or (parent != path and self._is_new(parent))
 
 
-def _located(path: Any) -> str:
-    """Absolute, and with no link in it but its last part."""
+def _absolute(path: Any) -> str:
+    """The absolute path, with every link resolved except in its last part."""
     folder, name = os.path.split(os.path.abspath(os.fsdecode(path)))
     return os.path.join(os.path.realpath(folder), name)
 
@@ -137,7 +137,7 @@ def _named(path: str) -> str:
     return f"`{render.short_path(path)}`"
 
 
-def _is_a_caches(frame: FrameType) -> bool:
+def _is_cache_write(frame: FrameType) -> bool:
     """Whether the innermost code outside the standard library and this module is one of `_CACHE_WRITERS`."""
     for module in map(module_of, outward(frame)):
         if module != __name__ and _CACHE_WRITERS.match(module):

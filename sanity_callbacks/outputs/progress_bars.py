@@ -1,4 +1,4 @@
-"""Gives our words a line of their own beside the bars of tqdm and Rich. Neither is imported here."""
+"""Gives our output a line of its own beside the progress bars of tqdm and Rich. Neither is imported here."""
 
 import logging
 import sys
@@ -33,7 +33,7 @@ def _tqdm_cleared() -> Iterator[None]:
 
 @contextmanager
 def _logging_through_rich() -> Iterator[None]:
-    """While Rich draws, it prints what `sys.stderr` gets above its bars. Logging's handlers hold the older stream."""
+    """Point logging's handlers at Rich's proxy streams for the block, so that their output appears above its bars."""
     proxies: list[Any] = [stream for stream in (sys.stdout, sys.stderr) if hasattr(stream, "rich_proxied_file")]
     with ExitStack() as stack:
         for proxy in proxies:

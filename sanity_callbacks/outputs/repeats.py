@@ -1,4 +1,4 @@
-"""Tells whether a summary line would say what one of this process has said, as those of folds and trials do."""
+"""Detects a summary that repeats one already printed in this process, as those of folds and trials do."""
 
 import os
 from collections import deque
@@ -21,7 +21,7 @@ class SummaryKey(NamedTuple):
     def of(cls, report: Report) -> "SummaryKey":
         step = report.first_step or FirstStep()
         setting = (
-            _occasion(),
+            _output_context(),
             report.run and (report.run.framework, report.run.model),
             sorted(report.batches),
             report.codes,
@@ -43,8 +43,8 @@ class SummaryKey(NamedTuple):
         return self.setting == other.setting and all(map(_is_near, self.figures, other.figures))
 
 
-def _occasion() -> object:
-    """Each test and each run of a notebook's cell has an output of its own."""
+def _output_context() -> object:
+    """The current test and notebook cell run, each of which has an output of its own."""
     return os.environ.get("PYTEST_CURRENT_TEST"), getattr(render.ipython_shell(), "execution_count", None)
 
 

@@ -27,12 +27,12 @@ def new_run_id() -> str:
 
 
 def _job() -> str:
-    """The same for a script and the workers that multiprocessing or joblib starts for it, which inherit its key."""
+    """An id shared by a script and the workers that multiprocessing or joblib starts, which inherit its key."""
     return hashlib.sha256(bytes(current_process().authkey)).hexdigest()[:8]
 
 
 def path_for_rank(path: str, rank: int | None) -> Path:
-    """Rank 0 writes to the path as given, and rank 1 to `report.rank1.json` beside it."""
+    """The path for this rank: as given for rank 0, and `report.rank1.json` beside it for rank 1."""
     given = Path(path)
     return given.parent / f"{given.stem}.rank{rank}{given.suffix}" if rank and _stream_behind(given) is None else given
 
@@ -65,7 +65,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Against other processes and threads that write the same report."""
+    """Lock the report against other processes and threads that write it."""
     from filelock import SoftFileLock, Timeout  # it leaves no file behind
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -81,7 +81,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _runs_beside_ours(path: Path) -> dict[str, dict[str, Any]]:
-    """Those that the file has from the same job, or from a process that is running at the same time, by their id."""
+    """The file's runs from other processes of the same job, or from any running at the same time, by their id."""
     try:
         latest, is_recent = json.loads(path.read_bytes()), path.stat().st_mtime > _LOADED_AT
         by_id = {run["run"]["id"]: run for run in (*latest.pop("earlier_runs", ()), latest)}
@@ -98,7 +98,7 @@ class _Runs:
         self._stored: dict[str, dict[str, Any]] = {}  # by id, oldest first
 
     def beside(self, latest: dict[str, Any], others: dict[str, dict[str, Any]]) -> dict[str, Any]:
-        """The file's content, now that a run has this to say."""
+        """Store this run and the others, and return the file's new content."""
         key, count_before = latest["run"]["id"], len(self._stored)
         for run_id, run in (others | {key: latest}).items():
             self._stored[run_id] = {name: value for name, value in run.items() if name != "class_counts"}
@@ -108,7 +108,7 @@ class _Runs:
         return latest | {"earlier_runs": earlier} if earlier else latest
 
     def _drop_repeats(self) -> None:
-        """Otherwise a long sweep would write an ever longer file."""
+        """Drop the old runs whose findings other runs have too, so that a long sweep keeps the file small."""
         found = {run: _findings_in(stored) for run, stored in self._stored.items()}
         runs_with = Counter(finding for findings in found.values() for finding in findings)
         for run in list(found)[: -_RUNS_KEPT - 1]:
@@ -118,8 +118,8 @@ class _Runs:
 
 
 def _findings_in(stored: dict[str, Any]) -> set[tuple[Any, ...]]:
-    told = (*stored["findings"], *stored.get("remarks", ()))
-    return {(found["code"], found["file"], found["line"], found["message"]) for found in told}
+    reported = (*stored["findings"], *stored.get("remarks", ()))
+    return {(found["code"], found["file"], found["line"], found["message"]) for found in reported}
 
 
 _runs_by_file: dict[tuple[int, Path], _Runs] = {}  # a forked worker starts with none of its parent's

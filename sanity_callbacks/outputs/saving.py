@@ -1,4 +1,4 @@
-"""Tells when a program is saving a model's weights, as against a sample, a log or a cache."""
+"""Detects when a program is saving a model's weights, rather than a sample, a log or a cache."""
 
 import pickle
 import re
@@ -26,7 +26,7 @@ Listener = Callable[[Any, bool], None]  # gets the path or the open file, and wh
 
 
 def holds_weights(value: Any, depth: int = _DEEPEST) -> bool:
-    """Whether it is a model, its parameters or its state, an optimizer's state, or something that holds one."""
+    """Whether the value is a model, its parameters or its state, an optimizer's state, or something that holds one."""
     kind = type(value)
     if issubclass(kind, nn.Module | nn.Parameter | torch.optim.Optimizer):
         return not isinstance(value, nn.Module) or next(nn.Module.parameters(value), None) is not None
@@ -52,7 +52,7 @@ def is_saving_weights(frame: FrameType) -> bool:
 
 
 def patch_writers(patches: Patches, listener: Listener) -> None:
-    """Those that open their file in compiled code, or are given one that is open."""
+    """Patch the writers that open their file in compiled code, or are given one that is open."""
 
     def torch_saves(check: Callable[[Any], None], file: Any) -> None:
         caller = next(frame for frame in outward(sys._getframe()) if frame.f_code is torch_internals.SAVE_CODE)

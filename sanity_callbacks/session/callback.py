@@ -12,7 +12,7 @@ _FRAMEWORKS = ("lightning", "skorch", "transformers")
 
 
 def rule_codes() -> Iterable[str]:
-    """Loads the rules, which an import of an adapter does not."""
+    """The codes of all rules. It imports the rules, which an import of an adapter does not."""
     from sanity_callbacks.rules import RULES
 
     return RULES
@@ -38,7 +38,7 @@ class AuditingCallback(CheckedOptions):
         return self.report_ or Report()
 
     def __getattr__(self, name: str) -> Any:
-        """Every framework's callback is called SanityCallback, so say which to import when another one asks."""
+        """Raise AttributeError, naming the right import if another framework asks: all call theirs SanityCallback."""
         caller = module_of(sys._getframe(1)).partition(".")[0].removeprefix("pytorch_")
         text = f"{type(self).__name__!r} object has no attribute {name!r}"
         adapter = f"sanity_callbacks.{caller}"
@@ -47,7 +47,7 @@ class AuditingCallback(CheckedOptions):
         raise AttributeError(text)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only options and plain data are stored, so that a pickle opens in any later release."""
+        """Pickle only options and plain data, so that the pickle opens in any later release."""
         transient = self._transient()
         state = {name: value for name, value in vars(self).items() if name not in transient}
         return state | {"report_": self.report_.to_dict() if self.report_ else None}

@@ -19,7 +19,7 @@ _by_thread: WeakKeyDictionary[threading.Thread, list[WaitingWatcher]] = WeakKeyD
 
 
 def waiting_watchers(thread: threading.Thread | None = None) -> list[WaitingWatcher]:
-    """The list of this thread or the given one. An audit sees no other thread."""
+    """The watchers of this thread or the given one. An audit sees no other thread."""
     return _by_thread.setdefault(thread or threading.current_thread(), [])
 
 

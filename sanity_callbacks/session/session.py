@@ -77,7 +77,7 @@ class Session:
 
     @classmethod
     def start(cls, options: Options, adapter: Adapter, task: str, rank: int | None = None) -> "Session | None":
-        """None if the audit is off. `task` is "fit" for a run that trains, and "watch" for a loop that may."""
+        """Start a session, or return None if the audit is off. `task` is "fit" to train, "watch" if a loop may."""
         audit_begins(adapter, may_train=task in ("fit", "watch", "audit"))
         settings = settle(options, lambda: RULES)
         channel = CheckChannel.open(task)
@@ -102,7 +102,7 @@ class Session:
         self.end(error)
 
     def begin(self, info: StepInfo) -> None:
-        """The model is known, and the framework's hooks are about to run."""
+        """Install the run's hooks. Call it when the model is known, before the framework's hooks run."""
         is_on_host = info.device is not None and info.device.type == "cpu"
         if self.settings.rehearse_gpu and is_on_host and self._rehearsal is None:
             self._rehearsal = Rehearsal(self._reporter, self._adapter)
@@ -142,7 +142,7 @@ class Session:
         return self.wants(stage) or (stage == "train" and self._updates.is_running)
 
     def training_batch_ended(self) -> None:
-        """Optional, and only while training `needs_more`. Without it the wait for an update counts backward passes."""
+        """Count a batch while training `needs_more`. Without this, the wait for an update counts backward passes."""
         self._updates.batch_ended()
 
     def step(self, info: StepInfo) -> StepAudit:
@@ -166,7 +166,7 @@ class Session:
         self._reporter.count_batch(info.stage)
 
     def summarize(self) -> None:
-        """The line waits for the audit of the first updates, or for the end of the run."""
+        """Print the summary: now, or when the audit of the first updates or the run has ended."""
         self._owes_summary = True
         if not self._updates.is_running:
             self._summarize_if_asked()
@@ -222,7 +222,7 @@ class Session:
     # For an adapter that sees loaders and not steps
 
     def expect_training(self) -> None:
-        """A loader starts that may be the one to train on."""
+        """Call when a loader starts that may be the one to train on."""
         self._crashes.expect_training()
 
     def batches_in_hand(self) -> list[tuple[Any, int]]:
@@ -241,11 +241,11 @@ class Session:
         return stage if stage and self._suspects.batch_begins(StepInfo({}, stage, batch, number), loader) else None
 
     def batch_left_out(self) -> None:
-        """The loop has fetched again without training on the latest batch."""
+        """Call when the loop has fetched again without training on the latest batch."""
         self._suspects.batch_was_left_out()
 
     def batch_lost(self) -> None:
-        """Nothing shows what became of the latest batch."""
+        """Call when nothing shows what became of the latest batch."""
         self._suspects.forget_batch()
 
     def pass_ended(self, loader: Any, iterator: Any) -> None:

@@ -45,7 +45,7 @@ class StepInfo:
     data: tuple[Any, Any] = (None, None)  # the `X` and `y` of a framework that is given arrays
 
     def __post_init__(self) -> None:
-        """Models and optimizers are held weakly, since the record of a step lasts as long as its run."""
+        """Hold the models and optimizers weakly, since the record of a step lasts as long as its run."""
         if not isinstance(self.roots, WeakValueDictionary):
             self.roots = weak_values(self.roots)
         if not isinstance(self.optimizers, WeakList):
@@ -94,11 +94,11 @@ class Adapter(Protocol):
         return StepInfo({})
 
     def loaders(self, stage: str, dataloader: int) -> list[LoaderInfo]:
-        """Those that feed this step, and any other whose batches the step treats in the same way."""
+        """The loaders that feed this step, and any other whose batches the step treats in the same way."""
         return []
 
     def all_loaders(self) -> list[LoaderInfo]:
-        """Every one that the run has so far, for a crash that may be about any of them."""
+        """Every loader that the run has so far, for a crash that may be about any of them."""
         return []
 
     def batch_mover(self) -> tuple[Any, str] | None:
@@ -117,7 +117,7 @@ class Adapter(Protocol):
         return ()
 
     def shorten_run(self, batches: int, stop: Callable[[], None]) -> None:
-        """Reach this many batches of training and of validation soon, or all for -1, and then `stop`.
+        """Shorten the run to this many batches of training and of validation, or all for -1, and then call `stop`.
 
         Training goes on for `LEAST_CHECKED_BATCHES`, and for as long as the session `needs_more`.
         """
@@ -128,5 +128,5 @@ class Adapter(Protocol):
         return False
 
     def say(self, line: str) -> bool | None:
-        """Show the summary where the framework shows its own remarks. False if the user has silenced those."""
+        """Print the summary where the framework prints its own messages. False if the user has silenced those."""
         return None

@@ -1,4 +1,4 @@
-"""The audit of one step: runs each check at its moment, and decides when its findings are told."""
+"""The audit of one step: runs each check at its moment, and decides when its findings are reported."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -55,8 +55,8 @@ class StepAudit(Listener):
         step, self._is_open = self.step, True
         try:
             self._record_batch()
-            self._tell_followers(lambda follower: follower.step_opened(step))
-            self._tell(self._findings(When.START))
+            self._notify(lambda follower: follower.step_opened(step))
+            self._publish(self._findings(When.START))
             self._observer.attach([step.record.uses, step.record, *self._followers, self])
         except BaseException as error:
             self._observer.detach()
@@ -77,23 +77,23 @@ class StepAudit(Listener):
             self._reporter.contain("the batch's names", error)
 
     def add_model(self, name: str, model: nn.Module) -> None:
-        """For a loop whose models come to light as they are called."""
+        """Add a model to the open step, for a loop whose models are found only as they are called."""
         self.step.info.roots[name] = model
         modules = list(nn.Module.modules(model))
         self._observer.modules.extend(modules)
         self._observer.avoid_compiled(modules)
         self._observer.names.refresh()
-        self._tell_followers(lambda follower: follower.model_found(self.step))
+        self._notify(lambda follower: follower.model_found(self.step))
 
     def drop(self) -> None:
-        """End what has turned out to be no step. Findings that were waiting for a loss go untold."""
+        """End what has turned out to be no step, and discard the findings that were waiting for a loss."""
         self._observer.detach()
-        self._tell_followers(lambda follower: follower.step_dropped(self.step))
+        self._notify(lambda follower: follower.step_dropped(self.step))
         self._reporter.restore_skipped(self._skipped_before)
         self._release()
 
     def returned(self, loss: Any, trained: bool) -> None:
-        """The step has returned this. `trained` says that the framework will backpropagate it."""
+        """Record what the step has returned. `trained` says that the framework will backpropagate it."""
         self._observer.detach()
         if isinstance(loss, Tensor) and trained:
             self.step.record.returned = self.step.origins.of(loss)
@@ -120,16 +120,16 @@ class StepAudit(Listener):
 
     def _end(self, error: BaseException | None) -> None:
         try:
-            self._tell_followers(lambda follower: follower.step_ended(self.step, error))
+            self._notify(lambda follower: follower.step_ended(self.step, error))
         finally:
             self._flush()
             self._reporter.save()
             self._release()
 
-    def _tell_followers(self, tell: Callable[[Follower], None]) -> None:
+    def _notify(self, hook: Callable[[Follower], None]) -> None:
         for follower in self._followers:
             with self._reporter.containing(type(follower).__name__):
-                tell(follower)
+                hook(follower)
 
     def _release(self) -> None:
         self._is_open = False
@@ -154,7 +154,7 @@ class StepAudit(Listener):
         if (guards := self._due(When.GUARD, call)) and self._may_assert(call):
             due += guards
         if found := self._run(due):
-            self._tell([*self._release_rest(), *(entry.finding for entry in found)])
+            self._publish([*self._release_rest(), *(entry.finding for entry in found)])
 
     def after(self, call: Call) -> None:
         step = self.step
@@ -166,7 +166,7 @@ class StepAudit(Listener):
                 self._latest_loss = Objective(loss.value, loss.result, call.site, False)
 
     def _may_assert(self, call: Call) -> bool:
-        """On the host, and with operands on two devices, torch raises an error that does no harm."""
+        """Whether bad values would make a kernel assert. On the host, or across devices, torch only raises."""
         with torch_internals.unobserved():
             if call.op.is_slice or all(tensor.is_cpu or tensor.is_meta for _, tensor in call.operands):
                 return False
@@ -176,13 +176,13 @@ class StepAudit(Listener):
         """Raise a SanityError in place of the error that ended the step, if a follower finds its cause."""
         followers = () if isinstance(error, SanityError) or self._has_raised else self._followers
         findings = [finding for follower in followers for finding in follower.step_failed(self.step, error)]
-        self._tell([*self._release_rest(), *findings], may_raise=bool(findings), cause=error)
+        self._publish([*self._release_rest(), *findings], may_raise=bool(findings), cause=error)
 
     def _judge_loss(self, objective: Objective) -> None:
         step = self.step
         if objective.trained:
             step.record.trained_losses.append(objective.origin)
-        self._tell_followers(lambda follower: follower.loss_known(step, objective))
+        self._notify(lambda follower: follower.loss_known(step, objective))
         findings = self._held.release_behind(objective.origin, objective.trained)
         self._has_error |= any_error(findings if objective.trained else [*findings, *self._held.findings])
         step.objective = objective
@@ -193,7 +193,7 @@ class StepAudit(Listener):
         waiting = [entry.finding for entry in found if entry.kind is ErrorIfApplied]
         for follower, finding in product(self._followers, waiting):
             follower.update_awaited(step, finding)
-        self._tell([*findings, *self._foreseen([*findings, *waiting])])
+        self._publish([*findings, *self._foreseen([*findings, *waiting])])
         self._observer.names.refresh()  # a plain loop's step stays open until its next batch
 
     def _conclude(self) -> None:
@@ -203,20 +203,20 @@ class StepAudit(Listener):
         if loss and (loss.trained or not (self.step.record.trained_losses or self.step.stage == "train")):
             self._judge_loss(loss)
         findings = self._release_rest() + self._findings(When.END)
-        self._tell([*findings, *self._foreseen(findings)])
+        self._publish([*findings, *self._foreseen(findings)])
 
     def _foreseen(self, findings: list[Finding]) -> list[Finding]:
-        """What the followers foresee of later batches, unless these findings say the same."""
+        """The followers' findings about later batches, unless there is an error or these findings say the same."""
         if self._has_error or any_error(findings):
             return []
-        told = {(finding.code, finding.severity) for finding in findings}
+        known = {(finding.code, finding.severity) for finding in findings}
         foreseen = (finding for follower in self._followers for finding in follower.foresee(self.step))
-        return [finding for finding in foreseen if (finding.code, finding.severity) not in told]
+        return [finding for finding in foreseen if (finding.code, finding.severity) not in known]
 
     def _release_rest(self) -> list[Finding]:
         return self._held.release_rest(has_trained=bool(self.step.record.trained_losses))
 
-    def _tell(self, findings: list[Finding], may_raise: bool = True, cause: BaseException | None = None) -> None:
+    def _publish(self, findings: list[Finding], may_raise: bool = True, cause: BaseException | None = None) -> None:
         if not findings and not self.step.complaints:
             return
         self._observer.names.refresh()

@@ -23,7 +23,7 @@ class ErrorIfApplied(NamedTuple):
 
 
 class Found(NamedTuple):
-    """A finding as a check gave it."""
+    """A finding, with how its check yielded it and the codes that it hides."""
 
     finding: Finding
     kind: type  # `Finding`, `IfTrained` or `ErrorIfApplied`
@@ -35,7 +35,7 @@ class BadFindingError(TypeError):
 
 
 def finding_in(given: object, codes: frozenset[str]) -> Finding:
-    """The finding that a check with these codes has yielded."""
+    """Unwrap what a check with these codes has yielded, and raise if it is no valid finding."""
     finding = given.finding if isinstance(given, IfTrained | ErrorIfApplied) else given
     if not isinstance(finding, Finding) or finding.code not in codes or finding.severity not in get_args(Severity):
         raise BadFindingError("a check must yield `step.finding(...)`, with one of its codes and a known severity")
@@ -61,7 +61,7 @@ class HeldFindings:
             self._held += [(entry, result) for entry in found]
 
     def release_behind(self, loss: Origin, is_trained: bool) -> list[Finding]:
-        """Those that a trained loss depends on, and those that are about no result."""
+        """Remove and return the findings whose call feeds this loss, if it is trained, or that belong to no call."""
         if not self._held:
             return []
         behind = set(ancestry([loss], lambda origin: origin.grad or not loss.grad)) if is_trained else set()
@@ -70,12 +70,12 @@ class HeldFindings:
         return released
 
     def release_rest(self, has_trained: bool) -> list[Finding]:
-        """These were not backpropagated, so in a step that trains they cannot be certain to do harm."""
+        """Remove the other findings and return all but `IfTrained` ones, as warnings if another loss was trained."""
         rest = [found.finding for found, _ in self._held if found.kind is not IfTrained]
         self._held = []
         return [replace(finding, severity="warning") for finding in rest] if has_trained else rest
 
 
 def cause_of(finding: Finding) -> tuple[str, str, str]:
-    """What the repeats of a finding have in common."""
+    """The key that the repeats of a finding share."""
     return finding.code, finding.cause, finding.severity

@@ -1,4 +1,4 @@
-"""How something that outlives a step hears of each audited step."""
+"""The hooks through which an object that outlives a step follows each audited step."""
 
 from sanity_callbacks.observe.observer import Listener
 from sanity_callbacks.report import Finding
@@ -7,30 +7,30 @@ from sanity_callbacks.step.view import Step
 
 
 class Follower(Listener):
-    """Listens to the calls of each audited step, and hears of these moments. Each method is optional."""
+    """Listens to the calls of each audited step, and gets these hooks. Each method is optional."""
 
     def step_opened(self, step: Step) -> None:
-        """The batch is recorded, and no check has run."""
+        """Called when the batch is recorded, before any check has run."""
 
     def model_found(self, step: Step) -> None:
-        """The step's roots have gained a model, which is about to run."""
+        """Called when the step's roots have gained a model, which is about to run."""
 
     def step_dropped(self, step: Step) -> None:
-        """It was no step after all, and `step_ended` does not follow."""
+        """Called in place of `step_ended` when it turns out to have been no step."""
 
     def loss_known(self, step: Step, objective: Objective) -> None:
-        """No check has judged it yet, and no backward has run from it."""
+        """Called with a loss before any check has judged it, and before its backward."""
 
     def update_awaited(self, step: Step, finding: Finding) -> None:
-        """A check's warning about the loss becomes an error if the update does harm."""
+        """Called with a warning about the loss that becomes an error if the update does harm."""
 
     def foresee(self, step: Step) -> list[Finding]:
-        """Findings about batches still to come. It is asked whenever weights may be about to change."""
+        """Return findings about batches still to come. Called whenever weights may be about to change."""
         return []
 
     def step_failed(self, step: Step, error: BaseException) -> list[Finding]:
-        """Findings that explain the error which has ended the step."""
+        """Return findings that explain the error which has ended the step."""
         return []
 
     def step_ended(self, step: Step, error: BaseException | None) -> None:
-        """The step still holds its batch and its losses."""
+        """Called when the step has ended, while it still holds its batch and its losses."""

@@ -1,4 +1,4 @@
-"""What is known of particular libraries."""
+"""Advice and facts that are specific to one library, such as transformers."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -65,13 +65,13 @@ def wording(edit: str, site: Site, modules: Collection[nn.Module], values: Mappi
 
 
 def task_at(site: Site | None, modules: Collection[nn.Module]) -> str | None:
-    """That of the transformers model which made this call, or with no site of the first that has one."""
+    """The task of the transformers model that made this call, or with no site of the first model that has one."""
     names = [kind.__name__ for model in _transformers_at(site, modules) for kind in type(model).__mro__]
     return next((task for name in names for task, ending in _TASKS.items() if re.search(ending, name)), None)
 
 
 def collator_for(rows: Sequence[Mapping[str, object]], way: str, modules: Collection[nn.Module]) -> str | None:
-    """That of transformers which pads this field of a tokenizer's output, and the labels if they need it."""
+    """The name of the transformers collator that pads this field of a tokenizer's output, and the labels if needed."""
     ids, labels = ([row.get(f'["{key}"]') for row in rows] for key in ("input_ids", "labels"))
     if not all(ids) or way[2:-2] not in ("input_ids", "attention_mask", "token_type_ids", "labels"):
         return None
@@ -87,7 +87,7 @@ def collator_for(rows: Sequence[Mapping[str, object]], way: str, modules: Collec
 
 
 def _usable_positions(modules: Collection[nn.Module], rows: int) -> int:
-    """RoBERTa and its kin count their positions from the row after the one for padding."""
+    """The longest sequence that a table of positions takes. RoBERTa and its kin start after the row for padding."""
     for module in modules:
         table = dict(nn.Module.named_children(module)).get("position_embeddings")
         if isinstance(table, nn.Embedding) and table.num_embeddings == rows and table.padding_idx is not None:
@@ -104,7 +104,7 @@ def _package_at(site: Site) -> str:
 
 
 def _transformers_at(site: Site | None, modules: Collection[nn.Module]) -> list[Any]:
-    """Those around the layer that made the call, the outermost first. An adapter's library may stand in between."""
+    """The transformers models around the calling layer, outermost first. An adapter library may stand in between."""
     if site and not site.is_in_a_library:
         return []
     configured = (module for module in modules if "config" in vars(module))
@@ -113,7 +113,7 @@ def _transformers_at(site: Site | None, modules: Collection[nn.Module]) -> list[
     return around or (models if site is None or _package_at(site) == "transformers" else [])
 
 
-# Their datasets, collate functions and layers treat every row alike: none mends or drops one for its values.
+# Their datasets, collate functions and layers treat every row alike: none fixes or drops one for its values.
 PASS_VALUES_ON = frozenset({
     "builtins", "numpy", "torch", "torchvision", "skorch", "datasets", "transformers", "accelerate",
 })  # fmt: skip

@@ -49,7 +49,7 @@ class Objective:
 
 
 class StepRecord(Listener):
-    """The facts of one step. It hears of each call before any check does."""
+    """The facts of one step. It sees each call before any check does."""
 
     def __init__(self, observer: Observer) -> None:
         self.observer, self.origins = observer, observer.origins
@@ -64,11 +64,11 @@ class StepRecord(Listener):
         return [*self.trained_losses, *(loss.result for loss in self.losses)]
 
     def all_origins(self) -> Iterator[Origin]:
-        """Those of the tensors that are known and of the losses, with all that they depend on."""
+        """The origins of the known tensors and of the losses, with all that they depend on."""
         return ancestry([*self.origins, *self.results])
 
     def backpropagated(self) -> Iterator[Origin]:
-        """Those that the gradient of a trained loss passes through."""
+        """The origins that the gradient of a trained loss passes through."""
         return ancestry(self.trained_losses, lambda origin: origin.grad)
 
     def wants(self, op: Op) -> bool:
@@ -87,7 +87,7 @@ class StepRecord(Listener):
             cuts.note_indices(call)
 
     def release_tensors(self) -> None:
-        """What is left holds no tensor and no layer, and can stay for as long as the run does."""
+        """Drop every tensor and layer, so that the record can stay for as long as the run does."""
         self.losses = [loss._replace(labels=None, value=None) for loss in self.losses]
         self.origins.forget_all()
         self.observer.names.refresh()

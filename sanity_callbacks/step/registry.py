@@ -73,14 +73,14 @@ class Check:
         return comes_from(self.function, PACKAGE)
 
     def replaces(self, earlier: "Check") -> bool:
-        """Whether it is a new definition of the earlier check. Those that one factory makes share their code."""
+        """Whether this check redefines the earlier one. Checks that one factory makes share their code, and do not."""
         new, old = (inspect.unwrap(check.function) for check in (self, earlier))
-        is_namesake = (new.__module__, new.__qualname__, self.codes) == (
+        is_same_name = (new.__module__, new.__qualname__, self.codes) == (
             old.__module__,
             old.__qualname__,
             earlier.codes,
         )
-        return is_namesake and new.__code__ is not old.__code__
+        return is_same_name and new.__code__ is not old.__code__
 
 
 _OF_STEPS = (When.START, When.LOSS, When.END)
@@ -110,7 +110,7 @@ def on_step(when: When, *, codes: Codes, is_fallback: bool = False) -> Callable[
 def adding_check(
     moment: Hashable, codes: Codes, subjects: Iterable[object] = (), hides: Codes = (), is_fallback: bool = False
 ) -> Callable[[Any], Any]:
-    """The decorator behind those of every moment."""
+    """Make the decorator that registers a check for a moment. Every `on_...` decorator is built on it."""
 
     def add(function: Any) -> Any:
         check = Check(function, moment, _as_set(subjects), _as_set(codes), _as_set(hides), is_fallback)

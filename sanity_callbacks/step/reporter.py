@@ -1,4 +1,4 @@
-"""Keeps the report of one run, and tells the outputs of it."""
+"""Keeps the report of one run, and passes its changes to the outputs."""
 
 import os
 import sys
@@ -38,11 +38,11 @@ class Reporter:
 
     def __init__(self, settings: Settings, report: Report, outputs: Sequence[Output], task: str | None = None) -> None:
         self.settings, self.report, self._outputs = settings, report, outputs
-        self._told, self._ignored = set[object](), set[object]()  # the causes
+        self._reported, self._ignored = set[object](), set[object]()  # the causes
         self._complaints: set[str] = set()
         self._saved: object = None
         self.errors_raised = 0
-        self.revise: Callable[[Sequence[Finding]], list[Finding]] = list  # gets findings before they are told
+        self.revise: Callable[[Sequence[Finding]], list[Finding]] = list  # gets findings before they are reported
         self._summarized: tuple[list[str], set[str]] | None = None  # the codes of findings, and the remarks
         started = datetime.now().astimezone().isoformat(timespec="seconds")
         report.run = Run(started, task, torch=str(torch.__version__), id=new_run_id())
@@ -66,14 +66,14 @@ class Reporter:
         self.report.batches[name] = self.report.batches.get(name, 0) + 1
 
     def count_classes(self, split: str, counts: Mapping[int, int]) -> None:
-        """How many stored labels each class has. A later call for the same split replaces an earlier one."""
+        """Record how many stored labels each class has. A later call for the same split replaces an earlier one."""
         if counts:
             self.report.class_counts[split] = {int(label): int(count) for label, count in sorted(counts.items())}
 
     def count_parameters(
         self, trainable: int, frozen: int, without_gradient: int | None = None, in_no_optimizer: int | None = None
     ) -> None:
-        """In numbers, not tensors. The last two are among the trainable ones, and None if they are not known."""
+        """Record the parameter counts, in elements. The last two are among the trainable ones, and None if unknown."""
         if step := self.report.first_step:
             devices, dtypes, *_ = step.model or ModelFacts()
             step.model = ModelFacts(devices, dtypes, trainable, frozen, without_gradient, in_no_optimizer)
@@ -87,7 +87,7 @@ class Reporter:
         return [found.finding for found in self.run_checks(due, has_error)]
 
     def run_checks(self, due: Due, has_error: bool = False) -> list[Found]:
-        """The findings that are neither ignored nor hidden. An ignored one hides nothing."""
+        """Run the checks, and return the findings that are neither ignored nor hidden. An ignored one hides nothing."""
         found: list[Found] = []
         ignored: list[Finding] = []
         for check, arguments in due:
@@ -118,7 +118,7 @@ class Reporter:
         self.report.skipped[:] = earlier
 
     def contain(self, what: str, error: Exception, author: str = PACKAGE) -> None:
-        """A check has raised. That must not end the user's run."""
+        """List a check that has raised as skipped, so that it does not end the user's run."""
         if is_device_error(error):  # the user's own, which our read was the first to meet
             raise error
         if isinstance(error, UnreadableError):
@@ -161,41 +161,41 @@ class Reporter:
         return is_fatal
 
     def retract(self, entry: Finding | Skipped) -> bool:
-        """Take it out of the report. False if it was not there."""
+        """Remove the entry from the report. False if it was not there."""
         listed: list[Any] = self.report.skipped if isinstance(entry, Skipped) else self._list_of(entry)
         if isinstance(entry, Finding):
-            self._told.discard(cause_of(entry))
+            self._reported.discard(cause_of(entry))
             entry = replace(entry, rank=self.report.rank)
-        if was_told := entry in listed:
+        if was_listed := entry in listed:
             listed.remove(entry)
-        return was_told
+        return was_listed
 
     def restate(self, entry: Finding | Skipped) -> None:
-        """Put it in the report without a warning, since the user has heard of it."""
+        """Put the entry back in the report without a warning, since the user has already seen it."""
         if isinstance(entry, Skipped):
             self.skip(*entry)
         else:
             self._add([entry], StepInfo({}))
 
     def amended(self) -> None:
-        """Something was retracted, which a summary that has been given may have named."""
+        """Save the report after a retraction, and update a printed summary, which may have named the entry."""
         self.save(always=True)
         if self._summarized is not None:
             self.summarize()
 
     def crashed(self, error: BaseException, findings: Sequence[Finding], info: StepInfo) -> None:
-        """The run ends with this error, which stays what it is."""
+        """Report the findings that explain the error which ends the run. The error is not replaced."""
         new = self._add(findings, info)
         for output in self._outputs:
             output.explained(self.report, new, error)
 
     def _add(self, findings: Sequence[Finding], info: StepInfo) -> list[Finding]:
-        """Put those that are no repeats in the report. Gives the errors and warnings among them."""
+        """Add the findings that are no repeats to the report, and return the errors and warnings among them."""
         new = []
         for finding in findings:
-            if cause_of(finding) in self._told:
+            if cause_of(finding) in self._reported:
                 continue
-            self._told.add(cause_of(finding))
+            self._reported.add(cause_of(finding))
             if finding.stage is None:  # a finding about stored data has a stage of its own, and no batch
                 finding = replace(finding, stage=info.stage, batch=info.batch_index, dataloader=info.dataloader)
             new.append(replace(finding, rank=self.report.rank))
@@ -207,7 +207,7 @@ class Reporter:
         return self.report.remarks if finding.severity == "remark" else self.report.findings
 
     def save(self, always: bool = False) -> None:
-        """Further batches of one stage add only counts, which can wait."""
+        """Pass the report to the outputs if it has changed. The counts of a stage's further batches can wait."""
         report = self.report
         model = report.first_step.model if report.first_step else None
         state = len(report.findings), len(report.skipped), len(report.batches), report.scanned_rows, model
@@ -217,11 +217,11 @@ class Reporter:
                 output.changed(report)
 
     def summarize(self) -> None:
-        """Once, and again only if the codes have changed or a remark is new."""
+        """Print the summary once, and again only if the codes have changed or a remark is new."""
         codes, remarks = self.report.codes, {remark.message for remark in self.report.remarks}
-        said_codes, said_remarks = self._summarized or (None, set())
-        if self.report.batches and (codes != said_codes or remarks - said_remarks):
-            self._summarized = codes, remarks | said_remarks
+        printed_codes, printed_remarks = self._summarized or (None, set())
+        if self.report.batches and (codes != printed_codes or remarks - printed_remarks):
+            self._summarized = codes, remarks | printed_remarks
             for output in self._outputs:
                 output.summarized(self.report)
 

@@ -33,7 +33,7 @@ _LARGEST_COPY = 2**20  # entries, of a dtype that torch cannot reduce
 
 
 class _Unread(NamedTuple):
-    """The ends of a loss's value and labels, taken before the step could edit either, and still on their device."""
+    """The min and max of a loss's value and labels, taken before the step can edit them, and still on their device."""
 
     place_in_report: int
     value: Tensor | None
@@ -134,7 +134,7 @@ class FactCollector(Follower):
         self._reporter.name_model(step.adapter.name, None if model is None else type(model).__name__)
 
     def _read_losses(self, along_with: Tensor | None = None) -> Span | None:
-        """Gives the span of `along_with`, which shares the read."""
+        """Read the pending loss values and label ranges. Return the span of `along_with`, which shares the read."""
         unread, self._unread = self._unread, []
         other, *spans = _read([along_with, *(pair for _, value, labels in unread for pair in (value, labels))])
         losses = self._facts.losses
@@ -147,7 +147,7 @@ class FactCollector(Follower):
 
 
 def _worth_listing(fields: Sequence[Field]) -> Sequence[Field]:
-    """A long list of pictures must not crowd out their targets."""
+    """Choose the fields to list, so that a long list of images does not crowd out their targets."""
     if len(fields) <= _MOST_TENSORS:
         return fields
     listed, seen = [], Counter[str]()
@@ -166,7 +166,7 @@ def _chance(loss: SeenLoss) -> float | None:
 
 
 def _ends(tensor: Tensor | None, ignore: int | None = None) -> Tensor | None:
-    """None for a tensor that has no range, or none that can be had cheaply."""
+    """The tensor's min and max, still on its device. None if it has no range, or none that is cheap to compute."""
     if tensor is None or (tensor.dtype not in values.REDUCIBLE and tensor.numel() > _LARGEST_COPY):
         return None
     try:

@@ -37,7 +37,7 @@ class TensorUses(Listener):
         self.gradients_asked_for: set[Origin] = set()  # tensors whose gradient the step reads, or hooks into
         self.layers_built: dict[int, Site] = {}  # those whose weights were initialised in the step, by id
         self.size_readers: dict[CodeType, None] = {}  # the functions that have asked a tensor for its size
-        self.branched_on = 0  # the bits of the batch's tensors on which, or on whose results, the user's code may have
+        self.branched_on = 0  # the bits of the batch's tensors that may have decided a branch in the user's code
         self._changed_fields = 0
         self._origins = Origins()
 
@@ -48,7 +48,7 @@ class TensorUses(Listener):
 
     @property
     def asks_for_other_gradients(self) -> bool:
-        """Of a tensor that is no parameter. The step may pass such a gradient on, or apply it, by hand."""
+        """Whether the step asks for the gradient of a non-parameter, which it may pass on or apply by hand."""
         return any(origin.op is not PARAMETER for origin in self.gradients_asked_for)
 
     def attached(self, origins: Origins, names: Names) -> None:

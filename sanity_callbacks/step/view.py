@@ -75,18 +75,18 @@ class Step:
         return self.info.stage == "validation" and bool(self.info.optimizers)
 
     def state(self, kind: type[_State]) -> _State:
-        """What a rule keeps between its checks of this step: one instance of a class of its own."""
+        """The step's one instance of this class, in which a rule keeps state between its checks."""
         if kind not in self.states:
             self.states[kind] = kind()
         state: _State = self.states[kind]
         return state
 
     def complain(self, text: str) -> None:
-        """An option does not fit this run."""
+        """Warn that an option does not fit this run."""
         self.complaints.append(text)
 
     def count_check(self) -> None:
-        """Something other than a call was looked at."""
+        """Count a check of something other than a call, for the summary."""
         self.checks += 1
 
     def loss(self, call: Call) -> Loss | None:
@@ -102,7 +102,7 @@ class Step:
         return default if wording is None else wording.format(**values)
 
     def data_advice(self, edit: str, default: str, **values: object) -> str:
-        """An edit of the data. In `default`, `{data}` stands for its name. What has been trained on is left alone."""
+        """The words for an edit of the data, called `{data}` in `default`. Data already trained on is left alone."""
         if self.info.stage == "validation" and self.has_trained:
             return default.replace("{data}", "the validation data")
         return self.advice(edit, default.replace("{data}", "the dataset"), None, **values)
@@ -131,7 +131,7 @@ class Step:
         return self.name_of(self.origins.of(tensor) if isinstance(tensor, Tensor) else tensor, frame) or fallback
 
     def made_by(self, origin: Origin) -> str:
-        """As in "`F.softmax` in `net.head` at model.py:12"."""
+        """Describe the call that made a tensor, as in "`F.softmax` in `net.head` at model.py:12"."""
         layer = origin.site.layer
         inside = f" in {self.layer(layer)}" if layer is not None and layer is not self.info.roots.get("") else ""
         return f"`{origin.op.label}`{inside} at {origin.site}"
@@ -146,7 +146,7 @@ class Step:
         severity: Severity = "error",
         cause: object = None,
     ) -> Finding:
-        """Without a site, the finding points at the line that started the run."""
+        """Build a finding at `site`, or without one at the line that started the run."""
         if site is None or site == Site():
             past_the_check = next((frame for frame in outward(sys._getframe(1)) if comes_from(frame, PACKAGE)), None)
             site = locate(past_the_check)._replace(layer_ref=None, library_frame=None)

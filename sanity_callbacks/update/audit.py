@@ -38,7 +38,7 @@ _EDITS_OF_NO_WEIGHT = frozenset({"set_grad", "requires_grad", "set_requires_grad
 
 
 class UpdateAudit(Follower, UpdateListener):
-    """Follows the first training step, stays for the updates, and runs their checks. `when_over` hears of its end."""
+    """Follows the first training step and the updates after it, and runs their checks. Then it calls `when_over`."""
 
     def __init__(self, reporter: Reporter, lists_optimizers: bool, when_over: Callable[[], None]) -> None:
         self._reporter, self._lists_optimizers, self._when_over = reporter, lists_optimizers, when_over
@@ -53,7 +53,7 @@ class UpdateAudit(Follower, UpdateListener):
         return self._audit is not None
 
     def expect_training(self) -> None:
-        """A framework may run the first step as the optimizer's closure, so the hook has to be there before."""
+        """Hook the optimizers before the first step, which a framework may run as the optimizer's closure."""
         if not self._is_over and not self._audit:
             self._hooks.listen_to(Hook.BUILD | Hook.UPDATE)
 
@@ -62,14 +62,14 @@ class UpdateAudit(Follower, UpdateListener):
         self._end_if_due()
 
     def close(self, may_raise: bool) -> None:
-        """The run is over, so what was seen has to do."""
+        """Run the checks on what was seen so far, and remove the hooks."""
         try:
             self._conclude(may_raise)
         finally:
             self._leave()
 
     def cut_short(self) -> None:
-        """The run goes no further, though other optimizers might yet have stepped."""
+        """Run the checks now, though other optimizers might yet have stepped."""
         if self._audit:
             self._audit[1].updates.is_cut_short = True
             self.close(may_raise=True)
@@ -84,7 +84,7 @@ class UpdateAudit(Follower, UpdateListener):
         )
 
     def abandon(self) -> None:
-        """The run has failed, and what did not happen proves nothing."""
+        """Remove the hooks and run no check. After a failure, what did not happen proves nothing."""
         self._is_over |= self.is_running
         self._leave()
 
@@ -202,7 +202,7 @@ class UpdateAudit(Follower, UpdateListener):
                 self._is_updating = True
                 if pending.update.is_judged:
                     self._reporter.count_work(checks=1)
-                    self._audit[1].look(call, pending)
+                    self._audit[1].read_gradients(call, pending)
         if pending and pending.update.non_finite_parameters:
             self._judge(NON_FINITE_UPDATE)
         return pending
@@ -219,7 +219,7 @@ class UpdateAudit(Follower, UpdateListener):
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
-        """With a gap in the record nothing could be proved, so the audit ends at the next chance."""
+        """Contain an error of the block, and end the audit at the next chance: a record with a gap proves nothing."""
         with self._reporter.containing("the first update"):
             try:
                 yield

@@ -35,12 +35,12 @@ _MOST_NODES_OF_A_CALL = 16
 
 
 @dataclass
-class _Passage:
-    """A gradient on its way through one node: a sum of what came in, and of what went out. Both stay on the device."""
+class _NodeSums:
+    """The sums of the gradients that entered and left one node. Both stay on the device."""
 
     origin: Origin
-    came: Tensor
-    went: Tensor
+    incoming: Tensor
+    outgoing: Tensor
 
 
 class BackwardTrace:
@@ -48,7 +48,7 @@ class BackwardTrace:
 
     def __init__(self) -> None:
         self._handles: list[RemovableHandle] = []
-        self._passages: list[_Passage] = []
+        self._sums: list[_NodeSums] = []
 
     @staticmethod
     def is_risky(name: str) -> bool:
@@ -66,25 +66,25 @@ class BackwardTrace:
         if result.grad_fn is None or torch_internals.is_transformed(result):
             return
         for node in _nodes_of(call, result):
-            self._handles.append(node.register_hook(partial(self._passed, origin)))
+            self._handles.append(node.register_hook(partial(self._record, origin)))
 
     @never_compiled
-    def _passed(self, origin: Origin, went: tuple[Tensor | None, ...], came: tuple[Tensor | None, ...]) -> None:
-        if is_compiling() or len(self._passages) >= 4 * _MOST_TRACED:
+    def _record(self, origin: Origin, outgoing: tuple[Tensor | None, ...], incoming: tuple[Tensor | None, ...]) -> None:
+        if is_compiling() or len(self._sums) >= 4 * _MOST_TRACED:
             return
         with suppress(Exception), torch_internals.Untracked():  # an error here would end the user's backward
-            self._passages.append(_Passage(origin, _total(came), _total(went)))
+            self._sums.append(_NodeSums(origin, _total(incoming), _total(outgoing)))
 
     def culprits(self) -> list[Origin]:
-        """The calls that were handed a finite gradient and passed on another, in the order of the backward pass."""
-        sums = {(at, side): getattr(p, side) for at, p in enumerate(self._passages) for side in ("came", "went")}
-        is_finite = {key: math.isfinite(norm) for key, norm in norms_of(sums).items()}
-        return [p.origin for at, p in enumerate(self._passages) if is_finite[at, "came"] and not is_finite[at, "went"]]
+        """The calls that got a finite gradient and passed on NaN or inf, in the order of the backward pass."""
+        sums = {(at, side): getattr(p, side) for at, p in enumerate(self._sums) for side in ("incoming", "outgoing")}
+        finite = {key: math.isfinite(norm) for key, norm in norms_of(sums).items()}
+        return [p.origin for at, p in enumerate(self._sums) if finite[at, "incoming"] and not finite[at, "outgoing"]]
 
     def stop(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._handles, self._passages = [], []
+        self._handles, self._sums = [], []
 
 
 def _nodes_of(call: Call, result: Tensor) -> list[Any]:
@@ -102,7 +102,7 @@ def _nodes_of(call: Call, result: Tensor) -> list[Any]:
 
 
 def _total(gradients: tuple[Tensor | None, ...]) -> Tensor:
-    """Finite if all of them are."""
+    """The sum of the gradients, which is not finite if one of them is not."""
     given = [real_values(gradient) for gradient in gradients if gradient is not None]
     first, *rest = (part.sum(dtype=torch.float32 if part.dtype is torch.float16 else None) for part in given)
     return sum(rest, first)

@@ -12,7 +12,7 @@ from sanity_callbacks.ops.gradients import Stamp, norms_of, stamp
 
 @dataclass
 class Leftover:
-    """A gradient that was still there after a step. Its norm tells it from whatever takes its place."""
+    """A gradient that was still there after a step. Its norm distinguishes it from whatever takes its place."""
 
     stamp: Stamp | None
     norm: float | None  # None until it is measured
@@ -22,7 +22,7 @@ class Leftover:
 
 
 class Leftovers:
-    """By the `id` of the parameter. A gradient that was set to None costs no read."""
+    """The leftover gradients, by the `id` of their parameter. A gradient that was set to None costs no read."""
 
     def __init__(self) -> None:
         self.entries: dict[int, Leftover] = {}
@@ -36,7 +36,7 @@ class Leftovers:
             self._forget(key)
 
     def before_backward(self, gradients: Mapping[int, Tensor]) -> None:
-        """Only what nobody has touched stays: to scale a gradient by hand is to carry it over on purpose."""
+        """Forget the leftovers that were cleared or edited. A gradient scaled by hand is carried over on purpose."""
         self.forget_cleared(gradients)
         for key, norm in norms_of({key: gradients[key] for key in self.entries}).items():
             entry = self.entries[key]
@@ -51,7 +51,7 @@ class Leftovers:
             self.entries[key].norm, self.entries[key].has_grown = norm, True
 
     def among(self, gradients: Mapping[int, Tensor], norms: Mapping[int, float]) -> dict[int, Leftover]:
-        """Those that are part of these gradients, which an optimizer is about to apply."""
+        """The leftovers that are part of these gradients, which an optimizer is about to apply."""
         known = {key: entry for key in norms if (entry := self.entries.get(key)) and entry.norm and norms[key]}
         factors = {key: norms[key] / (entry.norm or 1) for key, entry in known.items()}
         first = next(iter(factors.values()), 1.0)

@@ -16,7 +16,7 @@ _MOST_SWITCHES = 5000
 
 @dataclass(eq=False)
 class Switch:
-    """One call, without those that it makes of the layers inside."""
+    """One call of `train()` or `eval()`. The calls that it makes on the layers inside are not recorded."""
 
     module: "weakref.ref[nn.Module]"
     to_training: bool
@@ -27,7 +27,7 @@ class Switch:
 
 
 class ModeSwitches:
-    """`record` is the patch of `nn.Module.train`."""
+    """Records the calls of `train()` and `eval()`. `record` is the patch of `nn.Module.train`."""
 
     def __init__(self) -> None:
         self.calls: list[Switch] = []

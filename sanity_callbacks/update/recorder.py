@@ -25,13 +25,13 @@ from sanity_callbacks.update.view import STEPS_JUDGED, Backward, OptimizerRecord
 
 @dataclass
 class Pending:
-    """A step between the look at its gradients and its end."""
+    """An optimizer step between the read of its gradients and its end."""
 
     update: Update
     norms: dict[int, float] = field(default_factory=dict)
     stamps: dict[int, Stamp | None] = field(default_factory=dict)
     versions: list[int] = field(default_factory=list)  # of the weights
-    suspects: list[int] = field(default_factory=list)  # their gradient is not finite, and the optimizer may mend that
+    suspects: list[int] = field(default_factory=list)  # their gradient is not finite, and the optimizer may fix that
 
 
 class UpdateRecorder:
@@ -52,7 +52,7 @@ class UpdateRecorder:
 
     @property
     def has_seen_enough(self) -> bool:
-        """It is asked after every step, so it must not go through all optimizers each time."""
+        """Whether every optimizer has had its judged steps. It runs after each step, so it must not scan them all."""
         while self._unfinished:
             if self._unfinished[-1].reference() is not None and len(self._unfinished[-1].steps) < STEPS_JUDGED:
                 return False
@@ -66,7 +66,7 @@ class UpdateRecorder:
         return bool(latest and self._has_seen_all_listed)
 
     def knows(self, parameter: Tensor) -> bool:
-        """Whether it is among the parameters of the backward pass that is running."""
+        """Whether the parameter is among those of the backward pass that is running."""
         return id(parameter) in self._parameters
 
     def before_backward(self, losses: Any, caller: FrameType) -> None:
@@ -97,8 +97,8 @@ class UpdateRecorder:
         updates.record.cleared_at, self._had_gradient = None, set()
         updates.leftovers.forget(reached & self._outside_the_graph)
         updates.leftovers.after_backward(gradients, reached)
-        puzzled = (record for record in updates.stepped if len(record.steps) == 1 and record.steps[0].is_zero)
-        if watched := reached & set().union(*(record.held for record in puzzled)):
+        only_zeros = (record for record in updates.stepped if len(record.steps) == 1 and record.steps[0].is_zero)
+        if watched := reached & set().union(*(record.held for record in only_zeros)):
             norms = norms_of({key: gradients[key] for key in watched})
             self._had_gradient = {key for key, norm in norms.items() if 0 < norm < math.inf}  # NaN may be scrubbed
 
@@ -123,8 +123,8 @@ class UpdateRecorder:
         self.most_steps = max(self.most_steps, len(record.steps))
         return Pending(update)
 
-    def look(self, call: OptimizerCall, pending: Pending) -> None:
-        """At the gradients that a step is about to apply."""
+    def read_gradients(self, call: OptimizerCall, pending: Pending) -> None:
+        """Read the gradients that a step is about to apply, and note those that are zero, stale or not finite."""
         update, updates, record = pending.update, self.updates, pending.update.optimizer
         gradients = gradients_of(call.optimizer)
         is_first = not any(earlier.applied for earlier in record.steps[:-1])
@@ -185,7 +185,7 @@ class UpdateRecorder:
             entries[key] = Leftover(stamp(gradient), norms[key], [record])
 
     def _note_unapplied(self, update: Update) -> None:
-        """What this round's backward passes gave to parameters whose optimizer has not stepped."""
+        """Record as leftovers the gradients that this round gave to parameters whose optimizer has not stepped."""
         updates = self.updates
         done = (record for record in updates.stepped if len(record.steps) >= STEPS_JUDGED)
         waiting = update.round.reached.difference(*(step.optimizer.held for step in update.round.steps))

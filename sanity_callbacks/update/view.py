@@ -142,7 +142,7 @@ class Updates:
         return {id(parameter): parameter for parameter in parameters_in(self.record.observer.modules)}
 
     def parameters(self) -> dict[int, Tensor]:
-        """Those of the models and the optimizers, and any other that the audited step is using."""
+        """The parameters of the models and the optimizers, and any other that the audited step is using."""
         optimizers = [*self.optimizers, *(optimizer.reference() for optimizer in self.stepped)]
         in_use = (origin.tensor() for origin in self.record.origins.parameters)
         others = (*parameters_of(optimizers), *(tensor for tensor in in_use if tensor is not None))
@@ -164,7 +164,7 @@ class Updates:
 
 
 def parameters_in(modules: Iterable[nn.Module]) -> list[Tensor]:
-    """Each module's own, without those of the layers inside it."""
+    """Each module's own parameters, without those of the layers inside it."""
     return [parameter for module in modules for parameter in torch_internals.own_parameters(module)]
 
 

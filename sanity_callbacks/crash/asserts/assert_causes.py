@@ -1,4 +1,4 @@
-"""Decides what may be said of an error that a kernel's assert has caused, or may have."""
+"""Explains an error that a kernel's assert has caused, or may have."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,7 +28,7 @@ _MANY = 4  # batches
 
 
 def explain(crash: Crash, info: StepInfo, asserts: LateAsserts, step_of: StepOf, reporter: Reporter) -> list[Finding]:
-    """An assert with no finding gets a note. A library's failure is left alone unless a batch is out of range."""
+    """Find the assert's cause, or else add a note. A library's failure counts only if a batch is out of range."""
     is_assert = crash.kind is Kind.DEVICE_ASSERT
     results = list(asserts.results(info)) if is_assert or device_errors.is_library_failure(crash.error) else []
     broken, findings = [result for result in results if result.offenders], []
@@ -46,7 +46,7 @@ def explain(crash: Crash, info: StepInfo, asserts: LateAsserts, step_of: StepOf,
 
 
 def _culprit(broken: list[TestedBatch], is_assert: bool) -> TestedBatch | None:
-    """The oldest that is certain to assert. Where the step may mend such values, only a lone breach stands out."""
+    """The oldest batch that is certain to assert. Where the step may fix such values, only a lone breach counts."""
     for is_enforced in (True, False) if is_assert else (True,):
         alike = [result for result in broken if result.term.requirement.is_enforced is is_enforced]
         if sure := next((result for result in alike if not result.doubt), None):
@@ -59,7 +59,7 @@ def _culprit(broken: list[TestedBatch], is_assert: bool) -> TestedBatch | None:
 
 
 def _is_routine(broken: list[TestedBatch]) -> bool:
-    """Many breaches by several values, with sound batches between, are more like a second head's than a mistake."""
+    """Whether many batches breach by several values, with valid ones between, as a second head's labels would."""
     if len(broken) < _MANY or broken[0].age - broken[-1].age < len(broken):
         return False
     return len({value for result in broken for value in result.offenders}) > 1
@@ -89,7 +89,7 @@ def _findings_of(
 def _by_elimination(
     crash: Crash, info: StepInfo, step: Step, terms: list[Term], results: list[TestedBatch], reporter: Reporter
 ) -> list[Finding]:
-    """The rules' word on the one call that is left. With several, the error gets what was seen as a note."""
+    """Run the rules on the only call left that can assert. Without a finding, note the evidence on the error."""
     enforced = [term for term in terms if term.requirement.is_enforced]
     tests = [[result for result in results if result.term is term] for term in enforced]
     cleared = [own[0].term.requirement for own in tests if own and not any(result.offenders for result in own)]

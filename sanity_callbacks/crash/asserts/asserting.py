@@ -21,22 +21,22 @@ def _results(record: StepRecord) -> list[Origin]:
 
 
 def _distinct(results: Iterable[Origin]) -> list[Origin]:
-    """One for each line, layer and function, in the order of their lines."""
+    """Keep one result for each line, layer and function, sorted by site."""
     return sorted({(one.op.name, one.site): one for one in results}.values(), key=lambda one: str(one.site))
 
 
 def calls(record: StepRecord) -> list[Origin]:
-    """All that can assert."""
+    """The step's distinct calls that can assert."""
     return _distinct(_results(record))
 
 
 def asserts_on_nan(call: Origin) -> bool:
-    """Whether it does, and gets the model's output, which may come to hold NaN."""
+    """Whether the call asserts on NaN and gets the model's output, which may come to hold NaN."""
     return call.op.name in ON_PROBABILITIES and call.parents[0].from_model
 
 
 def suspects(record: StepRecord, tested: Iterable[Requirement]) -> list[Origin]:
-    """Those whose values change from batch to batch, less the lookups whose ids a test of the batch has cleared."""
+    """The asserting calls whose inputs vary by batch, except lookups whose ids a test of the batch has cleared."""
     cleared = {(requirement.label, requirement.site) for requirement in tested}
 
     def is_suspect(call: Origin) -> bool:

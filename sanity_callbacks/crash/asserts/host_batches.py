@@ -1,4 +1,4 @@
-"""Keeps some tensors of the latest batches as they were on the host, where an assert leaves them be."""
+"""Keeps some tensors of the latest batches on the host, where they stay readable after an assert."""
 
 from collections import UserDict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -35,7 +35,7 @@ class HostBatch(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a tensor lies in a batch, and what it looks like."""
+    """The path, shape and dtype of a tensor in a batch."""
 
     path: Path
     shape: tuple[int, ...]
@@ -76,14 +76,14 @@ def _needs_a_copy(tensor: Tensor) -> bool:
 
 
 class _Plan(NamedTuple):
-    """How to keep the batches of one source, as its first has shown. It spares each later step those tests."""
+    """How to keep the batches of one source, worked out from its first so that later steps need no tests."""
 
     getters: dict[Path, Getters]
     copies: bool
 
 
 class HostBatches:
-    """Every tensor but pictures until the first step has shown which ones matter, and then only those.
+    """Keeps every tensor but images until the first step has shown which ones matter, and then only those.
 
     The oldest batches go once there are more than `MOST_BATCHES`, or they take more than `MOST_BYTES`.
     """
@@ -101,7 +101,7 @@ class HostBatches:
 
     @property
     def kept(self) -> list[HostBatch]:
-        """The oldest first. A loader may fill one tensor again and again, and a batch may move its own to a device."""
+        """The kept batches, oldest first, without the tensors that have since been refilled or moved to a device."""
         found, seen = [], set[int]()
         for source, number, parts, _ in reversed(self._kept.copy()):  # a prefetching thread may be adding to it
             own = {path: part for path, part in parts.items() if id(part) not in seen and part.is_cpu}
@@ -119,7 +119,7 @@ class HostBatches:
             self._keep_loaded_batches(under_way)
 
     def _keep_loaded_batches(self, source: Pass) -> None:
-        """On the iterator itself: a patch of its class would cost every step four calls."""
+        """Hook this pass's iterator to keep its batches. A patch of its class would cost every step four calls."""
         if (iterator := source.iterator()) is None:
             return
         for ended in [known for known in self._plans if known and not known.is_under_way]:
@@ -128,7 +128,7 @@ class HostBatches:
         loader_internals.route_batches(iterator, self._routed[iterator])
 
     def keep_moved_batches(self, owner: Any, method: str) -> None:
-        """For a source that is no DataLoader: the method takes a batch on the host first."""
+        """Keep the first argument of this method, which moves a batch. It is for sources that are no DataLoader."""
         if not self._kept and not self._sees_moves:
             self._sees_moves = True
             self._patches.add(owner, method, self._keep_and_move)
@@ -196,10 +196,10 @@ class HostBatches:
                 if not _is_on_the_host(part):
                     continue
                 places.append(Place(path, tuple(part.shape), part.dtype))
-                is_picture = part.ndim > 2 and part.is_floating_point()
-                is_wanted = not is_picture if wanted is None else path in wanted
-                if is_wanted and (way := _getters_for(path, [*map(type, parents)])) is not None:
-                    getters[path], copies = way, copies or _needs_a_copy(part)
+                is_image = part.ndim > 2 and part.is_floating_point()
+                is_wanted = not is_image if wanted is None else path in wanted
+                if is_wanted and (access := _getters_for(path, [*map(type, parents)])) is not None:
+                    getters[path], copies = access, copies or _needs_a_copy(part)
         self.places = places
         if wanted is not None:
             self._plans[source] = _Plan(getters, copies)

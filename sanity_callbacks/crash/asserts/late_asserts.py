@@ -49,14 +49,14 @@ class TestedBatch(NamedTuple):
 
 
 def _is_kept(term: Term, may_assert_on_nan: bool) -> bool:
-    """Of the tensors that only have to be finite, tables are small enough to keep, and pictures are not."""
+    """Whether to keep the term's tensor. Of those that only have to be finite, tables are small enough, images not."""
     if term.requirement.need is Need.FINITE and not term.requirement.is_enforced:
         return may_assert_on_nan and len(term.route.field.origin.shape) <= 2
     return term.requirement.is_enforced and term.requirement.need is not Need.ROWS
 
 
 def _path_as_loaded(field: Field, prefix: Path, places: list[Place]) -> Path:
-    """A prefetcher or a hook may have repacked the batch. The tensor is then known by its shape, if no other has it."""
+    """The field's path in the loaded batch. If a prefetcher or hook has repacked that, a unique shape identifies it."""
     path, origin = field.path[len(prefix) :], field.origin
     alike = [place.path for place in places if (place.shape, place.dtype) == (origin.shape, origin.dtype)]
     return alike[0] if len(alike) == 1 and not prefix and all(place.path != path for place in places) else path
@@ -84,10 +84,10 @@ class LateAsserts:
         self._key_of: WeakKeyDictionary[Any, LoaderKey] = WeakKeyDictionary()  # by loader
         self._key_of_dataset: dict[int, LoaderKey] = {}
         self._prefix_of: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()
-        self._head_starts: WeakKeyDictionary[Pass, int] = WeakKeyDictionary()  # of the framework's count of batches
+        self._offsets: WeakKeyDictionary[Pass, int] = WeakKeyDictionary()  # of the framework's count of batches
 
     def learn(self, step: Step, first: Baseline) -> None:
-        """The first step of a loader has worked."""
+        """Note which tensors to keep for a loader, and their terms. Called when its first step has worked."""
         key = stage, dataloader = step.stage, step.info.dataloader
         feeding = [info for info in step.adapter.loaders(stage, dataloader) if info.stage == stage] if stage else []
         feeding = feeding or [LoaderInfo(stage or "", (), None)]
@@ -97,7 +97,7 @@ class LateAsserts:
         own_number = min(info.batch_number for info in feeding)
 
         def is_needed(batch: HostBatch) -> bool:
-            """Whatever came before the first training step has not asserted."""
+            """Whether to keep the batch. Whatever came before the first training step has not asserted."""
             is_earlier = batch.source and (not batch.source.is_under_way or (batch.number or 0) < own_number)
             return not (stage == "train" and is_earlier)
 
@@ -130,12 +130,12 @@ class LateAsserts:
         return [kept.term for kept in self._terms.get(key, ())]
 
     def key_for(self, info: StepInfo) -> LoaderKey:
-        """That of the step at hand, or else of training, or else any."""
+        """The key of the step's loader, or else of the training loader, or else of any."""
         keys = ((info.stage, info.dataloader), ("train", 0), *self._terms)
         return next((key for key in keys if key in self._terms), keys[0])
 
     def results(self, info: StepInfo) -> Iterator[TestedBatch]:
-        """The oldest first."""
+        """Test each kept batch that has run against each of its terms, oldest first."""
         ran = list(self._ran(info))
         latest_pass = {key: batch.source for batch, key, _ in ran}
         for at, (batch, key, number) in enumerate(ran, 1):
@@ -156,7 +156,7 @@ class LateAsserts:
         for at, batch in enumerate(kept, 1):
             key = self._known_key(batch) or (running if info.stage else self.key_for(info))
             if batch.source:
-                number = (batch.number or 0) + self._head_starts.get(batch.source, 0)
+                number = (batch.number or 0) + self._offsets.get(batch.source, 0)
             elif info.batch_index is None:
                 yield batch, key, None
                 continue
@@ -167,13 +167,13 @@ class LateAsserts:
                 yield batch, key, number
 
     def _align(self, kept: list[HostBatch], info: StepInfo) -> None:
-        """A pass counts from 0, though the framework has resumed an epoch, or begun a short loader again."""
+        """Note how far the framework's batch count is ahead of each pass's, after a resume or a restarted loader."""
         newest = {batch.source: batch for batch in kept}
         for source, batch in newest.items():
             is_running = source and source.is_under_way and self._known_key(batch) == (info.stage, info.dataloader)
             if source and is_running:
                 behind = 0 if info.batch is None else (info.batch_index or 0) - (batch.number or 0)
-                self._head_starts[source] = max(self._head_starts.get(source, 0), source.batches_skipped, behind)
+                self._offsets[source] = max(self._offsets.get(source, 0), source.batches_skipped, behind)
 
     def _known_key(self, batch: HostBatch) -> LoaderKey | None:
         if batch.source is None:
