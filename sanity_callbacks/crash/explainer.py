@@ -186,16 +186,12 @@ class CrashExplainer(Follower):
         sizes = {size for layout in layouts_of(info.batch).values() for size in layout.shape[:2]}
         of_stage = [known.loader for known in self._adapter.all_loaders() if known.stage == info.stage]
         datasets = {id(getattr(loader, "dataset", None)) for loader in of_stage}
-        found = []
-        for loader, latest in self._loaders.latest.items():
-            drawn = latest.rows(info.batch_index)
-            if drawn and len(drawn) in sizes and (not of_stage or id(loader.dataset) in datasets):
-                found.append(Served(drawn, loader, info.batch_index))
-        if not self._loaders.latest:  # the run was not watched before its crash
-            for loader in of_stage:
-                drawn = rows_in_order(loader, info.batch_index)
-                if drawn and len(drawn) in sizes:
-                    found.append(Served(drawn, loader, info.batch_index))
+        if self._loaders.latest:
+            drawn = [(loader, latest.rows(info.batch_index)) for loader, latest in self._loaders.latest.items()]
+        else:  # the run was not watched before its crash
+            drawn = [(loader, rows_in_order(loader, info.batch_index)) for loader in of_stage]
+        found = [Served(rows, loader, info.batch_index) for loader, rows in drawn if rows and len(rows) in sizes]
+        found = [served for served in found if not of_stage or id(served.loader.dataset) in datasets]
         exact = [served for served in found if any(served.loader is loader for loader in of_stage)]
         return (exact or found)[0] if len(exact or found) == 1 else None
 

@@ -35,9 +35,8 @@ def mismatches(error: BaseException) -> Iterator[StateMismatch]:
         for key, tensor in {**optimizer.state.get(parameter, {}), "grad": parameter.grad}.items():
             is_tensor = isinstance(tensor, Tensor) and key != "step"
             if is_tensor and (key in _LIKE_THE_PARAMETER or tensor.shape == parameter.shape):
-                yield from (
-                    StateMismatch(optimizer, parameter, key, tensor, one) for one in _aspects(tensor, parameter)
-                )
+                for aspect in _aspects(tensor, parameter):
+                    yield StateMismatch(optimizer, parameter, key, tensor, aspect)
 
 
 def _aspects(tensor: Tensor, parameter: Tensor) -> list[str]:

@@ -134,9 +134,7 @@ def _was_under_autocast(call: Call, earlier: Origin | None) -> bool:
 
 
 def _is_same_place(first: Site, second: Site) -> bool:
-    return (first.file, first.line, first.library_frame) == (second.file, second.line, second.library_frame) and (
-        first.layer is second.layer
-    )
+    return first.in_layer(None) == second.in_layer(None) and first.layer is second.layer
 
 
 def _flat(call: Call) -> list[Any]:

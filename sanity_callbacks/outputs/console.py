@@ -52,11 +52,7 @@ class Console(Output):
         warn(text)
 
     def summarized(self, report: Report) -> None:
-        if (
-            report.rank
-            or not report.batches
-            or any(map((key := SummaryKey.of(report)).is_like, PRINTED_SUMMARIES.copy()))
-        ):
+        if report.rank or any(map((key := SummaryKey.of(report)).is_like, PRINTED_SUMMARIES.copy())):
             return
         with progress_bars.cleared():
             if self._say(summary_with_remarks(report)) is not False:

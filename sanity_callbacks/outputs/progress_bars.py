@@ -11,13 +11,7 @@ _STREAM_ERRORS = (OSError, ValueError, AttributeError)  # of one that is closed,
 
 @contextmanager
 def cleared() -> Iterator[None]:
-    with _tqdm_cleared(), _logging_through_rich():
-        yield
-
-
-@contextmanager
-def _tqdm_cleared() -> Iterator[None]:
-    """Clear tqdm's bars for the block. Its lock is left alone: to make one fixes multiprocessing's start method."""
+    """Get the bars out of the block's way. tqdm's lock is not used: making one fixes multiprocessing's start method."""
     with ExitStack() as stack:
         if tqdm := getattr(sys.modules.get("tqdm.std"), "tqdm", None):
             with suppress(*_STREAM_ERRORS, RuntimeError):  # the last if another thread has just opened a bar
@@ -26,7 +20,8 @@ def _tqdm_cleared() -> Iterator[None]:
                 bar = next((bar for bar in tqdm._instances if hasattr(bar, "sp")), None)
                 if bar is not None and not bar.fp.isatty():  # in a log file, a carriage return begins no line
                     print(file=bar.fp, flush=True)
-        yield
+        with _logging_through_rich():
+            yield
         with suppress(*_STREAM_ERRORS):
             stack.close()
 

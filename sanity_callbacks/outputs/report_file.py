@@ -21,6 +21,9 @@ _LOCK_SECONDS = 5  # after which its holder is taken to have been killed
 _LOADED_AT = time.time()
 _run_numbers = count()
 
+_Runs = dict[str, dict[str, Any]]  # what each run has last written to one file, by its id, oldest first
+_runs_by_file: dict[tuple[int, Path], _Runs] = {}  # a forked worker starts with none of its parent's
+
 
 def new_run_id() -> str:
     return f"{_job()}-{os.getpid()}-{next(_run_numbers)}"
@@ -80,7 +83,7 @@ def _locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _runs_beside_ours(path: Path) -> dict[str, dict[str, Any]]:
+def _runs_beside_ours(path: Path) -> _Runs:
     """The file's runs from other processes of the same job, or from any running at the same time, by their id."""
     try:
         latest, is_recent = json.loads(path.read_bytes()), path.stat().st_mtime > _LOADED_AT
@@ -91,38 +94,30 @@ def _runs_beside_ours(path: Path) -> dict[str, dict[str, Any]]:
     return {key: run for key, run in others.items() if is_recent or key.startswith(_job())}
 
 
-class _Runs:
-    """What each run has last written to one file."""
+def _merged(runs: _Runs, latest: dict[str, Any], others: _Runs) -> dict[str, Any]:
+    """Store the latest run and the others in `runs`, and return the file's new content."""
+    key, count_before = latest["run"]["id"], len(runs)
+    for run_id, run in (others | {key: latest}).items():
+        runs[run_id] = {name: value for name, value in run.items() if name != "class_counts"}
+    if len(runs) > count_before:
+        _drop_repeats(runs)
+    earlier = [stored for other, stored in runs.items() if other != key]
+    return latest | {"earlier_runs": earlier} if earlier else latest
 
-    def __init__(self) -> None:
-        self._stored: dict[str, dict[str, Any]] = {}  # by id, oldest first
 
-    def beside(self, latest: dict[str, Any], others: dict[str, dict[str, Any]]) -> dict[str, Any]:
-        """Store this run and the others, and return the file's new content."""
-        key, count_before = latest["run"]["id"], len(self._stored)
-        for run_id, run in (others | {key: latest}).items():
-            self._stored[run_id] = {name: value for name, value in run.items() if name != "class_counts"}
-        if len(self._stored) > count_before:
-            self._drop_repeats()
-        earlier = [stored for other, stored in self._stored.items() if other != key]
-        return latest | {"earlier_runs": earlier} if earlier else latest
-
-    def _drop_repeats(self) -> None:
-        """Drop the old runs whose findings other runs have too, so that a long sweep keeps the file small."""
-        found = {run: _findings_in(stored) for run, stored in self._stored.items()}
-        runs_with = Counter(finding for findings in found.values() for finding in findings)
-        for run in list(found)[: -_RUNS_KEPT - 1]:
-            if all(runs_with[finding] > 1 for finding in found[run]):
-                runs_with.subtract(found[run])
-                self._stored.pop(run, None)
+def _drop_repeats(runs: _Runs) -> None:
+    """Drop the old runs whose findings other runs have too, so that a long sweep keeps the file small."""
+    found = {run: _findings_in(stored) for run, stored in runs.items()}
+    runs_with = Counter(finding for findings in found.values() for finding in findings)
+    for run in list(found)[: -_RUNS_KEPT - 1]:
+        if all(runs_with[finding] > 1 for finding in found[run]):
+            runs_with.subtract(found[run])
+            runs.pop(run, None)
 
 
 def _findings_in(stored: dict[str, Any]) -> set[tuple[Any, ...]]:
     reported = (*stored["findings"], *stored.get("remarks", ()))
     return {(found["code"], found["file"], found["line"], found["message"]) for found in reported}
-
-
-_runs_by_file: dict[tuple[int, Path], _Runs] = {}  # a forked worker starts with none of its parent's
 
 
 class ReportFile(Output):
@@ -139,8 +134,8 @@ class ReportFile(Output):
                 write_json(path, content)
                 return
             with _locked(path := Path(os.path.realpath(path))):
-                runs = _runs_by_file.setdefault((os.getpid(), path), _Runs())
-                write_json(path, runs.beside(content, _runs_beside_ours(path)))
+                runs = _runs_by_file.setdefault((os.getpid(), path), {})
+                write_json(path, _merged(runs, content, _runs_beside_ours(path)))
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True

@@ -75,12 +75,8 @@ class Check:
     def replaces(self, earlier: "Check") -> bool:
         """Whether this check redefines the earlier one. Checks that one factory makes share their code, and do not."""
         new, old = (inspect.unwrap(check.function) for check in (self, earlier))
-        is_same_name = (new.__module__, new.__qualname__, self.codes) == (
-            old.__module__,
-            old.__qualname__,
-            earlier.codes,
-        )
-        return is_same_name and new.__code__ is not old.__code__
+        is_same_name = (new.__module__, new.__qualname__) == (old.__module__, old.__qualname__)
+        return is_same_name and self.codes == earlier.codes and new.__code__ is not old.__code__
 
 
 _OF_STEPS = (When.START, When.LOSS, When.END)

@@ -4,7 +4,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -32,14 +31,6 @@ _MOST_MODELS_AT_ONCE = 8  # of a plain loop; further ones are counted together
 _LARGEST_COPY = 2**20  # entries, of a dtype that torch cannot reduce
 
 
-class _Unread(NamedTuple):
-    """The min and max of a loss's value and labels, taken before the step can edit them, and still on their device."""
-
-    place_in_report: int
-    value: Tensor | None
-    labels: Tensor | None
-
-
 class FactCollector(Follower):
     """Fills in the report's facts of one run."""
 
@@ -48,7 +39,8 @@ class FactCollector(Follower):
         self._step: Step | None = None  # while it is the one to describe
         self._facts = FirstStep()
         self._replaced: FirstStep | None = None
-        self._unread: list[_Unread] = []
+        # Each loss's place in the report, and the ends of its value and labels, taken before the step can edit them.
+        self._unread: list[tuple[int, Tensor | None, Tensor | None]] = []
         self._has_lazy_layer = False  # whose parameters can be counted only after the step
         self._has_more_models = False
 
@@ -84,7 +76,7 @@ class FactCollector(Follower):
         facts = LossFacts(seen.name, str(seen.site), seen.reduction, seen.classes, seen.ignore_index, _chance(seen))
         if not any(facts == other._replace(value=None, low=None, high=None) for other in listed):
             with torch_internals.Untracked():
-                self._unread.append(_Unread(len(listed), _ends(seen.value), _ends(seen.labels, seen.ignore_index)))
+                self._unread.append((len(listed), _ends(seen.value), _ends(seen.labels, seen.ignore_index)))
             listed.append(facts)
 
     def loss_known(self, step: Step, objective: Objective) -> None:
@@ -123,13 +115,12 @@ class FactCollector(Follower):
         parameters = {id(tensor): tensor for tensor in held if isinstance(tensor, nn.Parameter)}.values()
         made = [parameter for parameter in parameters if not nn.parameter.is_lazy(parameter)]
         self._has_lazy_layer, self._has_more_models = len(made) < len(parameters), False
-        sizes: Counter[bool] = Counter()
-        for parameter in made:
-            sizes[parameter.requires_grad] += parameter.numel()
+        trainable = sum(parameter.numel() for parameter in made if parameter.requires_grad)
+        frozen = sum(parameter.numel() for parameter in made if not parameter.requires_grad)
         if parameters:
             devices = tuple(map(str, dict.fromkeys(parameter.device for parameter in parameters)))
             dtypes = tuple(map(values.dtype_name, dict.fromkeys(parameter.dtype for parameter in parameters)))
-            self._facts.model = ModelFacts(devices, dtypes, trainable=sizes[True], frozen=sizes[False])
+            self._facts.model = ModelFacts(devices, dtypes, trainable, frozen)
         model = torch_internals.without_compilation(step.info.roots.get(""))
         self._reporter.name_model(step.adapter.name, None if model is None else type(model).__name__)
 

@@ -28,7 +28,7 @@ from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.record import Objective
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
-from sanity_callbacks.update.backward_trace import BackwardTrace
+from sanity_callbacks.update.backward_trace import RISKY_CALLS
 from sanity_callbacks.update.modes import ModeSwitches
 from sanity_callbacks.update.recorder import Pending, UpdateRecorder
 from sanity_callbacks.update.view import NON_FINITE_UPDATE, STEPS_JUDGED, UPDATES_SEEN, Checkpointed, Updates
@@ -133,13 +133,13 @@ class UpdateAudit(Follower, UpdateListener):
     def wants(self, op: Op) -> bool:
         if self._audit is None or not self._is_step_open or not self._audit[0].origins.is_complete:
             return False
-        return BackwardTrace.is_risky(op.name) or (op.in_place and op.name not in _EDITS_OF_NO_WEIGHT)
+        return op.name in RISKY_CALLS or (op.in_place and op.name not in _EDITS_OF_NO_WEIGHT)
 
     def after(self, call: Call) -> None:
         if self._audit is None or self._is_updating:
             return
         updates = self._audit[1].updates
-        if BackwardTrace.is_risky(call.name):
+        if call.name in RISKY_CALLS:
             updates.trace.follow(call)
         if call.op.in_place and call.sources and updates.rounds[0].passes:
             edited = call.sources[0].maker()
@@ -168,7 +168,7 @@ class UpdateAudit(Follower, UpdateListener):
     # Backward passes and optimizer steps
 
     def trains(self, parameter: Tensor) -> bool:
-        return self._audit is not None and self._audit[1].knows(parameter)
+        return self._audit is not None and id(parameter) in self._audit[1].parameters
 
     def optimizer_built(self, optimizer: Optimizer, site: Site) -> None:
         if isinstance(optimizer, Hashable):
@@ -273,9 +273,8 @@ class UpdateAudit(Follower, UpdateListener):
             self._note_step(step, recorder.updates)
         findings = reporter.findings(reporter.due(moment, step, recorder.updates), any_error(reporter.report.findings))
         step.names.refresh()
-        info = (
-            step.info if moment == NON_FINITE_UPDATE else replace(step.info, batch_index=None)
-        )  # it takes several batches
+        # All other findings are about several batches.
+        info = step.info if moment == NON_FINITE_UPDATE else replace(step.info, batch_index=None)
         if reporter.publish(findings, info, may_raise):
             raise SanityError(reporter.report)
 

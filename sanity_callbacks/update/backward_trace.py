@@ -19,12 +19,12 @@ from sanity_callbacks.ops.gradients import norms_of, real_values
 from sanity_callbacks.ops.losses import CLASS_LOSSES, LOSSES
 
 # Calls whose backward can turn a finite gradient into one that is not.
-_RISKY = (LOSSES - CLASS_LOSSES) | {
+RISKY_CALLS = (LOSSES - CLASS_LOSSES) | {
     *("sqrt", "rsqrt", "pow", "rpow", "float_power", "square", "exp", "exp2", "expm1", "sinh", "cosh", "erfinv"),
     *("log", "log2", "log10", "log1p", "logit", "xlogy", "lgamma", "digamma", "logsumexp", "logaddexp", "logcumsumexp"),
     *("div", "divide", "truediv", "true_divide", "rdiv", "rtruediv", "reciprocal", "softmax", "log_softmax"),
     *("acos", "asin", "arccos", "arcsin", "acosh", "arccosh", "atanh", "arctanh", "atan2", "arctan2", "hypot", "angle"),
-    *("std", "var", "std_mean", "var_mean", "prod", "cumprod"),
+    *("std", "var", "std_mean", "var_mean", "mul", "prod", "cumprod"),
     *("norm", "linalg_norm", "linalg_vector_norm", "normalize"),
     *("cdist", "pdist", "dist", "pairwise_distance", "cosine_similarity", "triplet_margin_loss", "lp_pool2d"),
     *("svd", "linalg_svd", "linalg_eig", "linalg_eigh", "linalg_qr", "linalg_cholesky", "linalg_det", "det", "logdet"),
@@ -49,10 +49,6 @@ class BackwardTrace:
     def __init__(self) -> None:
         self._handles: list[RemovableHandle] = []
         self._sums: list[_NodeSums] = []
-
-    @staticmethod
-    def is_risky(name: str) -> bool:
-        return name in _RISKY or name == "mul"
 
     def follow(self, call: Call) -> None:
         if len(call.sources) < 2 and call.name in _SCALINGS and call.args[1:] != (0,):

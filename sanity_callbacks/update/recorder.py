@@ -41,8 +41,8 @@ class UpdateRecorder:
         self.updates, self._built_at = updates, built_at
         self.backward_count = self.step_count = 0
         self.most_steps = 0  # of one optimizer
+        self.parameters: set[int] = set()  # those of the backward pass that is running
         self._stamps: dict[int, Stamp | None] = {}
-        self._parameters: set[int] = set()
         self._records: dict[int, OptimizerRecord] = {}  # by the id of the optimizer
         self._unfinished: list[OptimizerRecord] = []  # those that may have steps to be judged
         self._has_seen_all_listed: bool | None = None  # None until it is asked, after each new optimizer
@@ -65,10 +65,6 @@ class UpdateRecorder:
             self._has_seen_all_listed = all(not held or held & seen for held in listed)
         return bool(latest and self._has_seen_all_listed)
 
-    def knows(self, parameter: Tensor) -> bool:
-        """Whether the parameter is among those of the backward pass that is running."""
-        return id(parameter) in self._parameters
-
     def before_backward(self, losses: Any, caller: FrameType) -> None:
         updates = self.updates
         self.backward_count += 1
@@ -79,7 +75,7 @@ class UpdateRecorder:
         is_one_number = isinstance(losses, Tensor) and losses.numel() == 1
         loss = losses.detach() if is_one_number and not updates.stepped else None
         updates.rounds[-1].passes.append(Backward(locate(caller), lines, updates.rounds[-1], loss))
-        self._parameters, gradients = set(updates.parameters()), updates.gradients()
+        self.parameters, gradients = set(updates.parameters()), updates.gradients()
         self._stamps = {key: stamp(gradient) for key, gradient in gradients.items()}
         updates.leftovers.before_backward(gradients)
         # Backward adds only to the leaves of its graph. A hook may overwrite the gradient of a master copy.

@@ -36,9 +36,7 @@ class Round:
     passes: list["Backward"] = field(default_factory=list)
     steps: list["Update"] = field(default_factory=list)
     reached: set[int] = field(default_factory=set)  # by any of its passes
-    optimizers_with_gradients: set["OptimizerRecord"] = field(
-        default_factory=set
-    )  # the optimizers that stepped with a gradient
+    optimizers_with_gradients: set["OptimizerRecord"] = field(default_factory=set)  # when they stepped
 
 
 @dataclass(eq=False)

@@ -18,6 +18,7 @@ from sanity_callbacks.introspect.patches import Patches
 from sanity_callbacks.observe.loader_watch import MOST_BATCHES, LoaderWatch, Pass
 
 Getters = tuple[Callable[[Any], Any], ...]
+_Plan = tuple[dict[Path, Getters], bool]  # how to reach each wanted part of a source's batches, and whether to copy
 
 MOST_BYTES = 128 * 2**20
 _MOST_TENSORS = 64  # of a batch, before the first step has shown which matter
@@ -73,13 +74,6 @@ def _needs_a_copy(tensor: Tensor) -> bool:
         return True
     storage = tensor.untyped_storage()
     return storage.is_shared() or not storage.resizable() or storage.nbytes() > tensor.nbytes
-
-
-class _Plan(NamedTuple):
-    """How to keep the batches of one source, worked out from its first so that later steps need no tests."""
-
-    getters: dict[Path, Getters]
-    copies: bool
 
 
 class HostBatches:
@@ -186,6 +180,7 @@ class HostBatches:
 
     @never_compiled
     def _plan_for(self, source: Pass | None, batch: Any) -> _Plan:
+        """Work out from a source's first batch how to keep its batches, which spares each later step these tests."""
         if self._wanted is None and len(self._kept) >= _MOST_BEFORE_A_STEP:
             self.want(set())
         wanted, getters, places = self._wanted, {}, []
@@ -202,7 +197,7 @@ class HostBatches:
                     getters[path], copies = access, copies or _needs_a_copy(part)
         self.places = places
         if wanted is not None:
-            self._plans[source] = _Plan(getters, copies)
+            self._plans[source] = getters, copies
             if source and not getters and (load := self._routed.pop(source.iterator(), None)):
                 loader_internals.unroute_batches(source.iterator(), load)
-        return _Plan(getters, copies)
+        return getters, copies

@@ -170,8 +170,7 @@ class LateAsserts:
         """Note how far the framework's batch count is ahead of each pass's, after a resume or a restarted loader."""
         newest = {batch.source: batch for batch in kept}
         for source, batch in newest.items():
-            is_running = source and source.is_under_way and self._known_key(batch) == (info.stage, info.dataloader)
-            if source and is_running:
+            if source and source.is_under_way and self._known_key(batch) == (info.stage, info.dataloader):
                 behind = 0 if info.batch is None else (info.batch_index or 0) - (batch.number or 0)
                 self._offsets[source] = max(self._offsets.get(source, 0), source.batches_skipped, behind)
 
