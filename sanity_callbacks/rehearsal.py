@@ -45,7 +45,7 @@ _run_before: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def _place_in_batch(holders: tuple[type, ...], transfer: Transfer) -> Place:
-    """Where a tensor would be that sits inside containers of these types."""
+    """The device that a batch tensor would be on, inside containers of these types."""
     if transfer is not Transfer.DONE:
         return HOST if transfer is Transfer.TO_COME else None
     for holder in holders:
@@ -71,14 +71,14 @@ class Rehearsal(Follower):
         self._step: Step | None = None
         self._hook_observer: Observer | None = None
         self._origins = Origins()
-        self._lasting: dict[int, tuple[Callable[[], Tensor | None], Place]] = {}
+        self._known_places: dict[int, tuple[Callable[[], Tensor | None], Place]] = {}
         self._devices: dict[int, tuple[Any, Origin]] = {}
         self._tested: dict[Origin, set[int]] = {}
         self._storages: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
-        self._first_look = True
+        self._is_first_attach = True
         self._saw_transform = self._has_missed_a_run = False
         self._graphs_at_start = torch_internals.compiled_graph_count()
-        self._saw_everything = True  # false once the run has gone on unwatched
+        self._saw_everything = True  # false once the run has gone on unobserved
         self.clash: list[placement.Placed] = []  # of the latest call, as things stood before it
 
     def observe_hooks(self, roots: Mapping[str, Any]) -> None:
@@ -106,24 +106,24 @@ class Rehearsal(Follower):
     def step_ended(self, step: Step, error: BaseException | None) -> None:
         if error is None and step.stage == "validation" and not step.has_trained:
             self.observe_hooks(self._roots)
-        else:  # the run goes on unwatched, and may move anything
+        else:  # the run goes on unobserved, and may move anything
             self._saw_everything, self._has_missed_a_run = False, True
-            self._lasting.clear()
+            self._known_places.clear()
 
     def attached(self, origins: Origins, names: Names) -> None:
         self._origins, origins.on_entry = origins, self._enter
-        if self._first_look:
+        if self._is_first_attach:
             models = [root for root in names.roots.values() if isinstance(root, nn.Module)]
             self._saw_everything = not any(model in _run_before for model in models[:1])
             self._has_missed_a_run = not self._saw_everything
             _run_before.update(models[:1])
-            self._first_look = False
+            self._is_first_attach = False
         if not self._saw_everything:
-            self._lasting.clear()
+            self._known_places.clear()
             self._storages.clear()
         for holder in names.holders.values():
             if isinstance(holder.value, Tensor) and self._remembered(holder.value) is _STAYS:
-                self._remember(holder.value, self._place_at_rest(holder))
+                self._remember(holder.value, self._initial_place(holder))
         names.refresh()
         for model in self._placed_elsewhere:
             for tensor in (*model.parameters(), *model.buffers()):
@@ -149,7 +149,7 @@ class Rehearsal(Follower):
         return self._place(self._origins.of(tensor))
 
     def metadata_read(self, op: Op, args: tuple[Any, ...], device: Any, caller: FrameType) -> None:
-        """A device that is read and never handed to torch was tested, and a move may hide behind that test."""
+        """Record a read of a device. If it is never passed to torch, it was tested, and a move may depend on that."""
         if op.name not in DEVICE_READS or not args or not isinstance(args[0], Tensor):
             return
         origin = self._origins.of(args[0])
@@ -233,7 +233,7 @@ class Rehearsal(Follower):
     def _place(self, origin: Origin) -> Place:
         return None if origin.place == HOST and self._tested.get(origin) else origin.place
 
-    def _place_at_rest(self, holder: Holder) -> Place:
+    def _initial_place(self, holder: Holder) -> Place:
         if holder.held_as is HeldAs.REGISTERED:
             return GPU if self._saw_everything or isinstance(holder.value, nn.Parameter) else None
         owner = holder.module
@@ -244,7 +244,7 @@ class Rehearsal(Follower):
         """Place a tensor that no observed call made: `from_numpy` and the legacy constructors reach no mode."""
         place = self._remembered(tensor)
         if place is _STAYS:
-            self._saw_transform |= torch_internals.is_transformed(tensor)  # its results are unwrapped out of sight
+            self._saw_transform |= torch_internals.is_transformed(tensor)  # its results are unwrapped unobserved
             unknowable = (
                 tensor.grad_fn is not None
                 or self._saw_transform
@@ -259,13 +259,13 @@ class Rehearsal(Follower):
         origin.place = place
 
     def _remember(self, tensor: Tensor, place: Place) -> None:
-        self._lasting[id(tensor)] = weakref.ref(tensor), place
+        self._known_places[id(tensor)] = weakref.ref(tensor), place
 
     def release(self, tensor: Any) -> None:
-        self._lasting.pop(id(tensor), None)
+        self._known_places.pop(id(tensor), None)
 
     def _remembered(self, tensor: Tensor) -> Any:
-        reference, place = self._lasting.get(id(tensor), (lambda: None, None))
+        reference, place = self._known_places.get(id(tensor), (lambda: None, None))
         return place if reference() is tensor else _STAYS
 
 

@@ -16,7 +16,7 @@ def printable(text: str) -> str:
 
 
 def remark(text: str) -> None:
-    """On stderr, since a script's stdout may be its result."""
+    """Print a line to stderr, since a script's stdout may be its result."""
     with suppress(OSError, ValueError, AttributeError):  # the stream is closed, or there is none
         sys.stderr.write(f"{text}\n")
 
@@ -36,7 +36,7 @@ def ipython_shell() -> Any:
 
 
 def cell_name(file: str) -> str | None:
-    """As in "Cell In[3]", if IPython made up this file name for a cell."""
+    """The name of a notebook cell, as in "Cell In[3]", if IPython made up this file name for one."""
     name_of = getattr(getattr(ipython_shell(), "compile", None), "format_code_name", None)  # since IPython 8.5
     return " ".join(words) if name_of and (words := name_of(file)) else None
 
@@ -51,12 +51,12 @@ def short_path(file: str) -> str:
 
 
 def place(file: str, line: int | None) -> str:
-    """As in "train.py:42" or "Cell In[3], line 5"."""
+    """A source location, as in "train.py:42" or "Cell In[3], line 5"."""
     return f"{cell}, line {line}" if (cell := cell_name(file)) else f"{short_path(file)}:{line}"
 
 
 def split_name(stage: str) -> str:
-    """As in "the training data"."""
+    """The word for a stage's data, such as "training" in "the training data"."""
     return {"train": "training", "predict": "prediction"}.get(stage, stage)
 
 
@@ -66,5 +66,5 @@ def missing_framework(extra: str, name: str, packages: str) -> ImportError:
 
 
 def affected(count: int, among: str) -> str:
-    """As in "3 of 32 labels are affected"."""
+    """A count of bad entries, as in "3 of 32 labels are affected"."""
     return f"{count} of {among} {'is' if count == 1 else 'are'} affected"

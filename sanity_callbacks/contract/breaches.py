@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
     @property
     def lengths(self) -> NDArray[np.int64]:
-        """Along each row's first dimension."""
+        """The size of each row's first dimension."""
         if self.ends is None:
             return np.full(len(self.values), self.values.shape[1] if self.values.ndim > 1 else 1)
         return np.diff(self.ends, prepend=0) if self.outer_lengths is None else self.outer_lengths
@@ -37,7 +37,7 @@ class Block(NamedTuple):
         return np.searchsorted(self.ends, np.flatnonzero(entries), side="right")
 
     def cropped(self, crops: tuple[Any, ...]) -> "Block":
-        """As the step slices the batch. Where that cannot be copied, loading the row has the last word."""
+        """The rows sliced as the step slices the batch. If that cannot be reproduced, loading the row decides."""
         if self.ends is not None:
             return self._cut(crops[0], self.ends) if crops else self
         values = self.values
@@ -49,7 +49,7 @@ class Block(NamedTuple):
         return self._replace(values=values)
 
     def _cut(self, crop: tuple[Any, ...], ends: NDArray[np.int64]) -> "Block":
-        """Where a row of its own length ends in the batch depends on the padding, so only the start is cut off."""
+        """Cut only the start off rows of different lengths, since where they end in the batch depends on padding."""
         start = crop[1].start if len(crop) == 2 and isinstance(crop[1], slice) else None
         lengths = self.entries_per_row
         if not start or start < 0 or (lengths != self.lengths).any():
@@ -70,14 +70,14 @@ def rows_outside(requirement: Requirement, route: Route, block: Block) -> NDArra
 
 
 def rows_holding(requirement: Requirement, route: Route, value: float, block: Block) -> NDArray[np.intp]:
-    """Those that give the call this value."""
+    """The indices of the rows that give the call this value."""
     block = block.cropped(route.crops)
     values = np.trunc(block.values) if requirement.allowed.is_whole and block.values.dtype.kind == "f" else block.values
     return block.rows_with(values != values if value != value else values == value)
 
 
 def first_column(requirement: Requirement, route: Route, row: Block) -> int | None:
-    """Where one row of a table of numbers is not finite. None for any other breach."""
+    """The first column in which one row of a table of numbers is not finite. None for any other breach."""
     if requirement.need is not Need.FINITE or row.ends is not None or row.values.ndim != 2 or row.values.size < 2:
         return None
     columns = Block(np.arange(row.values.size)[None]).cropped(route.crops).values.ravel()
@@ -85,7 +85,7 @@ def first_column(requirement: Requirement, route: Route, row: Block) -> int | No
 
 
 def _lengths(requirement: Requirement, route: Route, block: Block) -> NDArray[np.int64]:
-    """Of the stored rows, once the step has sliced them."""
+    """The lengths of the stored rows, after the step's slicing."""
     lengths = block.lengths
     cuts = [crop[1] for crop in route.crops if len(crop) > 1 and isinstance(crop[1], slice)]
     if not cuts or lengths.max() <= requirement.size:
@@ -98,7 +98,7 @@ def _lengths(requirement: Requirement, route: Route, block: Block) -> NDArray[np
 
 
 def offenders(requirement: Requirement, route: Route, block: Block) -> list[float]:
-    """The distinct values that break it, sorted, in rows that were found outside."""
+    """The distinct values that break the requirement, sorted, in rows that `rows_outside` has found."""
     if requirement.need is Need.LENGTH:
         return distinct_outside(requirement.allowed, _lengths(requirement, route, block))
     found = distinct_outside(requirement.allowed, block.cropped(route.crops).values)

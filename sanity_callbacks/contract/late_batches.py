@@ -30,14 +30,14 @@ def offenders(term: Term, tensor: Any) -> list[float]:
 
 
 def bad_positions(term: Term, tensor: Tensor) -> list[int]:
-    """Along the first dimension."""
+    """The indices along the batch dimension of the rows that break the requirement."""
     if term.requirement.need in _ABOUT_SIZES or not tensor.ndim:
         return []
     return [at for at, row in enumerate(tensor.detach().cpu().split(1)) if offenders(term, row)]
 
 
 def breaches(tensors: Iterable[tuple[Term, Any]], subject: str) -> Iterator[tuple[Breach, list[int]]]:
-    """Each with the positions in the batch that break it."""
+    """Yield each breach in these tensors, with the positions in the batch that cause it."""
     for term, tensor in tensors:
         field = term.route.field
         if not (found := offenders(term, tensor)):

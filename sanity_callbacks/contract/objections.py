@@ -37,7 +37,7 @@ def objection(step: Step, info: LoaderInfo, term: Term) -> str | None:
                 return f"`{kind.__name__}` may treat it differently in evaluation"
     if requirement.need is Need.FINITE and not requirement.is_enforced and info.stage == "train":
         guard = f"`{info.gradient_hook}`" if info.gradient_hook else None
-        guard = guard or _guard_of_the_update(record.observer, step.info.optimizers)
+        guard = guard or _nan_guard(record.observer, step.info.optimizers)
         if guard or record.uses.gradients_asked_for:
             return f"{guard or 'a hook on a gradient'} may keep it from the weights"
     return _changing_limit(record.observer, requirement, record.results)
@@ -52,12 +52,12 @@ def _changing_limit(observer: Observer, requirement: Requirement, results: list[
     for code in requirement.size_readers:
         if tests_a_size(code, only_rows=requirement.need is Need.ROWS):
             return f"`{code.co_qualname}` may test the batch's size"
-    wider = _wider_idle_layer(observer, requirement, results)
+    wider = _larger_unused_layer(observer, requirement, results)
     return wider and f"its row may go to `{wider}`, which this batch did not use"
 
 
 def _is_fixed_table(observer: Observer, requirement: Requirement) -> bool:
-    """It is an embedding's, or its length is that of a tensor which the model holds."""
+    """Whether the table's length is fixed: it is an embedding's, or that of a tensor which the model holds."""
     table = requirement.table
     if table is None or hasattr(requirement.site.layer, "num_embeddings"):
         return True
@@ -69,7 +69,7 @@ def _is_fixed_table(observer: Observer, requirement: Requirement) -> bool:
 
 
 def _changing_classes(origins: Origins, requirement: Requirement) -> str | None:
-    """A pointer network scores each position, and a sliced head each class seen so far: more in a later batch."""
+    """Why a later batch may have more classes: a pointer network scores positions, and a sliced head may grow."""
     classes, scores = requirement.size, requirement.table
     if scores and (head := head_of(scores)):
         after_head = ancestry([scores], lambda origin: origin is not head)
@@ -90,7 +90,7 @@ def _picks_one_output(sliced: Origin) -> bool:
     return isinstance(parts[-1], int) and (... in parts or len(parts) == len(sliced.parents[0].shape))
 
 
-def _wider_idle_layer(observer: Observer, requirement: Requirement, results: list[Origin]) -> str | None:
+def _larger_unused_layer(observer: Observer, requirement: Requirement, results: list[Origin]) -> str | None:
     """The name of a larger head or table that `results` do not depend on."""
     head = head_of(requirement.table) if requirement.need is Need.CLASSES else None
     layer = head.site.layer if head else requirement.site.layer if requirement.need is Need.IDS else None
@@ -114,8 +114,8 @@ def _own_weight(layer: nn.Module | None) -> Tensor | None:
     return None if weight is None or is_lazy(weight) or not weight.ndim else weight
 
 
-def _guard_of_the_update(observer: Observer, optimizers: Iterable[Any]) -> str | None:
-    """What may keep a gradient that is not finite from the weights. To be asked within the step."""
+def _nan_guard(observer: Observer, optimizers: Iterable[Any]) -> str | None:
+    """What may keep a NaN or inf gradient from the weights. It reads the stack, so call it within the step."""
     for frame in frames_of_step(sys._getframe(), observer.outer_frames):
         if mentions_nan(frame):
             return f"`{frame.f_code.co_qualname}`"

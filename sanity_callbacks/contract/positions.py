@@ -9,7 +9,7 @@ from sanity_callbacks.ops import bounds
 from sanity_callbacks.ops.cuts import ALL, may_drop_values, parts_of
 from sanity_callbacks.ops.lookups import Lookup, is_stored
 
-JOINS = frozenset({"add", "cat"})  # which need both operands to be equally long
+JOINS = frozenset({"add", "cat"})  # these need both operands to be equally long
 
 _FROM_A_TABLE = SAME_VALUES | {"getitem", "dropout", "mul", "repeat"}
 _KEEP_THE_LAYOUT = MOVES | CASTS | COPIES | {"getitem"}
@@ -19,10 +19,10 @@ _KEEP_THE_LENGTH = SAME_VALUES | {
 
 
 class Positions(NamedTuple):
-    """One row of a table for each place in a sequence."""
+    """A lookup or a slice that takes one row of a table for each position in a sequence."""
 
     length: int
-    most: int  # that the table has room for
+    most: int  # the longest sequence that the table has room for
     table: Origin
     label: str | None = None  # of the call that looked them up, unless they are a slice
     site: Site | None = None
@@ -44,7 +44,7 @@ class PositionTables:
         self._looked_up: dict[Origin, Positions] = {}
 
     def note_lookup(self, call: Call, lookup: Lookup) -> None:
-        """Its ids owe nothing to the batch's values."""
+        """Record the lookup if its ids are positions. They must not depend on the batch's values."""
         if lookup.indexed is None or not call.made:
             return
         ids, table, size = self._origins.of(lookup.ids), self._origins.of(lookup.indexed), int(lookup.size)
@@ -75,7 +75,7 @@ class PositionTables:
 
 
 def _keeps_the_length(join: Call, joined: Origin, length: int) -> bool:
-    """A prompt that is put before a sequence may be as long as that by chance."""
+    """Whether the join keeps the length. A prompt that is prepended may be as long as the sequence by chance."""
     sizes = zip(reversed(joined.shape), reversed(join.made[0].shape), strict=False) if join.made else ()
     return all(after == length for before, after in sizes if before == length)
 
@@ -105,7 +105,7 @@ def _sequences(embedded: Origin, added: Origin, positions: Positions) -> Sequenc
     if any(may_drop_values(origin) or positions.length not in origin.shape for origin in path):
         return None
     dims = [dim for dim, size in enumerate(tensor.shape) if size == positions.length]
-    if len(dims) > 1:  # the batch has as many rows as places, so only the broadcast can tell
+    if len(dims) > 1:  # the batch has as many rows as positions, so only the broadcast can tell
         aligned = (1,) * (len(embedded.shape) - len(added.shape)) + added.shape
         is_reordered = any(origin.op.name in REORDERINGS for origin in path)
         dims = [] if is_reordered else [dim for dim in dims if dim < 2 and aligned[dim] == positions.length][-1:]

@@ -64,7 +64,7 @@ FINITE = Interval()
 
 @dataclass(eq=False)
 class Requirement:
-    """One call's demand on one tensor."""
+    """What one call requires of one tensor."""
 
     need: Need
     tensor: Origin
@@ -76,8 +76,8 @@ class Requirement:
     is_target: bool = False
     is_fatal: bool = True  # a breach crashes the run, or makes its weights NaN
     is_enforced: bool = True  # the call itself fails on a breach
-    doubt: str | None = None  # why the step might treat a breach otherwise than it treated the first batch
-    dim: int = 1  # for LENGTH, the one that is limited
+    doubt: str | None = None  # why the step might treat a breach differently from the first batch
+    dim: int = 1  # for LENGTH and ROWS, the dimension that is limited
     size_readers: tuple[CodeType, ...] = ()  # for LENGTH and ROWS, the functions that may have tested the size
     callers: frozenset[str] = frozenset()  # the packages between the framework and the call; "" for the user's code
 

@@ -23,7 +23,7 @@ ROUTE_CALLS = SAME_VALUES | SPELT
 
 
 class NoRouteError(Exception):
-    """The text says why a call's tensor cannot be traced to stored values."""
+    """A call's tensor cannot be traced to stored values. The text says why."""
 
 
 class Route(NamedTuple):
@@ -42,7 +42,10 @@ class Route(NamedTuple):
 
 
 def route_to(origins: Origins, last: Origin) -> Route | None:
-    """None if the tensor is computed. Raises NoRouteError if it is some other pick from the batch than a slice."""
+    """The route from the batch to this tensor, or None if it is computed.
+
+    Raises NoRouteError if the tensor is picked from the batch in some other way than by slicing.
+    """
     first, *later = reversed(list(last.lineage(ROUTE_CALLS)))
     field = origins.field_of(first) if first.op is BATCH else None
     if field is None:
@@ -76,7 +79,7 @@ def _counts_from_the_end(part: Any) -> bool:
 
 
 class Term(NamedTuple):
-    """A requirement of the contract, with the way from the batch to the call."""
+    """A requirement of the contract, with the route from the batch to the call."""
 
     requirement: Requirement
     route: Route

@@ -1,4 +1,4 @@
-"""The contract of one step, and the checks that word a breach of it."""
+"""The contract of one step, and the checks that describe a breach of it."""
 
 from collections import defaultdict
 from collections.abc import Callable

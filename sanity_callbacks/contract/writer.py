@@ -1,4 +1,4 @@
-"""Writes the contract: notes what each call of a step demands of the batch."""
+"""Writes the contract: records what each call of a step requires of the batch."""
 
 import re
 from typing import Any
@@ -20,7 +20,7 @@ from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.view import Step
 
 MAY_BE_CAUGHT = "the step catches the call's errors, or may"
-_DEMANDING = lookups.INDEXING | JOINS | {"batch_norm"}
+_CONSTRAINING = lookups.INDEXING | JOINS | {"batch_norm"}
 
 _MOST_OF_A_NEED = 2048  # so that a loop of any length takes bounded memory
 _NEARLY_PROBABILITIES = Interval(-0.02, 1.02)  # a resize may overshoot, which does a loss on logits no harm
@@ -37,7 +37,7 @@ class ContractWriter(Follower):
         self._contract, self._positions = step.state(Contract), PositionTables(step.origins)
 
     def wants(self, op: Op) -> bool:
-        return op.name in LOSSES or (self._origins.is_complete and op.name in _DEMANDING)
+        return op.name in LOSSES or (self._origins.is_complete and op.name in _CONSTRAINING)
 
     def after(self, call: Call) -> None:
         if loss := loss_of(self._origins, call):
@@ -93,7 +93,7 @@ class ContractWriter(Follower):
             needed.label, needed.site = positions.label or needed.label, positions.site or needed.site
 
     def _note_batch_norm(self, call: Call) -> None:
-        """In training it refuses a batch that gives it one value for each channel."""
+        """Require at least two rows, since in training batch norm refuses one value for each channel."""
         given = self._origins.of(call.get("input"))
         if not (call.op.functional and call.get("training")) or any(size > 1 for size in given.shape[2:]):
             return

@@ -1,4 +1,4 @@
-"""Keeps a bug in naming or wording from costing a finding."""
+"""Keeps a bug in naming or wording code from suppressing a finding."""
 
 import functools
 import logging
@@ -19,7 +19,7 @@ _Fallback = TypeVar("_Fallback")
 def best_effort(
     fallback: _Fallback,
 ) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result | _Fallback]]:
-    """Log an unforeseen error of the function, and give `fallback`. Under `STRICT_VARIABLE`, raise it."""
+    """Decorate a function to log any exception and return `fallback`. Under `STRICT_VARIABLE`, it still raises."""
 
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result | _Fallback]:
         @functools.wraps(function)

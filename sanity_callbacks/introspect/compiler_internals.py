@@ -1,4 +1,4 @@
-"""Keeps torch's compiler out of our frames. Between the graphs of a compiled function, it takes up every call."""
+"""Keeps `torch.compile` out of our frames. After a graph break, it tries to compile every function that is called."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,17 +8,17 @@ import torch
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
 
-# Sets what the compiler does with this thread's new frames, and gives what it did before. None is nothing.
+# Sets the compiler's callback for this thread's new frames, and returns the previous one. None turns it off.
 set_frame_hook: Callable[[Any], Any] = _frames.set_eval_frame
 
 
 def never_compiled(function: _Function) -> _Function:
-    """Leave it to Python, with all that it calls. A graph that is being traced still takes it in."""
+    """Keep the compiler from compiling this function or its callees. A graph being traced still inlines it."""
     return _skipped(function, with_callees=True)
 
 
 def not_compiled_itself(function: _Function) -> _Function:
-    """The same for a wrapper, whose callee may be the user's, and has to be compiled as without us."""
+    """Keep the compiler from compiling this wrapper, but not its callees, which may be the user's."""
     return _skipped(function, with_callees=False)
 
 

@@ -23,7 +23,7 @@ _CLOSED = (*_SCALARS, type, FunctionType, MethodType, ModuleType, Dataset, DataL
 
 
 class Leaf(NamedTuple):
-    """A part of a container, with the way to it."""
+    """A value inside a container, with its name and its path."""
 
     value: Any
     name: str
@@ -32,7 +32,7 @@ class Leaf(NamedTuple):
 
 
 def children(value: Any) -> list[tuple[Any, str, Any]]:
-    """The first parts of a container as (key, how Python spells the access, part). Unlistable objects have none."""
+    """A container's first children as (key, accessor such as `[0]`, value). Empty if it cannot be listed."""
     try:
         return list(islice(_parts(value), _MOST_CHILDREN))
     except Exception:
@@ -40,7 +40,7 @@ def children(value: Any) -> list[tuple[Any, str, Any]]:
 
 
 def _parts(value: Any) -> Iterator[tuple[Any, str, Any]]:
-    """Reads what is stored, past any method or property of the object's own, which could load a file."""
+    """Yield the stored children, bypassing the object's own methods and properties, which could load a file."""
     kind = type(value)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         for name, part in zip(kind._fields, tuple.__iter__(value), strict=False):
@@ -80,7 +80,7 @@ def leaves(value: Any, name: str, depth: int = 6, kinds: tuple[type, ...] = (Ten
     opened: dict[int, Any] = {}
     while pending and len(opened) < _MOST_NODES:
         node = pending.popleft()
-        if issubclass(type(node.value), kinds):  # `isinstance` would wake a lazy proxy
+        if issubclass(type(node.value), kinds):  # `isinstance` would load a lazy proxy
             yield node
         elif len(node.path) < depth and id(node.value) not in opened:
             opened[id(node.value)] = node.value
@@ -91,7 +91,7 @@ def leaves(value: Any, name: str, depth: int = 6, kinds: tuple[type, ...] = (Ten
 
 
 def follow(value: Any, name: str, path: Path) -> tuple[Any, str]:
-    """The part at `path` and its name. Keys may be spelt as text. LookupError says what is there instead."""
+    """The value at `path` and its name. Keys may be given as strings. LookupError says what is there instead."""
     for step in path:
         parts = children(value) if not isinstance(value, Tensor) else []
         found = [part for part in parts if str(part[0]) == str(step)]

@@ -36,7 +36,7 @@ def is_array(value: Any) -> bool:
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
-    """A library that nobody has imported has no instances."""
+    """`isinstance` by module and class name, with no import. A library that is not imported has no instances."""
     return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
 
 
@@ -49,7 +49,7 @@ def length_of(dataset: Any) -> int | None:
 
 
 def holder_of(dataset: Any, row: int) -> tuple[Any, int]:
-    """The dataset inside any subsets and concatenations, and its own number for the row."""
+    """The dataset inside any `Subset` and `ConcatDataset` that holds the row, and the row's index in it."""
     if isinstance(dataset, Subset) and 0 <= row < len(dataset.indices):
         return holder_of(dataset.dataset, int(dataset.indices[row]))
     if isinstance(dataset, ConcatDataset):
@@ -76,7 +76,7 @@ def file_of(dataset: Any, row: int) -> str | None:
 
 
 def _is_file(entry: Any, is_listed: bool) -> bool:
-    """A row's free text, such as a sentence or an address, must not pass for one."""
+    """Whether the entry is a file path, as opposed to free text such as a sentence or an address."""
     if not isinstance(entry, str):
         return isinstance(entry, os.PathLike)
     return os.path.isfile(entry) or (bool(_DATA_SUFFIX.search(entry)) and (is_listed or len(entry.split()) == 1))

@@ -7,7 +7,7 @@ from sanity_callbacks.introspect.error_text import mentions
 NO_SUCH_GPU = "invalid device ordinal"
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
-# Below any error of the runtime, torch's hint speaks of "device-side assertions".
+# These are specific, since torch adds a hint about "device-side assertions" to every runtime error.
 _ASSERT = ("device-side assert triggered", "cudaerrorassert")
 _RUNTIME = ("cuda error", "cuda runtime error", "cuda driver error", "hip error", "triton error")
 # A library reports only that its own launch has failed.
@@ -19,27 +19,27 @@ _LIBRARY = (
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a device or on the host."""
+    """Whether memory ran out, on a device or on the host."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or mentions(error, *_OUT_OF_MEMORY)
 
 
 def is_assert(error: BaseException) -> bool:
-    """Whether the error says that a kernel has refused its values. MPS says which index, with no word of an assert."""
-    is_on_mps = _is_accelerators(error) and mentions(error, "out of bounds") and not mentions(error, *_RUNTIME)
+    """Whether the error is a device-side assert, or the out-of-bounds error that MPS raises instead."""
+    is_on_mps = _is_accelerator_error(error) and mentions(error, "out of bounds") and not mentions(error, *_RUNTIME)
     return is_on_mps or (isinstance(error, RuntimeError) and mentions(error, *_ASSERT))
 
 
 def is_library_failure(error: BaseException) -> bool:
-    """Whether cuBLAS, cuDNN or their kind has failed, as they do after an assert and for reasons of their own."""
+    """Whether cuBLAS, cuDNN or a similar library failed, as they do after an assert and for other reasons."""
     return isinstance(error, RuntimeError) and mentions(error, *_LIBRARY)
 
 
 def is_device_error(error: BaseException) -> bool:
     """Whether an earlier kernel may be the cause, so that the device must not be read."""
-    is_runtimes = _is_accelerators(error) or (isinstance(error, RuntimeError) and mentions(error, *_RUNTIME))
+    is_from_runtime = _is_accelerator_error(error) or (isinstance(error, RuntimeError) and mentions(error, *_RUNTIME))
     is_of_this_call = is_out_of_memory(error) or mentions(error, NO_SUCH_GPU)
-    return is_assert(error) or ((is_runtimes or is_library_failure(error)) and not is_of_this_call)
+    return is_assert(error) or ((is_from_runtime or is_library_failure(error)) and not is_of_this_call)
 
 
-def _is_accelerators(error: BaseException) -> bool:
+def _is_accelerator_error(error: BaseException) -> bool:
     return isinstance(error, getattr(torch, "AcceleratorError", ()))

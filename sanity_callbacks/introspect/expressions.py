@@ -50,7 +50,7 @@ def _parsed(lines: tuple[str, ...], block_at: int | None) -> ast.AST | None:
 
 @best_effort(None)
 def expression_at(code: CodeType, offset: int) -> ast.AST | None:
-    """The piece of source that the instruction at this offset carries out."""
+    """The syntax node that the instruction at this offset executes."""
     first_line, last_line, first_column, last_column = next(islice(code.co_positions(), offset // 2, None))
     tree = syntax_of(code)
     nodes = [node for node in ast.walk(tree) if isinstance(node, ast.expr | ast.stmt)] if tree else []
@@ -83,7 +83,7 @@ class Scope:
 
 
 def stored_attribute(owner: Any, name: str) -> Any:
-    """As it is stored. A property is not evaluated."""
+    """The attribute as it is stored, or `UNKNOWN`. A property is not evaluated."""
     if isinstance(owner, nn.Module):
         held = dict(registered_tensors(owner)) | dict(owner.named_children())
         if name in held:

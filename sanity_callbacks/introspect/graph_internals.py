@@ -7,12 +7,12 @@ import torch
 
 
 def nodes_made() -> int:
-    """This thread numbers its nodes as it makes them."""
+    """How many autograd nodes this thread has created, which is the sequence number of its next one."""
     return int(torch._C._autograd._get_sequence_nr())
 
 
 def number_of(node: Any) -> int:
-    """A leaf's node has a greater one than any other."""
+    """The node's sequence number. A leaf's node has a greater one than any other."""
     return int(node._sequence_nr())
 
 
@@ -22,7 +22,7 @@ def shape_of_output(node: Any, position: int) -> tuple[int, ...] | None:
 
 
 def complaints_about_saved_tensors(node: Any) -> Iterator[str]:
-    """What autograd says on taking out each tensor that the node has saved and that is gone or overwritten."""
+    """The error that autograd raises for each saved tensor of the node that was freed or modified in place."""
     for name in dir(node):
         if not name.startswith("_raw_saved_"):
             continue
@@ -36,7 +36,7 @@ def complaints_about_saved_tensors(node: Any) -> Iterator[str]:
 
 
 def nodes_behind(last: Iterable[Any], goes_past: Callable[[Any], bool] = bool) -> Iterator[Any]:
-    """These nodes and all before them, nearest first, as far as `goes_past` allows."""
+    """These nodes and all that they depend on, nearest first, as far as `goes_past` allows."""
     pending = [node for node in last if node is not None]
     seen = set(pending)
     for node in pending:

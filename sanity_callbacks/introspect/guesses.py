@@ -19,22 +19,22 @@ from sanity_callbacks.introspect.source import spans
 _NAN_WORD = re.compile(r"is_?(nan|inf|finite)|nan_to_num_?")
 _LAST_BATCH_WORD = re.compile(r"is_last_batch|num_training_batches|end_of_dataloader")
 _ERRORS = (IndexError, RuntimeError, ValueError)  # what a bad value makes torch raise
-_LEAVES_A_HANDLER = (ast.Return, ast.Continue, ast.Break)
+_JUMPS = (ast.Return, ast.Continue, ast.Break)
 
 
 @best_effort(True)
 def tests_a_size(code: CodeType, only_rows: bool) -> bool:
-    """Whether the function does more with a tensor's size than to build shapes from it, or to refuse it."""
+    """Whether the function may branch on a tensor's size, other than to raise. `only_rows` means the batch size."""
     tree = syntax_of(code)
     if tree is None or (only_rows and any(map(_LAST_BATCH_WORD.fullmatch, code.co_names))):
         return True
     scope = _own_scope(tree, code)
     sizes = _Sizes(scope, only_rows)
-    return any(sizes.is_in(operand) for node in _nodes_that_run_on(scope) for operand in _tested_by(node))
+    return any(sizes.is_in(operand) for node in _nodes_outside_guards(scope) for operand in _tested_by(node))
 
 
 def _own_scope(tree: ast.AST, code: CodeType) -> ast.AST:
-    """A lambda or a comprehension comes with its whole file."""
+    """The code's own node in `tree`, which for a lambda or a comprehension is the whole file."""
     if code.co_name == "<module>" or not code.co_name.startswith("<"):
         return tree
     kinds = ast.Lambda if code.co_name == "<lambda>" else ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -42,14 +42,14 @@ def _own_scope(tree: ast.AST, code: CodeType) -> ast.AST:
     return found[0] if len(found) == 1 else tree
 
 
-def _nodes_that_run_on(node: ast.AST) -> Iterator[ast.AST]:
-    """All but those of a test whose only answer is an error."""
+def _nodes_outside_guards(node: ast.AST) -> Iterator[ast.AST]:
+    """This node and all below it, except asserts and `if` tests that only raise."""
     if isinstance(node, ast.Assert):
         return
     yield node
-    refuses = isinstance(node, ast.If) and len(node.body) == 1 and isinstance(node.body[0], ast.Raise)
-    for child in node.orelse if isinstance(node, ast.If) and refuses else ast.iter_child_nodes(node):
-        yield from _nodes_that_run_on(child)
+    is_guard = isinstance(node, ast.If) and len(node.body) == 1 and isinstance(node.body[0], ast.Raise)
+    for child in node.orelse if isinstance(node, ast.If) and is_guard else ast.iter_child_nodes(node):
+        yield from _nodes_outside_guards(child)
 
 
 def _tested_by(node: ast.AST) -> list[ast.expr]:
@@ -128,7 +128,7 @@ def _last_branch(code: CodeType) -> int:
 
 
 def mentions_nan(frame: FrameType) -> bool:
-    """Whether the user's function does, or a function or a method of theirs that it names."""
+    """Whether the user's function, or a function or method of theirs that it names, checks for NaN or inf."""
     if not is_users(frame):
         return False
     owner, names = type(variables(frame).get("self")), frame.f_code.co_names
@@ -139,7 +139,7 @@ def mentions_nan(frame: FrameType) -> bool:
 
 @best_effort(True)
 def may_be_caught(frame: FrameType | None, outside: Collection[FrameKey]) -> bool:
-    """`outside` are the frames that were running before the step. The innermost holds the loop."""
+    """Whether a handler in the step may swallow an error from `frame`. `outside` are the frames from before it."""
     for caller in frames_of_step(frame, outside):
         is_the_loop = (id(caller), caller.f_code) in outside
         is_foreign = author_of(caller) in (Author.USER, Author.LIBRARY) or module_of(caller) == "contextlib"
@@ -150,7 +150,7 @@ def may_be_caught(frame: FrameType | None, outside: Collection[FrameKey]) -> boo
 
 @lru_cache(maxsize=256)
 def _has_handler(code: CodeType, offset: int) -> bool:
-    """Whether a `try` or a `with` is around this instruction. The code itself says so, with no need of its source."""
+    """Whether a `try` or a `with` encloses this instruction. The exception table tells, so no source is needed."""
     if not code.co_exceptiontable:
         return False
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
@@ -191,14 +191,14 @@ def _may_suppress(context: ast.expr, scope: Scope) -> bool:
 def _try_swallows(block: ast.Try | ast.TryStar, scope: Scope) -> bool:
     for handler in block.handlers:
         caught = scope.value(handler.type) if handler.type else BaseException
-        raises_again = isinstance(handler.body[-1], ast.Raise) and not _leaves(handler.body)
+        raises_again = isinstance(handler.body[-1], ast.Raise) and not _jumps_out(handler.body)
         if not raises_again and any(issubclass(error, caught) for error in _ERRORS):
             return True
-    return _leaves(block.finalbody)
+    return _jumps_out(block.finalbody)
 
 
-def _leaves(statements: list[ast.stmt]) -> bool:
-    return any(isinstance(node, _LEAVES_A_HANDLER) for statement in statements for node in ast.walk(statement))
+def _jumps_out(statements: list[ast.stmt]) -> bool:
+    return any(isinstance(node, _JUMPS) for statement in statements for node in ast.walk(statement))
 
 
 @best_effort(True)

@@ -20,18 +20,18 @@ def has_input_hooks(module: nn.Module) -> bool:
 
 
 def has_output_hooks(module: nn.Module) -> bool:
-    """Those that get its result, or the gradients that pass through it."""
+    """Whether a forward or backward hook gets the module's output, or the gradients that pass through it."""
     hooks = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
     return any(hooks) or bool(nn.modules.module._global_forward_hooks)
 
 
 def step_hooks(optimizer: Any) -> list[Any]:
-    """Those of this optimizer alone that run before its step."""
+    """The optimizer's own step pre-hooks, without the global ones."""
     return list(getattr(optimizer, "_optimizer_step_pre_hooks", {}).values())
 
 
 def is_last(handle: RemovableHandle) -> bool:
-    """Only the last hook of a list may be removed while torch runs through that list."""
+    """Whether the hook is the last in its list. No other may be removed while torch iterates over that list."""
     hooks = handle.hooks_dict_ref()
     return not hooks or next(reversed(hooks)) == handle.id
 

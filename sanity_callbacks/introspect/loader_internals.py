@@ -25,9 +25,9 @@ _lock = threading.Lock()
 
 @contextmanager
 def workers_running(loop: Callable[..., None]) -> Iterator[None]:
-    """Workers that start in this block run `loop`, unless somebody else has replaced torch's.
+    """Make workers that start in this block run `loop`, unless somebody else has replaced torch's.
 
-    It is no `Patch`, whose wrapper a spawned worker would unpickle as the original.
+    This does not use `Patch`, whose wrapper a spawned worker would unpickle as the original.
     """
     block = object()
     try:
@@ -48,7 +48,7 @@ def route_rows(iterator: Any, through: Callable[[Iterator[Any]], Iterator[Any]])
 
 
 def route_batches(iterator: Any, load: Callable[[], Any]) -> None:
-    """`load` stands in for `batch_loader_of(iterator)`. It lives on this iterator, so it must not hold on to it."""
+    """Make the iterator get its batches from `load`. The iterator stores it, so it must not refer back strongly."""
     iterator._next_data = load
 
 
@@ -58,7 +58,7 @@ def unroute_batches(iterator: Any, load: Callable[[], Any]) -> None:
 
 
 def is_ready(iterator: Any) -> bool:
-    """Not if its constructor has raised."""
+    """Whether the iterator is initialised. It is not if its constructor raised."""
     return hasattr(iterator, "_num_yielded")
 
 

@@ -1,4 +1,4 @@
-"""The user's names for layers and tensors. Looked up only when there is something to say."""
+"""The user's names for layers and tensors. They are looked up only when needed."""
 
 from collections.abc import Iterator, Mapping
 from enum import Enum

@@ -1,4 +1,4 @@
-"""The one way to stand in for a function or method for a while."""
+"""The one way to replace a function or method temporarily."""
 
 import functools
 import operator
@@ -91,8 +91,8 @@ class Patches:
             self._patches = []
 
 
-class _StandIn(functools.partial[Any]):
-    """The wrapper on an instance. A copy or a pickle of that instance gets the original instead."""
+class _InstanceWrapper(functools.partial[Any]):
+    """The wrapper of a patch on an instance. A copy or a pickle of that instance gets the original instead."""
 
     __wrapped__: Function
 
@@ -101,17 +101,17 @@ class _StandIn(functools.partial[Any]):
 
 
 def patch_for_life(owner: Any, name: str, replacement: Function) -> bool:
-    """Send one object's calls of a method to `replacement(function, owner, ...)`. False if that is so already.
+    """Send one object's calls of a method to `replacement(function, owner, ...)`. False if it is already patched.
 
     For a framework that has no hook before a run. Nothing refers to the owner, so it is freed as it would have been.
     """
-    if isinstance(vars(owner).get(name), _LifelongStandIn):
+    if isinstance(vars(owner).get(name), _PermanentWrapper):
         return False
-    vars(owner)[name] = _LifelongStandIn(owner, name, replacement)
+    vars(owner)[name] = _PermanentWrapper(owner, name, replacement)
     return True
 
 
-class _LifelongStandIn:
+class _PermanentWrapper:
     """The wrapper of `patch_for_life`. A deep copy or a pickle of its owner gets the plain method."""
 
     def __init__(self, owner: Any, name: str, replacement: Function) -> None:
@@ -156,7 +156,7 @@ class _PatchedAttribute:
                 set_frame_hook(hook)
 
         is_shared = isinstance(owner, type | ModuleType)
-        self._wrapper = functools.update_wrapper(patched if is_shared else _StandIn(patched), original)
+        self._wrapper = functools.update_wrapper(patched if is_shared else _InstanceWrapper(patched), original)
 
     def add(self, patch: Patch) -> None:
         if patch not in self._patches:
@@ -166,21 +166,21 @@ class _PatchedAttribute:
             self._is_wrapped = True
 
     def discard(self, patch: Patch) -> bool:
-        """Whether other patches remain. Under somebody else's wrapper ours has to stay, and then passes calls on."""
+        """Remove the patch, and return whether others remain. Under a foreign wrapper, ours stays as a no-op."""
         self._link([other for other in self._patches if other is not patch])
         if not self._patches and vars(self._owner).get(self._name) is self._wrapper:
             self._set(self._own_value)
         return bool(self._patches)
 
     def release(self) -> None:
-        """The wrapper refers to this object, and the cycle would keep the owner alive."""
+        """Break the reference cycle between the wrapper and this object, which would keep the owner alive."""
         del self._wrapper
 
     def _link(self, patches: list[Patch]) -> None:
         self._patches, self._chain = patches, _linked(patches, self._original)
 
     def _set(self, value: Any) -> None:
-        if not isinstance(self._owner, type):  # past any `__setattr__`, such as nn.Module's or a net's
+        if not isinstance(self._owner, type):  # bypass any `__setattr__`, such as nn.Module's or a net's
             vars(self._owner)[self._name] = value
             if value is _ABSENT:
                 del vars(self._owner)[self._name]

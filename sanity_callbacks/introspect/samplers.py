@@ -1,4 +1,4 @@
-"""What torch's samplers are known to do. Those of the user are never asked, not even for their length."""
+"""What torch's samplers are known to do. The user's own samplers are never called, not even for their length."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _PLAIN_SAMPLERS = (
 
 
 def is_a(sampler: Any, known: Any) -> bool:
-    """Whether it draws and counts its rows with the code of this class."""
+    """Whether the sampler is of this class, and overrides neither how it iterates nor its length."""
     kind = type(sampler)
     if kind.__name__ == "SeedableRandomSampler" and comes_from(kind, "accelerate"):
         kind = data.RandomSampler
@@ -25,7 +25,7 @@ def is_a(sampler: Any, known: Any) -> bool:
 
 
 def is_listing(sampler: Any) -> bool:
-    """Whether it is the row numbers themselves."""
+    """Whether the sampler is a plain sequence or array of indices."""
     return type(sampler) in (list, tuple, range, np.ndarray, Tensor)
 
 
@@ -46,7 +46,7 @@ def batches_in_a_pass(loader: Any) -> int | None:
 
 
 def row_numbers(drawn: Any) -> list[int] | None:
-    """None if the dataset takes other keys, or makes its own batches. A lazy batch of the user's is left unread."""
+    """The indices that a batch sampler drew, or None if they are not a sequence of integers. It reads no lazy batch."""
     try:
         return [int(row) for row in drawn] if is_listing(drawn) else None
     except (TypeError, ValueError):

@@ -73,7 +73,7 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-FrameKey = tuple[int, CodeType]  # tells a frame apart without keeping its variables alive
+FrameKey = tuple[int, CodeType]  # identifies a frame without keeping its variables alive
 
 
 def running_frames() -> set[FrameKey]:
@@ -81,7 +81,7 @@ def running_frames() -> set[FrameKey]:
 
 
 def frames_of_step(frame: FrameType | None, outside: Collection[FrameKey]) -> Iterator[FrameType]:
-    """From `frame` outward, up to the innermost that was running before the step, which holds the loop."""
+    """The frames from `frame` outward, up to the innermost that was running before the step, which holds the loop."""
     for caller in outward(frame):
         yield caller
         if (id(caller), caller.f_code) in outside:
@@ -99,7 +99,7 @@ def variables(frame: FrameType) -> dict[str, Any]:
 
 
 def variables_in_use(frame: FrameType) -> dict[str, Any]:
-    """Its local variables, and the globals that its code names."""
+    """The frame's local variables, and the globals that its code names."""
     used = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
     return used | variables(frame)
 
@@ -119,12 +119,12 @@ def layer_under_construction(frame: FrameType | None) -> nn.Module | None:
 
 
 def frames_of(error: BaseException) -> list[FrameType]:
-    """Those that the error has passed through and their callers, innermost first."""
+    """The frames that the error passed through and their callers, innermost first."""
     return list(traceback_lines(error.__traceback__))
 
 
 def entries_of(traceback: TracebackType | None) -> Iterator[TracebackType]:
-    """Outermost first. A tensor subclass's dispatch is a kernel that happens to be in Python, and is left out."""
+    """The traceback's entries, outermost first, up to any `__torch_dispatch__`, which counts as a kernel."""
     while traceback is not None and traceback.tb_frame.f_code.co_name != "__torch_dispatch__":
         yield traceback
         traceback = traceback.tb_next
@@ -138,7 +138,7 @@ def traceback_lines(traceback: TracebackType | None) -> dict[FrameType, int]:
 
 
 def locate_in(frames: Iterable[FrameType], lines: Mapping[FrameType, int] | None = None) -> Site:
-    """`frames` go outward, and `lines` stands in for those that have moved on since."""
+    """`locate` for these frames, innermost first. `lines` gives their line numbers, since they may have moved on."""
     callers = iter(frames)
     return locate(next(callers, None), callers, lines)
 

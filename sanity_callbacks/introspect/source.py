@@ -19,7 +19,7 @@ from sanity_callbacks.introspect.expressions import syntax_of_file
 from sanity_callbacks.introspect.sites import Site
 
 _IGNORE_COMMENT = re.compile(r"#\s*sanity:\s*ignore\s*\[([^]]*)]", re.IGNORECASE)
-_UNSEEN_CONSTRUCTOR = re.compile(r"(from_numpy|Tensor)\(")
+_UNOBSERVED_CONSTRUCTOR = re.compile(r"(from_numpy|Tensor)\(")
 _DEVICE_WORD = re.compile(r"(n|use|num|multi|on|is)?(devices?|cuda|gpus?|mps|cpu)")
 _LOGGING = re.compile(r"^[\w.]*\b(log\w*|print|info|debug|add_scalar|set_postfix)\(")
 _MOVE = re.compile(r"\.(to|cuda|cpu|type_as|type)\(|device=")
@@ -30,7 +30,7 @@ def line_text(file: str | None, line: int | None) -> str:
 
 
 def line_of_call(site: Site) -> str:
-    """The line that made the call, be it a library's."""
+    """The text of the line that made the call, even if it is in a library."""
     place = site.library_frame or site
     return line_text(place.file, place.line)
 
@@ -40,7 +40,7 @@ def ignored_codes(text: str) -> set[str]:
 
 
 def words_of(text: str) -> list[str]:
-    """In lower case, with `snake_case` and `camelCase` taken apart."""
+    """The words of the text in lower case, with `snake_case` and `camelCase` split."""
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)]
 
 
@@ -59,7 +59,7 @@ def constructor_before(site: Site, anywhere_in_file: bool) -> Site | None:
     if not site.file or not site.line:
         return None
     first = getattr(_function_around(syntax_of_file(site.file), site.line), "lineno", 1)
-    calls = [at for at, text in enumerate(linecache.getlines(site.file), 1) if _UNSEEN_CONSTRUCTOR.search(text)]
+    calls = [at for at, text in enumerate(linecache.getlines(site.file), 1) if _UNOBSERVED_CONSTRUCTOR.search(text)]
     nearby = [at for at in calls if first <= at <= site.line] or (calls if anywhere_in_file and len(calls) == 1 else [])
     return Site(site.file, nearby[-1]) if nearby else None
 
@@ -167,7 +167,7 @@ def _names_in(node: ast.AST) -> set[str]:
 
 @best_effort(True)
 def branches_on_training(module: nn.Module) -> bool:
-    """Whether its `forward` tests `self.training`, as against handing it on to a dropout."""
+    """Whether the module's `forward` branches on `self.training`, as opposed to passing it to a dropout."""
     for code in _code_behind(module, "forward"):
         instructions = dis.get_instructions(code) if "training" in code.co_names else ()
         for load, following in itertools.pairwise(one for one in instructions if one.opname != "EXTENDED_ARG"):

@@ -1,4 +1,4 @@
-"""Every use of torch's private API, so that a new torch has one file to break."""
+"""Uses of torch's private API, kept to the `*_internals` modules so that a new torch has few files to break."""
 
 import inspect
 import sys
@@ -27,7 +27,7 @@ unobserved = torch._C.DisableTorchFunction
 
 
 class Untracked:
-    """Our own calls reach no mode and record no gradient. Activation checkpointing would replay them as the user's."""
+    """Turns off modes and gradients for our own calls, which activation checkpointing would replay as the user's."""
 
     def __enter__(self) -> None:
         self._unobserved, self._had_grad = unobserved(), torch.is_grad_enabled()
@@ -51,7 +51,7 @@ def mode_stack() -> list[Any]:
 
 
 def set_mode_stack(modes: list[Any]) -> None:
-    """A mode's own `__exit__` pops whichever mode is on top, which may be somebody else's."""
+    """Replace the torch function mode stack. A mode's `__exit__` pops the top one, which may be somebody else's."""
     for _ in range(torch._C._len_torch_function_stack()):
         torch._C._pop_torch_function_stack()
     for mode in modes:
@@ -59,7 +59,7 @@ def set_mode_stack(modes: list[Any]) -> None:
 
 
 def is_default_device(mode: object) -> bool:
-    """Whether `torch.set_default_device` put it there, as against a `with torch.device(...)` block."""
+    """Whether `torch.set_default_device` pushed this mode, as opposed to a `with torch.device(...)` block."""
     return type(mode).__name__ == "DeviceContext" and "old_device" in vars(mode)
 
 
@@ -91,7 +91,7 @@ def without_wrappers(qualified_name: str) -> str:
 
 
 def registered_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    """The module's own parameters and buffers, past any `named_parameters` that it overrides."""
+    """The module's own parameters and buffers, bypassing any override of `named_parameters`."""
     held = (*module._parameters.items(), *module._buffers.items())
     return [(name, tensor) for name, tensor in held if tensor is not None]
 
@@ -139,7 +139,7 @@ base_of = attrgetter("_base")  # the tensor that this one is a view of, or None
 
 
 def version_of(tensor: Tensor) -> int:
-    """Rises with each edit in place of the tensor or of a view of it."""
+    """The tensor's version counter, which rises with each in-place edit of it or of a view of it."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -162,21 +162,21 @@ def iterates_plainly(loader: Any) -> bool:
 
 
 def stored_values(sparse: Tensor) -> Tensor:
-    """Those of a sparse tensor, coalesced or not."""
+    """The values of a sparse tensor, coalesced or not."""
     return sparse._values() if sparse.is_sparse else sparse.values()
 
 
 def foreach_norm(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
-    """The length of each, in one call. They share a device and a dtype."""
+    """The L2 norm of each tensor, in one call. They must share a device and a dtype."""
     return list(torch._foreach_norm(tensors, 2, dtype=dtype) if dtype else torch._foreach_norm(tensors, 2))
 
 
 def optimizers_handed_to(scaler: Any) -> set[int]:
-    """The ids of those that a gradient scaler has unscaled or stepped since its last `update`."""
+    """The ids of the optimizers that a gradient scaler has unscaled or stepped since its last `update`."""
     return set(scaler._per_optimizer_states)
 
 
 def is_an_accelerator_in_use() -> bool:
-    """To ask whether one is available would start its driver, which a forked worker cannot inherit."""
+    """Whether an accelerator is initialised. `is_available` would start a driver that a forked worker cannot use."""
     backends = (vars(torch).get(name) for name in ("cuda", "xpu", torch._C._get_privateuse1_backend_name()))
     return any(getattr(backend, "is_initialized", bool)() for backend in backends)

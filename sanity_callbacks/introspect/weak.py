@@ -16,7 +16,7 @@ _Item = TypeVar("_Item")
 
 
 class WeakList(Generic[_Item]):
-    """Distinct objects in their order, for as long as they live. They go by identity, and need no hash."""
+    """An ordered set of weakly referenced objects. They are compared by identity, and need no hash."""
 
     def __init__(self, items: Iterable[_Item] = ()) -> None:
         self._by_id: weakref.WeakValueDictionary[int, _Item] = weakref.WeakValueDictionary()
@@ -36,7 +36,7 @@ class WeakList(Generic[_Item]):
 
 
 def weak_values(entries: Mapping[Any, Any]) -> "weakref.WeakValueDictionary[Any, Any]":
-    """The same entries, without those that take no weak reference."""
+    """A weak-valued copy of the mapping, without the values that cannot be weakly referenced."""
     weak: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
     for key, value in entries.items():
         with suppress(TypeError):
@@ -45,7 +45,7 @@ def weak_values(entries: Mapping[Any, Any]) -> "weakref.WeakValueDictionary[Any,
 
 
 def weak_batch(batch: Any) -> Callable[[], Any]:
-    """Gives a function that puts the batch together again. A tensor that has been freed comes back without data."""
+    """A function that rebuilds the batch from weak references. A freed tensor comes back as a meta tensor."""
     kind = type(batch)
     if issubclass(kind, Tensor) and not batch.is_nested:
         return partial(_tensor_or_its_layout, weakref.ref(batch), batch.shape, batch.dtype)
@@ -67,9 +67,9 @@ def _tensor_or_its_layout(reference: "weakref.ref[Tensor]", shape: torch.Size, d
 
 
 def instances_of(base: type[_Item]) -> list[_Item]:
-    """All that are alive. It searches the heap, so it is slow.
+    """All live instances of the class. It searches the heap, so it is slow.
 
-    A list of all objects would hold the tuples that other threads are building, and make those threads fail.
+    `gc.get_objects()` would hold the tuples that other threads are building, and make those threads fail.
     """
     kinds = [base]
     for kind in kinds:

@@ -35,7 +35,7 @@ def in_torch() -> list[BlindSpot]:
 
 
 def compiled_in(modules: list[nn.Module]) -> list[BlindSpot]:
-    """Compiled modules, and compiled functions on these modules, on their classes or beside those."""
+    """Compiled modules, and compiled functions on these modules, on their classes or in the files of those."""
     compiled_module = torch_internals.compiled_module_class()
     if compiled_module is None:
         return []
@@ -55,7 +55,7 @@ def _users_classes(modules: Iterable[nn.Module]) -> set[type]:
 
 
 def takes_fused_path(layer: nn.Module) -> bool:
-    """Whether the layer could: it must be in eval mode, with no gradient wanted."""
+    """Whether the layer could take attention's fused path: it is in eval mode, and needs no gradient."""
     return not layer.training and not (torch.is_grad_enabled() and any(p.requires_grad for p in layer.parameters()))
 
 
@@ -66,7 +66,7 @@ _eager_lock = threading.Lock()
 
 @contextmanager
 def running_eagerly() -> Iterator[None]:
-    """The compiler's stance is the whole process's, so audits that overlap in threads share one change of it."""
+    """Run compiled code eagerly. The stance is process-wide, so audits that overlap in threads share one change."""
     user = object()
     try:
         with _eager_lock:

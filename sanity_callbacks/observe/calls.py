@@ -14,7 +14,7 @@ from sanity_callbacks.introspect.torch_internals import MODULE_FILE
 from sanity_callbacks.observe.ops import RECURRENT, Op
 from sanity_callbacks.observe.origins import Origin
 
-AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # which it casts to each other
+AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # autocast converts between these
 _SEQUENCES = (list, tuple)
 
 
@@ -48,10 +48,10 @@ class Call:
     site: Site
     frame: FrameType | None = None
     function: Callable[..., Any] | None = None
-    autocast: bool = False  # of a call that failed
+    autocast: bool = False  # whether autocast was on; set only for a call that failed
     result: Any = None
     error: BaseException | None = None
-    sources: tuple[Origin, ...] = ()  # once it has run: of its tensors, as they were before it
+    sources: tuple[Origin, ...] = ()  # set once it has run: its tensors' origins from before the call
     made: Sequence[Origin] = ()
     _arguments: dict[str, Any] | None = None
     _operands: list[Operand] | None = None
@@ -75,7 +75,7 @@ class Call:
         return default if value is None else value
 
     def argument(self, name: str, position: int, default: Any = None) -> Any:
-        """For a function whose parameters are not listed."""
+        """An argument by keyword or position, for a function whose parameter names are not listed."""
         return self.kwargs.get(name, self.args[position] if position < len(self.args) else default)
 
     @property
@@ -87,7 +87,7 @@ class Call:
 
     @property
     def written(self) -> list[Tensor]:
-        """The tensors that it edits in place."""
+        """The tensors that the call modifies in place."""
         if self.op.in_place or self.kwargs.get("inplace"):
             return tensors_in(self.args or [*self.kwargs.values()])[:1]
         return tensors_in(self.kwargs.get("out"))

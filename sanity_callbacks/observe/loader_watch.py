@@ -29,19 +29,19 @@ class Pass:
         self.dataset_id = id(loader.dataset)  # a script may make a loader for each epoch, or hold it in no variable
         self.batches_skipped: int = getattr(loader.batch_sampler, "skip_batches", 0)  # by accelerate, on resuming
         self.has_rows = not isinstance(loader.dataset, IterableDataset) and getattr(loader, "in_order", True)
-        self._drawn_ahead = loader.num_workers * (loader.prefetch_factor or 0)
+        self._prefetched = loader.num_workers * (loader.prefetch_factor or 0)
         window = min(max(_ROWS_REMEMBERED // (loader.batch_size or _USUAL_BATCH_SIZE), _LEAST_WINDOW), MOST_BATCHES)
-        self._latest: deque[tuple[int, Any]] = deque(maxlen=self._drawn_ahead + window)
-        self._is_drawn_out = False
+        self._latest: deque[tuple[int, Any]] = deque(maxlen=self._prefetched + window)
+        self._is_exhausted = False
 
     def noting(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """The same lists of rows. `append` returns None, so the filter lets each one through."""
+        """Wrap the sampler's iterator to record each batch's rows. `append` returns None, so nothing is filtered."""
         noted = map(itemgetter(1), filterfalse(self._latest.append, enumerate(batches)))
         return chain(noted, iter(self._end, None))
 
     @never_compiled
     def _end(self) -> None:
-        self._is_drawn_out = True
+        self._is_exhausted = True
 
     @property
     def is_under_way(self) -> bool:
@@ -49,8 +49,8 @@ class Pass:
 
     @property
     def latest_served(self) -> int | None:
-        """The number of that batch. Once all rows are drawn, it cannot be told."""
-        number = self._latest[-1][0] - self._drawn_ahead if self._latest and not self._is_drawn_out else -1
+        """The index of the batch served last. None before the first, and once the sampler is exhausted."""
+        number = self._latest[-1][0] - self._prefetched if self._latest and not self._is_exhausted else -1
         return number if number >= 0 else None
 
     @property
@@ -62,13 +62,13 @@ class Pass:
         return int(loader_internals.batches_served(iterator))
 
     def rows(self, batch: int) -> list[int] | None:
-        """Those of one of the latest batches."""
+        """The rows of a batch, if it is recent enough to be remembered."""
         at = batch - self._latest[0][0] if self._latest and self.has_rows else -1
         return row_numbers(self._latest[at][1]) if 0 <= at < len(self._latest) else None
 
 
 def rows_in_order(loader: Any, batch: int) -> list[int] | None:
-    """Those of a batch that nobody saw drawn. None unless the loader takes its rows as they are stored."""
+    """The rows of a batch whose sampling was not recorded. None unless the loader is sequential."""
     batches = loader.batch_sampler if type(loader) is DataLoader else None
     if type(batches) is not BatchSampler or type(batches.sampler) is not SequentialSampler:
         return None
@@ -79,7 +79,7 @@ class LoaderWatch:
     """The latest pass of each loader that this thread iterates between `start` and `stop`."""
 
     def __init__(self, worker_loop: Callable[..., None]) -> None:
-        self._worker_loop = worker_loop  # which the workers run in place of torch's
+        self._worker_loop = worker_loop  # the workers run this instead of torch's loop
         self.latest: WeakKeyDictionary[DataLoader[Any], Pass] = WeakKeyDictionary()
         self.when_a_pass_begins: Callable[[Pass], None] | None = None
         self._patches = Patches()

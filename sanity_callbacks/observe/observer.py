@@ -31,7 +31,7 @@ from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.ops import Op, op_of
 from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, SAME_VALUES, Edit, Origin, Origins
 
-MOST_CALLS = 16_000  # of one step, that are recorded in full
+MOST_CALLS = 16_000  # how many calls of one step are recorded in full
 
 DEVICE_READS = frozenset({"device", "is_cuda", "is_cpu", "is_mps", "get_device"})
 SIZE_READS = frozenset({"shape", "size", "len", "numel", "nelement"})
@@ -48,7 +48,7 @@ _SLICE = replace(op_of(Tensor.__getitem__), is_slice=True)
 
 
 class Listener:
-    """Hears of what an observer sees. Each method is optional."""
+    """Receives an observer's events. Each method is optional."""
 
     def attached(self, origins: Origins, names: Names) -> None:
         pass
@@ -57,14 +57,14 @@ class Listener:
         pass
 
     def wants(self, op: Op) -> bool:
-        """Whether to hear of this op's calls. Asked once, and again when a step grows too long to record."""
+        """Whether to receive this op's calls. Asked once, and again when a step grows too long to record."""
         return False
 
     def before(self, call: Call) -> None:
         pass
 
     def ran(self, call: Call) -> None:
-        """The call has run, and its result is not yet recorded."""
+        """Called when the call has run, before its result is recorded."""
 
     def after(self, call: Call) -> None:
         pass
@@ -86,18 +86,18 @@ class Observer(TorchFunctionMode):
         super().__init__()
         self.names, self.origins = names, Origins()
         self.modules = WeakList(module for _, module in names.registered_modules())
-        # Those that no model holds, such as a loss that is built inline, would be gone before a finding names them.
+        # Keeps layers that no model holds, such as a loss that is built inline, alive until a finding can name them.
         self.loose_layers: dict[int, object] = {}
         self.seen: defaultdict[str, int] = defaultdict(int)
-        self.unseen: dict[str, None] = {}  # the kinds of code that ran out of sight, in order
-        self.outer_frames: set[FrameKey] = set()  # those that were running before the step
+        self.unseen: dict[str, None] = {}  # the kinds of code that ran unobserved, in order
+        self.outer_frames: set[FrameKey] = set()  # the frames that were running before the step
         self.patches = Patches()
         self._contain, self._eager = contain, eager
         self._listeners: Sequence[Listener] = ()
-        self._audiences: dict[Op, list[Listener]] = {}
-        self._passed_over: set[Op] = set()  # in a very long step, those that no listener asks for
+        self._listeners_by_op: dict[Op, list[Listener]] = {}
+        self._skipped_ops: set[Op] = set()  # in a very long step, the ops that no listener wants
         self._calls = 0
-        self.is_on_the_stack = False  # but for the calls that it is handling
+        self.is_on_the_stack = False  # stays true while torch pops it to handle a call
         self._exit: ExitStack | None = None
 
     def attach(self, listeners: Sequence[Listener]) -> None:
@@ -120,7 +120,7 @@ class Observer(TorchFunctionMode):
         stack, self._exit = self._exit, None
         if stack:
             stack.close()
-        self._listeners, self._audiences, self._passed_over = (), {}, set()
+        self._listeners, self._listeners_by_op, self._skipped_ops = (), {}, set()
 
     def avoid_compiled(self, modules: list[nn.Module]) -> None:
         if not self._eager:
@@ -128,10 +128,10 @@ class Observer(TorchFunctionMode):
 
     def _avoid(self, spots: list[blind_spots.BlindSpot]) -> None:
         for spot in spots:
-            self.patches.add(spot.owner, spot.attribute, partial(_run_blind, spot.kind))
+            self.patches.add(spot.owner, spot.attribute, partial(_run_unobserved, spot.kind))
 
     def _release_first(self, getweakrefs: Callable[[Any], Any], value: Any) -> Any:
-        """`torch.utils.swap_tensors` asks this, and refuses a tensor that is weakly referenced."""
+        """Drop our weak references before `getweakrefs` runs. `torch.utils.swap_tensors` refuses a tensor with any."""
         self.origins.forget(value)
         for listener in self._listeners:
             listener.release(value)
@@ -153,7 +153,7 @@ class Observer(TorchFunctionMode):
         op = op_of(func)
         # If the call fails and the error escapes the step, this is read back from this frame of the traceback.
         call: Call | None
-        if op in self._passed_over:
+        if op in self._skipped_ops:
             try:
                 return func(*args, **kwargs)
             except Exception:
@@ -163,17 +163,17 @@ class Observer(TorchFunctionMode):
         if caller.f_code.co_name in _DISPATCHERS:
             caller = _past_other_modes(caller)
         is_metadata = op.name in _METADATA and not op.in_place
-        is_update = not torch.is_grad_enabled() and _is_optimizers(caller)
+        is_update = not torch.is_grad_enabled() and _is_in_optimizer(caller)
         if op.label == ".grad" and not op.in_place and (is_update or author_of(caller) is Author.PLUMBING):
             gradient = func(*args)
-            if gradient is None or is_update or _is_optimizers(caller):  # `zero_grad` and `step` ask every parameter
+            if gradient is None or is_update or _is_in_optimizer(caller):  # `zero_grad` and `step` read every `.grad`
                 return gradient
         if op.name == "getitem" and _is_slice(args[1]):
             op = _SLICE
-        audience = None if is_metadata or is_update else self._audience(op)
-        call = None if audience is None else Call(op, args, kwargs, locate(caller), caller, func)
-        if call and audience:
-            for listener in audience:
+        listeners = None if is_metadata or is_update else self._listeners_for(op)
+        call = None if listeners is None else Call(op, args, kwargs, locate(caller), caller, func)
+        if call and listeners:
+            for listener in listeners:
                 listener.before(call)
         try:
             result = func(*args, **kwargs)
@@ -185,37 +185,37 @@ class Observer(TorchFunctionMode):
                 listener.metadata_read(op, args, result, caller)
         elif is_update and op.in_place:
             self._note_update(op, args, caller)
-        if call is None or audience is None or op.name == "backward":  # which makes nothing
+        if call is None or listeners is None or op.name == "backward":  # which makes nothing
             return result
         call.result = result
         with torch_internals.unobserved():
             try:
-                self._record(call, audience)
+                self._record(call, listeners)
             except Exception as error:
                 self._contain(f"the origin of {op.label}", error)
         return call.result
 
-    def _audience(self, op: Op) -> list[Listener] | None:
-        """None for a call that goes unrecorded: in a very long step, all but edits and what a listener asks for."""
+    def _listeners_for(self, op: Op) -> list[Listener] | None:
+        """The listeners that want this op, or None to skip it: a very long step records only edits and wanted ops."""
         self.seen[op.name] += 1
         self._calls += 1
         if self._calls == MOST_CALLS + 1:
             self.origins.is_complete = False
-            self._audiences.clear()
-        if (audience := self._audiences.get(op)) is None:
-            audience = self._audiences[op] = [listener for listener in self._listeners if listener.wants(op)]
-        if audience or op.in_place or self._calls <= MOST_CALLS:
-            return audience
-        self._passed_over.add(op)
+            self._listeners_by_op.clear()
+        if (listeners := self._listeners_by_op.get(op)) is None:
+            listeners = self._listeners_by_op[op] = [listener for listener in self._listeners if listener.wants(op)]
+        if listeners or op.in_place or self._calls <= MOST_CALLS:
+            return listeners
+        self._skipped_ops.add(op)
         return None
 
-    def _record(self, call: Call, audience: list[Listener]) -> None:
+    def _record(self, call: Call, listeners: list[Listener]) -> None:
         op, site, origins = call.op, call.site, self.origins
         if id(site.layer_ref) not in self.loose_layers:
             self.loose_layers[id(site.layer_ref)] = site.layer_ref, None if site.layer in self.modules else site.layer
         operands = tensors_in((*call.args, *call.kwargs.values()) if call.kwargs else call.args)
         call.sources = sources = tuple([origins.of(tensor, site) for tensor in operands])
-        for listener in audience:
+        for listener in listeners:
             listener.ran(call)
         if (op.in_place or call.kwargs) and call.written:
             call.made = self._record_edits(call)
@@ -228,7 +228,7 @@ class Observer(TorchFunctionMode):
                     made.append(origins.add_result(tensor, op, parents, site))
             if op.is_slice and made:
                 made[0].index = call.args[1]
-        for listener in audience:
+        for listener in listeners:
             listener.after(call)
 
     def _record_edits(self, call: Call) -> list[Origin]:
@@ -247,13 +247,13 @@ class Observer(TorchFunctionMode):
 
     def _note_edit(self, call: Call, tensor: Tensor) -> None:
         before = self.origins.of(tensor)
-        is_sought_later = before.grad or torch.is_grad_enabled() or before.op is OUTSIDE
-        if is_sought_later and call.name not in EDITS_NO_VALUE:
+        is_needed_later = before.grad or torch.is_grad_enabled() or before.op is OUTSIDE
+        if is_needed_later and call.name not in EDITS_NO_VALUE:
             version = torch_internals.version_of(tensor)
-            self.origins.edits.append(Edit(call.op, call.site, before, version, _is_optimizers(call.frame)))
+            self.origins.edits.append(Edit(call.op, call.site, before, version, _is_in_optimizer(call.frame)))
 
     def _note_update(self, op: Op, args: tuple[Any, ...], caller: FrameType) -> None:
-        """An optimizer's calls are many, and all but the one that it makes on a parameter concern its own state."""
+        """Record an optimizer's in-place edit of a parameter. Its many other calls concern only its own state."""
         edited = next(iter(tensors_in(args[:1])), None)
         if not isinstance(edited, nn.Parameter) or op.name in EDITS_NO_VALUE:
             return
@@ -265,7 +265,7 @@ class Observer(TorchFunctionMode):
                 self._contain("an optimizer's step", error)
 
     def note_unobserved(self, kind: str, arguments: Any, result: Any, site: Site) -> None:
-        """Link the results of code that ran out of sight to its arguments."""
+        """Link the results of code that ran unobserved to its arguments."""
         if kind != blind_spots.ATTENTION:
             self.unseen[kind] = None
         try:
@@ -299,7 +299,7 @@ def _failed(call: Call) -> Call:
     return call
 
 
-def _is_optimizers(frame: FrameType | None) -> bool:
+def _is_in_optimizer(frame: FrameType | None) -> bool:
     module = module_of(frame) if frame else ""
     return module.startswith("torch.optim.") and module != "torch.optim.swa_utils"  # which runs the model
 
@@ -359,7 +359,7 @@ def switched_off() -> Iterator[list[Observer]]:
         _restack()
 
 
-def _run_blind(kind: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run_unobserved(kind: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not _observers() or (kind == blind_spots.ATTENTION and not blind_spots.takes_fused_path(args[0])):
         return function(*args, **kwargs)
     with switched_off() as observers:
@@ -374,12 +374,12 @@ def _observers() -> list[Observer]:
 
 
 def _leave_forked_child() -> None:
-    """A loader's workers may be forked while we watch, and would go on recording for as long as they live."""
+    """Stop observing in a forked child. A loader's workers would otherwise record for as long as they live."""
     for observer in _observers():
         observer._exit = None
 
 
 OBSERVE_CODE = Observer.__torch_function__.__code__
-BLIND_SPOT_CODE = _run_blind.__code__
+BLIND_SPOT_CODE = _run_unobserved.__code__
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_forked_child)

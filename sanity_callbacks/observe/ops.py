@@ -55,7 +55,7 @@ _AUGMENTED = frozenset({"iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv",
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Op:
-    """A torch function, method or operator. It is looked up at every call, so it goes by identity."""
+    """A torch function, method or operator. It is looked up at every call, so it is compared by identity."""
 
     name: str  # with no underscores of operators or in-place forms: `add` for `+`, `+=` and `add_`
     label: str  # for messages
@@ -63,7 +63,7 @@ class Op:
     in_place: bool = False
     functional: bool = False  # a Python function of torch.nn.functional, and so with its argument names
     is_slice: bool = False  # brackets around nothing but numbers and slices
-    is_python: bool = False  # a layer, or other code of torch's that no observer hears of
+    is_python: bool = False  # a layer, or other code of torch's that no observer sees
 
 
 _ops: dict[Any, Op] = {}

@@ -34,7 +34,7 @@ _FIRST_OPERAND_ONLY = frozenset({"to", "type_as", "view_as", "reshape_as", "expa
 
 _MOST_FIELD_BITS = 2048
 _MOST_EDITS = 500
-_LONGEST_CHAIN = 1000  # of calls without a gradient, beyond which their history is dropped
+_LONGEST_CHAIN = 1000  # history is dropped after this many calls in a row without a gradient
 
 
 class Origin:
@@ -54,7 +54,7 @@ class Origin:
             self.shape = ()
         self.place: torch.device | None = tensor.device  # a rehearsal puts the foreseen device here, or None
         self.grad = tensor.requires_grad
-        self.index: Any = None  # for `tensor[index]` and its kind, an index that holds no tensor
+        self.index: Any = None  # for `tensor[index]` and similar calls, an index that holds no tensor
         self.bounds: Any = None  # for integers, what their construction says of their range
         from_model, fields, chain = False, 0, 0
         for parent in parents:
@@ -78,20 +78,20 @@ class Origin:
             yield origin
 
     def maker(self, through: frozenset[str] = SAME_VALUES | {"getitem"}) -> "Origin":
-        """The call that computed the numbers."""
+        """The origin that computed these values: the earliest of `lineage(through)`."""
         *_, earliest = self.lineage(through)
         return earliest
 
 
 @cache
 def _value_operands(name: str) -> int | None:
-    """How many of a call's first operands give its result their values. None stands for all."""
+    """How many of a call's first operands give its result their values. None means all."""
     if name.endswith("_like") or name.startswith("new_"):
         return 0
     return 1 if name in _FIRST_OPERAND_ONLY else None
 
 
-def _gone() -> None:
+def _dead_reference() -> None:
     return None
 
 
@@ -148,7 +148,7 @@ class Origins:
         return origin if origin is not None and origin.tensor() is tensor else None
 
     def of(self, tensor: Tensor, site: Site = Site()) -> Origin:  # noqa: B008
-        """`site` is where the tensor is first seen, should it be new."""
+        """The tensor's origin. An unknown tensor gets a new one, as first seen at `site`."""
         if (origin := self.find(tensor)) is None:
             is_parameter = isinstance(tensor, nn.Parameter)
             op = PARAMETER if is_parameter else OUTSIDE if self.is_complete else UNTRACED
@@ -175,16 +175,16 @@ class Origins:
         return origin
 
     def revive(self, origin: Origin, tensor: Tensor) -> None:
-        """In a later step, this tensor has the place of the one that the origin was made for."""
+        """Attach an origin from an earlier step to the tensor that has the same role in a later one."""
         origin.tensor, origin.bounds = weakref.ref(tensor), None
         origin.shape, origin.dtype, origin.place = tuple(tensor.shape), tensor.dtype, tensor.device
         self._table[id(tensor)] = origin
 
     def forget(self, tensor: Any) -> None:
-        """Drop every weak reference to the tensor, those of its states before an edit in place too."""
+        """Drop every weak reference to the tensor, including those of its origins before an in-place edit."""
         if (latest := self.find(tensor)) is not None:
             for origin in list(ancestry([latest], lambda origin: origin.tensor() is tensor)):
-                origin.tensor = _gone
+                origin.tensor = _dead_reference
 
     def forget_all(self) -> None:
         for origin in self._table.values():
@@ -198,7 +198,7 @@ class Origins:
         return self.fields[origin.fields.bit_length() - 1]
 
     def field_behind(self, origin: Origin) -> Field | None:
-        """The tensor of the batch whose numbers this one still holds, be they padded, shifted or copied."""
+        """The tensor of the batch whose values this one still holds, even if padded, shifted or copied."""
         while origin.op.name in _CARRYING:
             carried = [parent for parent in origin.parents if parent.fields]
             carried = [parent for parent in carried if parent.dtype is not torch.bool] or carried

@@ -1,4 +1,4 @@
-"""The one place where backward and the optimizers are hooked. It tells listeners of them, and changes neither."""
+"""The one place where backward and the optimizers are hooked. It notifies listeners, and changes neither."""
 
 import os
 import sys
@@ -24,10 +24,10 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Hook(Flag):
-    """What a listener can ask to hear of."""
+    """The events that a listener can subscribe to."""
 
     NONE = 0
-    BUILD = auto()  # of an optimizer
+    BUILD = auto()  # an optimizer is constructed
     BACKWARD = auto()
     ZERO_GRAD = auto()
     STEP = auto()  # an optimizer's `step` is called
@@ -44,7 +44,7 @@ class OptimizerCall(NamedTuple):
 
 
 class UpdateListener:
-    """Hears of what changes gradients and weights. Each method is optional."""
+    """Receives the events that change gradients and weights. Each method is optional."""
 
     def trains(self, parameter: Tensor) -> bool:
         return False
@@ -59,13 +59,13 @@ class UpdateListener:
         pass
 
     def gradients_cleared(self, owner: Optimizer | nn.Module, site: Site) -> None:
-        """Its `zero_grad` has run."""
+        """Called after the owner's `zero_grad`."""
 
     def step_called(self, optimizer: Optimizer) -> None:
-        """Any closure has yet to run."""
+        """Called when the optimizer's `step` begins, before any closure runs."""
 
     def before_update(self, call: OptimizerCall) -> object:
-        """The gradients are ready, so a closure has run once. What this returns goes to `after_update`."""
+        """Called when the gradients are ready, after any closure's first run. The result goes to `after_update`."""
         return None
 
     def after_update(self, optimizer: Optimizer, token: Any) -> None:
@@ -78,9 +78,9 @@ class UpdateHooks:
     def __init__(
         self, listener: UpdateListener, hears: Callable[[Any], bool] | None = None, backward_of: Any = torch.autograd
     ) -> None:
-        """`hears` gets each optimizer or loss, and by default admits those of the thread that has asked to listen.
+        """`hears` filters by optimizer, module or loss. By default, only the thread that called `listen_to` counts.
 
-        `Tensor.backward` is reached before any observer, as a listener that attaches observers needs.
+        With `backward_of=Tensor`, the hook runs before any observer does, which a listener that attaches one needs.
         """
         self._listener, self._hears = listener, hears
         self._patches = [
@@ -132,13 +132,13 @@ class UpdateHooks:
         return result
 
     def _is_in_its_backward(self, optimizer: Optimizer) -> bool:
-        """An accelerator runs backward in a thread of its own, where a hook may step. Other trials use that too."""
+        """Whether a hook in our backward pass steps this optimizer. An accelerator's backward thread is shared."""
         if not (self.is_in_backward and torch_internals.is_in_backward()):
             return False
         return any(self._listener.trains(weight) for group in optimizer.param_groups for weight in group["params"])
 
     def step_begins(self, optimizer: Optimizer, arguments: Arguments, frame: FrameType) -> Arguments:
-        """`frame` is that of torch's wrapper around `step`."""
+        """Notify the listener of a step, and return its arguments with any closure wrapped. `frame` calls the hooks."""
         if not (self.hears(optimizer) or self._is_in_its_backward(optimizer)):
             return arguments
         self._listener.step_called(optimizer)
@@ -164,7 +164,7 @@ class UpdateHooks:
 
 
 class _RunningStep:
-    """Hooks the end of one step. It does so on the optimizer, where no global list is in use and all can be removed."""
+    """Hooks the end of one optimizer step. The hook is on the optimizer, since a global list may be in use."""
 
     _midway: ClassVar[set[int]] = set()  # the optimizers whose hooks torch is going through, with more to come
 
@@ -185,7 +185,7 @@ class _RunningStep:
             self._token = self._listener.before_update(call)
 
     def unhook(self) -> None:
-        """Where that would break torch's loop, as beside another audit's hook, it waits for the next chance."""
+        """Remove the hook, unless that would break torch's loop over hooks. It is then left for a later call."""
         if self._optimizer not in self._midway:
             self._handle.remove()
             self._steps.pop(id(self), None)
@@ -206,7 +206,7 @@ class _RunningStep:
 
 
 class _Closure:
-    """Stands for the closure of one step."""
+    """Wraps the closure of one step, to report when the gradients are ready."""
 
     def __init__(self, closure: Any, step: _RunningStep, call: OptimizerCall) -> None:
         self.__wrapped__, self._running_step, self._step_call = closure, step, call
@@ -226,7 +226,7 @@ _CLOSURE_CODE: CodeType = _Closure.__call__.__code__
 
 
 def _is_inside_a_step(wrapper: FrameType) -> bool:
-    """Whether another optimizer's own work makes this call. What its closure does is the user's."""
+    """Whether another optimizer's `step` makes this call, other than through the user's closure."""
     for frame in outward(wrapper.f_back):
         if frame.f_code is wrapper.f_code or frame.f_code is _CLOSURE_CODE:
             return frame.f_code is wrapper.f_code

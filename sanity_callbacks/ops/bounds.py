@@ -56,7 +56,7 @@ def remember(origins: Origins, tensor: Tensor, low: float, high: float) -> None:
 
 
 def follow(origins: Origins, call: Call) -> None:
-    """Note the bounds of this call's integer results."""
+    """Record the bounds of this call's integer results."""
     results = tensors_in(call.args[:1] if call.name == "setitem" else call.result)
     for slot, result in enumerate(results):
         is_index = result.dtype in _WIDE and not torch_internals.is_transformed(result)

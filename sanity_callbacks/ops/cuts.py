@@ -1,4 +1,4 @@
-"""Spells the calls that cut a tensor of the batch as plain indices, which can then be applied to stored rows."""
+"""Expresses the calls that slice a tensor of the batch as plain indices, which can then be applied to stored rows."""
 
 import numbers
 from collections.abc import Iterator
@@ -20,14 +20,14 @@ def parts_of(origin: Origin) -> tuple[Any, ...]:
 
 
 def may_drop_values(origin: Origin) -> bool:
-    """In this batch or in a larger one."""
+    """Whether the call is a slice that may leave values out, in this batch or in a larger one."""
     if origin.op.name not in CUTS:
         return False
     return origin.index is None or any(part not in (None, ..., ALL) for part in parts_of(origin))
 
 
 def note_indices(call: Call) -> None:
-    """Set the `index` of each result that can be had from the call's first tensor by one."""
+    """Set the `index` of each result that equals an indexing of the call's first tensor."""
     for origin, index in zip(call.made, _indices(call), strict=False):
         origin.index = index
 
@@ -58,7 +58,7 @@ def _parts_along(call: Call, dim: int) -> list[int | slice]:
 
 
 def _with_one_list(index: Any) -> Iterator[tuple[Any, ...]]:
-    """As in `x[:, [0, 3]]` or `x[:, np.int64(3)]`. NumPy reads several lists, or a list and a number, otherwise."""
+    """Yield an index like `x[:, [0, 3]]` or `x[:, np.int64(3)]` in plain ints. NumPy treats several differently."""
     if not isinstance(index, tuple):
         return
     picks = [at for at, part in enumerate(index) if part is not ... and not _is_plain_slice(part)]

@@ -11,7 +11,7 @@ def rarity_of(dtype: torch.dtype) -> int:
 
 
 def first_of_dtype(origin: Origin) -> Origin:
-    """Where the data took on this dtype. A layer that works in it is as far back as that can be mended."""
+    """The origin where the data took on this dtype. The search stops at a layer, since the fix belongs there."""
     same, starts = [origin], []
     seen = {origin}
     for earlier in same:

@@ -17,7 +17,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 def stamp(gradient: Tensor | None) -> Stamp | None:
-    """Changes when a backward pass adds to the gradient. An edit through `.data` leaves it as it is."""
+    """A value that changes when a backward pass adds to the gradient, but not on an edit through `.data`."""
     if gradient is None:
         return None
     local = torch_internals.local_part(gradient)
@@ -53,7 +53,7 @@ def norms_of(tensors: Mapping[_Key, Tensor]) -> dict[_Key, float]:
 
 
 def not_finite(tensors: Mapping[_Key, Tensor], norms: Mapping[_Key, float]) -> list[_Key]:
-    """Those that hold NaN or inf. An infinite norm proves nothing, since the squares may have overflowed."""
+    """The keys of the tensors that hold NaN or inf. An infinite norm is no proof, since the squares may overflow."""
     found = []
     for key, norm in norms.items():
         if math.isnan(norm) or (math.isinf(norm) and not all(map(math.isfinite, _ends(tensors[key])))):

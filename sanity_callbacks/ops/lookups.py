@@ -41,7 +41,7 @@ class Lookup(NamedTuple):
 
 
 def _whole_number(value: Any) -> int | None:
-    """Torch takes NumPy's integers wherever it takes Python's."""
+    """The value as an int if it is a Python or NumPy integer, since torch accepts both. Otherwise None."""
     return int(value) if isinstance(value, numbers.Integral) else None
 
 
@@ -71,7 +71,7 @@ def _lookups(call: Call) -> list[Lookup]:
 
 
 def _unpooled_size(call: Call, pooled: Tensor) -> int:
-    """How many places each channel of the result has."""
+    """The number of entries in each channel of the result."""
     dims = int(call.name[-2])
     if (given := call.get("output_size")) is not None:
         return int(math.prod(given[-dims:]))
@@ -83,7 +83,7 @@ def _unpooled_size(call: Call, pooled: Tensor) -> int:
 
 
 def _bracket_lookups(indexed: Tensor, index: Any) -> list[Lookup]:
-    parts = [_as_index(part) for part in (index if _is_one_index_a_dim(index) else [index])]
+    parts = [_as_index(part) for part in (index if _is_read_as_tuple(index) else [index])]
     widths = [_dims_used(part) for part in parts]
     lookups, dim = [], 0
     for part, width in zip(parts, widths, strict=True):
@@ -93,14 +93,14 @@ def _bracket_lookups(indexed: Tensor, index: Any) -> list[Lookup]:
     return lookups if all(lookup.ids.numel() for lookup in lookups) else []
 
 
-def _is_one_index_a_dim(index: Any) -> bool:
-    """Torch reads a short list as a tuple, unless it holds nothing but numbers."""
+def _is_read_as_tuple(index: Any) -> bool:
+    """Whether torch reads the index as a tuple, as it does a short list that holds anything but numbers."""
     is_short_list = isinstance(index, list) and len(index) < 32
     return isinstance(index, tuple) or (is_short_list and not all(isinstance(part, numbers.Number) for part in index))
 
 
 def _as_index(part: Any) -> Any:
-    """Lists, ranges and arrays become the tensors that torch makes of them."""
+    """Convert a list, range or array to the index tensor that torch makes of it."""
     if isinstance(part, Tensor) or not (isinstance(part, Sequence) or getattr(part, "ndim", 0) > 0):
         return part
     try:
@@ -127,12 +127,12 @@ def of_call(call: Call) -> list[Lookup]:
 
 
 def is_stored(table: Origin) -> bool:
-    """Whether it is a tensor from before the step, at most moved or reshaped."""
+    """Whether the table is a tensor from before the step, at most moved, cast or reshaped."""
     return table.maker(SAME_VALUES).op in (PARAMETER, OUTSIDE)
 
 
 def scores(origins: Origins, lookup: Lookup) -> Origin | None:
-    """The indexed tensor, if it holds a model's scores and the index picks among the classes."""
+    """The origin of the indexed tensor, if it holds a model's scores and the index picks among the classes."""
     if lookup.indexed is None or lookup.dim == 0:
         return None
     origin = origins.of(lookup.indexed)

@@ -83,7 +83,7 @@ class Loss:
 
     @property
     def is_reversed(self) -> bool:
-        """Whether the model's output is in the target's place, and something that it had no part in comes first."""
+        """Whether prediction and target are swapped: the target comes from the model, and the prediction does not."""
         return (
             self.name not in SYMMETRIC_LOSSES
             and self.wanted.from_model
@@ -93,7 +93,7 @@ class Loss:
 
 
 def loss_arguments(call: Call) -> tuple[Any, Any]:
-    """The prediction and the target, whatever they are."""
+    """The prediction and the target, which need not be tensors."""
     return call.get(call.op.parameters[0]), call.get("target", call.get("targets"))
 
 

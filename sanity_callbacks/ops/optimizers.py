@@ -1,4 +1,4 @@
-"""Which parameters an optimizer holds, and whether a scaler stands before it."""
+"""Which parameters an optimizer holds, and whether a gradient scaler guards its step."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from sanity_callbacks.ops import values
 
 
 def parameters_of(optimizers: Iterable[Any]) -> list[Tensor]:
-    """A test's stand-in for an optimizer has none."""
+    """The parameters in these optimizers' groups. A mock optimizer has none."""
     lists = (getattr(optimizer, "param_groups", None) for optimizer in optimizers)
     return [
         weight for groups in lists if isinstance(groups, Sequence) for group in groups for weight in group["params"]
@@ -26,7 +26,7 @@ def optimized(optimizers: Iterable[Any]) -> set[int]:
 
 
 def gradients_of(optimizer: Optimizer) -> dict[int, Tensor]:
-    """By the id of the parameter."""
+    """The gradients of the optimizer's parameters, by the id of the parameter."""
     held = ((id(parameter), parameter.grad) for parameter in parameters_of([optimizer]))
     return {key: gradient for key, gradient in held if gradient is not None}
 
@@ -36,18 +36,21 @@ def is_stock(optimizer: Optimizer) -> bool:
 
 
 def applies_as_given(optimizer: Optimizer) -> bool:
-    """Rprop takes only the sign, and a scaler tells a fused optimizer through `found_inf` to skip the step."""
+    """Whether the optimizer applies its gradients as they are.
+
+    Rprop takes only the sign, and a scaler may tell a fused optimizer through `found_inf` to skip the step.
+    """
     return is_stock(optimizer) and not isinstance(optimizer, Rprop) and not hasattr(optimizer, "found_inf")
 
 
 def is_skipped_by_scaler(optimizer: Optimizer) -> bool:
-    """Whether a scaler has told this fused optimizer to skip the step that it is in. It takes one read."""
+    """Whether a scaler has told this fused optimizer to skip the current step. It costs one device read."""
     found_inf = getattr(optimizer, "found_inf", None)
     return isinstance(found_inf, Tensor) and not values.holds(torch_internals.local_part(found_inf) == 0)
 
 
 def parameters_of_all_optimizers() -> list[set[int]]:
-    """An optimizer may step long after the audit, so no hook can stand in for this. It is slow, and asked last."""
+    """The parameter ids of each live optimizer, even one that steps only after the audit. Slow, so call it last."""
     return [optimized([value]) for value in instances_of(Optimizer)]
 
 
@@ -56,6 +59,6 @@ def optimized_anywhere() -> set[int]:
 
 
 def is_scaled(loss: Origin) -> bool:
-    """Whether a gradient scaler has had the loss, and so will skip a step that overflows."""
+    """Whether a gradient scaler has scaled the loss, and so will skip a step that overflows."""
     sites = (origin.site for origin in ancestry([loss]))
     return any(site.is_within(SCALER_MODULE) or site.is_within("deepspeed.runtime.fp16") for site in sites)

@@ -13,7 +13,7 @@ from sanity_callbacks.observe.origins import MOVES, Origin, Origins
 
 PlaceOf = Callable[[Tensor], torch.device | None]
 
-HOST_ONLY = {"numpy": "input", "array": "input", "_pack_padded_sequence": "lengths"}  # the role that each reads there
+HOST_ONLY = {"numpy": "input", "array": "input", "_pack_padded_sequence": "lengths"}  # the argument read on the host
 _ANY_MIX = MOVES | {
     "copy", "tensor", "asarray", "set_data", "set_grad", "view_as", "reshape_as", "expand_as", "resize_as", "deepcopy",
     "is_same_size", "is_set_to", "result_type", "broadcast_tensors", "atleast_1d", "atleast_2d", "atleast_3d",

@@ -1,4 +1,4 @@
-"""Asks this torch, with tiny tensors of our own, about behaviour that changes between releases."""
+"""Probes the installed torch, with tiny tensors of our own, for behaviour that changes between releases."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

@@ -64,7 +64,7 @@ class Outliers(NamedTuple):
 
 
 def named(values: Sequence[float], noun: str = "", plural: str = "") -> str:
-    """As in "classes 10, 20, 30"."""
+    """A short list of values after a noun, as in "classes 10, 20, 30"."""
     words = ["NaN" if math.isnan(value) else number(value) for value in values]
     shown = ", ".join(words[:MOST_VALUES_SHOWN]) + (f", ... {words[-1]}" if len(words) > MOST_VALUES_SHOWN else "")
     return f"{noun if len(words) == 1 else plural} {shown}".strip()
@@ -115,7 +115,7 @@ def span(tensor: Tensor, ignore: int | None = None) -> Span:
 
 
 def ends(tensor: Tensor, ignore: int | None = None) -> Tensor:
-    """The span of a tensor that is not empty, as two numbers that are still on its device."""
+    """The minimum and maximum of a non-empty tensor, as a tensor that is still on its device."""
     tensor = _unexpanded(readable(tensor))
     if ignore is not None:
         tensor = tensor.long()  # as uint8, 156 would equal -100
@@ -126,12 +126,12 @@ def ends(tensor: Tensor, ignore: int | None = None) -> Tensor:
         tensor = tensor.view(torch.uint8)
     elif tensor.dtype not in REDUCIBLE:
         tensor = tensor.float() if tensor.is_floating_point() else tensor.long()
-    # `aminmax` would copy a tensor that is not contiguous, such as pictures with their channels last.
+    # `aminmax` would copy a tensor that is not contiguous, such as channels-last images.
     return torch.stack(torch.aminmax(tensor) if tensor.is_contiguous() else (tensor.amin(), tensor.amax()))
 
 
 def read_together(pairs: Sequence[Tensor]) -> list[Span]:
-    """Results of `ends`, in one read for each device. They travel as bytes, since no dtype holds them all."""
+    """Read results of `ends` with one transfer for each device. They are copied as bytes, since dtypes differ."""
     on_host = list(pairs)
     for device in {pair.device for pair in pairs if not pair.is_cpu}:
         places = [at for at, pair in enumerate(pairs) if pair.device == device]
