@@ -76,7 +76,7 @@ class Rehearsal(Follower):
         self._tested: dict[Origin, set[int]] = {}
         self._storages: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
         self._is_first_attach = True
-        self._saw_transform = self._has_missed_a_run = False
+        self._saw_transform = False
         self._graphs_at_start = torch_internals.compiled_graph_count()
         self._saw_everything = True  # false once the run has gone on unobserved
         self.clash: list[placement.Placed] = []  # of the latest call, as things stood before it
@@ -107,7 +107,7 @@ class Rehearsal(Follower):
         if error is None and step.stage == "validation" and not step.has_trained:
             self.observe_hooks(self._roots)
         else:  # the run goes on unobserved, and may move anything
-            self._saw_everything, self._has_missed_a_run = False, True
+            self._saw_everything = False
             self._known_places.clear()
 
     def attached(self, origins: Origins, names: Names) -> None:
@@ -115,7 +115,6 @@ class Rehearsal(Follower):
         if self._is_first_attach:
             models = [root for root in names.roots.values() if isinstance(root, nn.Module)]
             self._saw_everything = not any(model in _run_before for model in models[:1])
-            self._has_missed_a_run = not self._saw_everything
             _run_before.update(models[:1])
             self._is_first_attach = False
         if not self._saw_everything:
@@ -249,7 +248,7 @@ class Rehearsal(Follower):
                 tensor.grad_fn is not None
                 or self._saw_transform
                 or not self._origins.is_complete
-                or self._has_missed_a_run
+                or not self._saw_everything
                 or torch_internals.compiled_graph_count() != self._graphs_at_start
                 or type(tensor) not in (Tensor, nn.Parameter)
             )

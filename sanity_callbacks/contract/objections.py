@@ -47,7 +47,7 @@ def _changing_limit(observer: Observer, requirement: Requirement, results: list[
     """Why the call may allow more in a later batch. `results` are the step's losses."""
     if requirement.need is Need.CLASSES and (why := _changing_classes(observer.origins, requirement)):
         return why
-    if requirement.need is not Need.CLASSES and requirement.table and not _is_fixed_table(observer, requirement):
+    if requirement.need is not Need.CLASSES and not _is_fixed_table(observer, requirement):
         return "the table may be rebuilt for each batch"
     for code in requirement.size_readers:
         if tests_a_size(code, only_rows=requirement.need is Need.ROWS):

@@ -7,16 +7,7 @@ import torch
 from torch import Tensor
 
 from sanity_callbacks.contract.requirements import Requirement
-from sanity_callbacks.observe.origins import (
-    BATCH,
-    CASTS,
-    COPIES,
-    MOVES,
-    SAME_VALUES,
-    Field,
-    Origin,
-    Origins,
-)
+from sanity_callbacks.observe.origins import BATCH, CASTS, COPIES, MOVES, SAME_VALUES, Field, Origin, Origins
 from sanity_callbacks.ops.cuts import ALL, CUTS, SPELT, may_drop_values, parts_of
 
 ROUTE_CALLS = SAME_VALUES | SPELT

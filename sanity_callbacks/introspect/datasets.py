@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -53,9 +54,7 @@ def holder_of(dataset: Any, row: int) -> tuple[Any, int]:
     if isinstance(dataset, Subset) and 0 <= row < len(dataset.indices):
         return holder_of(dataset.dataset, int(dataset.indices[row]))
     if isinstance(dataset, ConcatDataset):
-        for part, start, end in zip(
-            dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False
-        ):
+        for part, (start, end) in zip(dataset.datasets, pairwise([0, *dataset.cumulative_sizes]), strict=False):
             if start <= row < end:
                 return holder_of(part, row - start)
     return dataset, row

@@ -151,8 +151,6 @@ def may_be_caught(frame: FrameType | None, outside: Collection[FrameKey]) -> boo
 @lru_cache(maxsize=256)
 def _has_handler(code: CodeType, offset: int) -> bool:
     """Whether a `try` or a `with` encloses this instruction. The exception table tells, so no source is needed."""
-    if not code.co_exceptiontable:
-        return False
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     for _ in entries:
         target = next((entry.target for entry in entries if entry.start <= offset < entry.end), None)

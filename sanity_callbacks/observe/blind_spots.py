@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,19 +19,13 @@ from sanity_callbacks.introspect import torch_internals
 
 ATTENTION, COMPILED, SCRIPTED = "attention", "compiled", "scripted"
 
-
-class BlindSpot(NamedTuple):
-    """A callable that has to run with the observer switched off."""
-
-    owner: Any  # a class, a layer or a Python module
-    attribute: str
-    kind: str
+BlindSpot = tuple[Any, str, str]  # a callable's owner (a class, a layer or a Python module), its name and its kind
 
 
 def in_torch() -> list[BlindSpot]:
     attention = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-    found = [BlindSpot(layer, "forward", ATTENTION) for layer in attention]
-    return found + [BlindSpot(scripted, "__call__", SCRIPTED) for scripted in torch_internals.SCRIPT_CALLABLES]
+    found = [(layer, "forward", ATTENTION) for layer in attention]
+    return found + [(scripted, "__call__", SCRIPTED) for scripted in torch_internals.SCRIPT_CALLABLES]
 
 
 def compiled_in(modules: list[nn.Module]) -> list[BlindSpot]:
@@ -41,11 +35,11 @@ def compiled_in(modules: list[nn.Module]) -> list[BlindSpot]:
         return []
     classes = _users_classes(modules)
     homes = {sys.modules[cls.__module__] for cls in classes if cls.__module__ in sys.modules}
-    found = [BlindSpot(compiled_module, "__call__", COMPILED)]
+    found: list[BlindSpot] = [(compiled_module, "__call__", COMPILED)]
     for owner in (*modules, *classes, *homes):
         for name, value in vars(owner).items():
             if type(value) is FunctionType and torch_internals.is_compiled_function(value):
-                found.append(BlindSpot(owner, name, COMPILED))
+                found.append((owner, name, COMPILED))
     return found
 
 

@@ -127,8 +127,8 @@ class Observer(TorchFunctionMode):
             self._avoid(blind_spots.compiled_in(modules))
 
     def _avoid(self, spots: list[blind_spots.BlindSpot]) -> None:
-        for spot in spots:
-            self.patches.add(spot.owner, spot.attribute, partial(_run_unobserved, spot.kind))
+        for owner, name, kind in spots:
+            self.patches.add(owner, name, partial(_run_unobserved, kind))
 
     def _release_first(self, getweakrefs: Callable[[Any], Any], value: Any) -> Any:
         """Drop our weak references before `getweakrefs` runs. `torch.utils.swap_tensors` refuses a tensor with any."""

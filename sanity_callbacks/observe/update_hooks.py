@@ -66,7 +66,6 @@ class UpdateListener:
 
     def before_update(self, call: OptimizerCall) -> object:
         """Called when the gradients are ready, after any closure's first run. The result goes to `after_update`."""
-        return None
 
     def after_update(self, optimizer: Optimizer, token: Any) -> None:
         pass

@@ -1,7 +1,7 @@
 """The range that integers are known to have from how they were made, so that they need not be read back."""
 
 import math
-from collections.abc import Callable
+from operator import add, floordiv, mul, sub
 from typing import Any, NamedTuple
 
 import torch
@@ -32,13 +32,7 @@ _POSITIONS: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("topk", "kthvalue"), (2, -1)),
     "multinomial": (99, -1),
 }
-_ARITHMETIC: dict[str, Callable[[float, float], float]] = {
-    "add": lambda value, other: value + other,
-    "sub": lambda value, other: value - other,
-    "mul": lambda value, other: value * other,
-    "floordiv": lambda value, other: value // other,
-    "floor_divide": lambda value, other: value // other,
-}
+_ARITHMETIC = {"add": add, "sub": sub, "mul": mul, "floordiv": floordiv, "floor_divide": floordiv}
 MAKERS = frozenset({
     *_PICK_VALUES, *_POSITIONS, *_ARITHMETIC, "where", "nonzero", "argwhere", "arange", "randperm", "randint", "cat",
     "stack", "remainder", "mod", "clamp", "unique", "setitem",

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from sanity_callbacks.introspect import torch_internals
-from sanity_callbacks.render import affected
-from sanity_callbacks.render import number as number
+from sanity_callbacks.render import affected, number
 
 _INT64 = torch.iinfo(torch.int64)
 MOST_VALUES_SHOWN = 6
