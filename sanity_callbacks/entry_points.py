@@ -1,4 +1,4 @@
-"""What Lightning and the start-up hook call in every project. One that does not mention us pays only for the look."""
+"""What Lightning and the start-up hook call in every project. Most projects pay only for a config file search."""
 
 import os
 from importlib import import_module
@@ -32,6 +32,6 @@ def lightning_callbacks() -> list[Any]:
 
 
 def after_import(library: str) -> None:
-    """A library that is not to be audited is left untouched."""
+    """Attach the audit to a library that has just been imported, if the audit is on."""
     if _is_wanted():
         import_module(f"sanity_callbacks.{_ATTACHERS[library]}").attach()

@@ -19,7 +19,7 @@ from sanity_callbacks.report import BUG_IN, Report
 CLEAN, FINDINGS, NOT_AUDITED = 0, 1, 2
 
 _GRACE_SECONDS = 10
-# Those that end a process by default and can be caught.
+# The signals that end a process by default and can be caught.
 _ENDING_SIGNALS = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "VTALRM", "PROF", "XCPU", "ABRT", "BREAK")
 
 
@@ -64,7 +64,7 @@ def _is_settled(entries: list[dict[str, Any]]) -> bool:
 
 
 def _end(script: subprocess.Popen[bytes]) -> None:
-    """Ask first: a launcher such as torchrun keeps its ranks out of our reach, and has to end them itself."""
+    """End the script's process group, gently at first: a launcher such as torchrun has to end its ranks itself."""
     with suppress(OSError, subprocess.TimeoutExpired):
         if sys.platform == "win32":
             script.send_signal(signal.CTRL_BREAK_EVENT)

@@ -12,7 +12,7 @@ _IN_PROPERTIES = str.maketrans({"%": "%25", ":": "%3A", ",": "%2C"})
 
 
 def annotate(findings: Iterable[Finding]) -> None:
-    """Does nothing outside GitHub Actions. What several ranks have found is marked once."""
+    """Print an annotation for each finding, under GitHub Actions only. What several ranks found is printed once."""
     if os.environ.get("GITHUB_ACTIONS") == "true":
         for command in dict.fromkeys(map(_command, findings)):
             print(f"\n{command}")  # it has to begin a line, and the script may have left half of one
@@ -29,6 +29,6 @@ def _command(finding: Finding) -> str:
 
 
 def _from_workspace(file: str) -> str:
-    """GitHub finds a file by its path from the repository's root."""
+    """The file's path from the repository's root, which is how GitHub finds it."""
     path, workspace = Path(file).resolve(), Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
     return (path.relative_to(workspace) if path.is_relative_to(workspace) else path).as_posix()

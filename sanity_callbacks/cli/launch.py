@@ -19,12 +19,12 @@ def auditing_environment(flags: str) -> dict[str, str]:
 
 
 def auditing_python() -> list[str]:
-    """Python reads no .pth file of a folder on PYTHONPATH, such as one that `pip install --target` has filled."""
+    """The command for a Python with our start-up hook. A .pth file is not read from a folder on PYTHONPATH."""
     return [sys.executable] if _HOOK in sys.modules else [sys.executable, "-m", "sanity_callbacks.cli.with_hook"]
 
 
 def run(command: list[str], environment: dict[str, str]) -> int:
-    """The script's process says at its exit if nothing was audited, which it tells from a marker file."""
+    """Run the script with a marker file, from which its process tells at exit whether anything was audited."""
     with suppress(OSError):  # no place for the file is no reason not to train
         descriptor, marker = tempfile.mkstemp(prefix="sanity-callbacks-")
         os.close(descriptor)
@@ -38,7 +38,7 @@ def run(command: list[str], environment: dict[str, str]) -> int:
 
 
 def replace_process(command: list[str], environment: dict[str, str]) -> int:
-    """Signals and the exit code are then the script's own."""
+    """Replace this process with the command, so that signals and the exit code are the script's own."""
     if sys.platform == "win32":  # where exec returns to the shell at once
         return subprocess.call(command, env=environment)
     os.execve(command[0], command, environment)

@@ -22,7 +22,7 @@ class ConfigError(ValueError):
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A hint that ends an error message: the closest valid spelling, or else all of them."""
+    """The hint that ends an error message: the closest valid spelling, or else all of them."""
     choices = list(known)
     close = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.55)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
@@ -84,7 +84,7 @@ def _file_path(value: Any) -> str:
 
 
 class Definition(NamedTuple):
-    """All that is known of one option."""
+    """One option's default, validator, command-line type and help."""
 
     default: Any
     check: Callable[[Any], Any]
@@ -131,7 +131,7 @@ class Options:
     enabled: bool | None = _option(True, _switch, bool, "whether to audit at all")
 
     def __post_init__(self) -> None:
-        """A subclass that knows the rules checks the values here."""
+        """Do nothing. A subclass that knows the rules checks the values here."""
 
 
 DEFINITIONS: dict[str, Definition] = {option.name: option.metadata["definition"] for option in fields(Options)}
@@ -146,7 +146,7 @@ def lists_options(holder: _Holder) -> _Holder:
 
 
 def canonical_names(values: Mapping[str, Any], where: str = "") -> dict[str, str]:
-    """Each option's name, with the way it was spelt."""
+    """Map each option's name to the key that spelt it. Raises for an unknown or repeated option."""
     names: dict[str, str] = {}
     for key in values:
         name = key.strip().lower().replace("-", "_")
@@ -158,7 +158,7 @@ def canonical_names(values: Mapping[str, Any], where: str = "") -> dict[str, str
 
 
 def checked_options(values: Mapping[str, Any], rule_codes: RuleCodes, where: str = "") -> dict[str, Any]:
-    """The values in their canonical form. `where` opens an error message."""
+    """Validate the values, and return them in their canonical form. `where` opens an error message."""
     checked = {}
     for name, key in canonical_names(values, where).items():
         try:
@@ -172,7 +172,7 @@ def checked_options(values: Mapping[str, Any], rule_codes: RuleCodes, where: str
 
 
 def _may_be_imported_later(code: str, known: Iterable[str]) -> bool:
-    """Whether it is a team's code, and no misspelling of one that is loaded."""
+    """Whether this is a plugin's `prefix/name` code, and no misspelling of one that is loaded."""
     prefix, slash, name = code.partition("/")
     names = [other.partition("/")[2] for other in known if other.startswith(prefix + slash)]
     return bool(slash) and not difflib.get_close_matches(name, names, cutoff=0.85)

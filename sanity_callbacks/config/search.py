@@ -15,7 +15,7 @@ _NAMES = (OWN_FILE, "sanity-callbacks.toml", SHARED_FILE)
 
 
 def decode(raw: bytes, errors: str = "strict") -> str:
-    """Text as editors and shells save it: UTF-8 or UTF-16, with or without a byte order mark, any line ending."""
+    """Decode text as editors and shells save it: UTF-8 or UTF-16, with or without a byte order mark, any newline."""
     return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors).read()
 
 
@@ -39,7 +39,7 @@ def candidates() -> list[str]:
 
 
 def rough_text(path: str) -> str:
-    """Enough to look for a word in, whatever is wrong with the file."""
+    """The file's text, good enough to search for a word: bad bytes are replaced, and an unreadable file is empty."""
     try:
         with open(path, "rb") as file:
             return decode(file.read(16 * SIZE_LIMIT), errors="replace")

@@ -63,7 +63,7 @@ def is_enabled_outside() -> bool:
 
 
 def _says_enabled(found: tuple[str, dict[str, Any]] | None) -> bool | None:
-    """A misspelt key is an error unless the file turns the audit off, since it may be this one."""
+    """The file's `enabled`, or None. Unless it is false, an unknown key raises, since it may be this one misspelt."""
     path, table = found or ("", {})
     switches = {key: value for key, value in table.items() if key.strip().lower() == "enabled"}
     is_enabled: bool | None = checked_options(switches, tuple, f"{path}: ").get("enabled")

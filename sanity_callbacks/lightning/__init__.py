@@ -19,7 +19,7 @@ _TRAINING_HOOKS = (
     *("on_train_batch_start", "on_train_batch_end", "on_before_backward", "on_after_backward"),
     *("on_before_zero_grad", "on_before_optimizer_step"),
 )
-_LENT = ("log", "log_dict")  # the model's methods, which Lightning sets on each callback
+_LOG_METHODS = ("log", "log_dict")  # the model's methods, which Lightning sets on each callback
 _muting = threading.Lock()
 
 
@@ -32,15 +32,15 @@ class SanityCallback(AuditingCallback, Callback):
 
     @property
     def _runs(self) -> "dict[int, LightningRun]":
-        """By the id of their Trainer, since trials in threads may share one callback."""
+        """The active runs, by the id of their Trainer, since trials in threads may share one callback."""
         runs: dict[int, LightningRun] = vars(self).setdefault("_runs", {})
         return runs
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         from sanity_callbacks.lightning.adapter import LightningRun  # the engine loads with the first run
 
-        self._leave(trainer)
-        if self._is_automatic and first_in_charge(trainer.callbacks) is not self:
+        self._end_run(trainer)
+        if self._is_automatic and active_callback(trainer.callbacks) is not self:
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
             return
         run = LightningRun.start(self, trainer, getattr(stage, "value", stage))
@@ -79,21 +79,21 @@ class SanityCallback(AuditingCallback, Callback):
             run.batch_starts("predict", batch, batch_idx, dataloader_idx)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._return_the_log(trainer)
-        self._leave(trainer, exception)
+        self._drop_log_methods(trainer)
+        self._end_run(trainer, exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._return_the_log(trainer)
-        self._leave(trainer)
+        self._drop_log_methods(trainer)
+        self._end_run(trainer)
 
-    def _return_the_log(self, trainer: Any) -> None:
-        """It would keep the model alive for as long as this callback."""
-        for name in _LENT:
+    def _drop_log_methods(self, trainer: Any) -> None:
+        """Remove the model's bound `log` methods, which would keep it alive for as long as this callback."""
+        for name in _LOG_METHODS:
             if getattr(vars(self).get(name), "__self__", None) is trainer.lightning_module:
                 vars(self).pop(name, None)
 
     def _mute_training_hooks(self, trainer: Any) -> None:
-        """Lightning passes over a hook that is None, which is cheaper than calling an empty one."""
+        """Set the training hooks to None. Lightning skips those, which is cheaper than calling an empty one."""
         is_listed = any(callback is self for callback in trainer.callbacks)  # else another callback forwards the hooks
         with _muting:
             for hook in _TRAINING_HOOKS if is_listed and self._runs.keys() <= {id(trainer)} else ():
@@ -105,7 +105,7 @@ class SanityCallback(AuditingCallback, Callback):
             if vars(self).get(hook, ...) is None:
                 del vars(self)[hook]
 
-    def _leave(self, trainer: Any, error: BaseException | None = None) -> None:
+    def _end_run(self, trainer: Any, error: BaseException | None = None) -> None:
         with _muting:
             self._unmute_training_hooks()
             run = self._runs.pop(id(trainer), None)
@@ -113,21 +113,21 @@ class SanityCallback(AuditingCallback, Callback):
             run.end(error)
 
     def _transient(self) -> set[str]:
-        return {"_runs", *_LENT, *_TRAINING_HOOKS}
+        return {"_runs", *_LOG_METHODS, *_TRAINING_HOOKS}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """No code asked for an automatic callback, so a saved file gets an idle one of Lightning's in its place."""
+        """Pickle an automatic callback as Lightning's plain `Callback`, except to spawn: no code asked for ours."""
         if self._is_automatic and get_spawning_popen() is None:
             return import_module(self._namespace).Callback, ()
         return super().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SanityCallback":
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(deepcopy(self.__getstate__(), memo))
-        return twin
+        copy = memo[id(self)] = type(self).__new__(type(self))
+        copy.__setstate__(deepcopy(self.__getstate__(), memo))
+        return copy
 
 
-def first_in_charge(callbacks: Any) -> SanityCallback | None:
-    """One that the code gave goes before an automatic one."""
+def active_callback(callbacks: Any) -> SanityCallback | None:
+    """The SanityCallback that audits the run. One that the user passed goes before an automatic one."""
     ours = [callback for callback in callbacks if isinstance(callback, SanityCallback)]
     return min(ours, key=lambda callback: callback._is_automatic, default=None)

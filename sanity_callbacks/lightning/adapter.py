@@ -60,7 +60,7 @@ class LightningRun(Adapter):
         return run
 
     def batch_starts(self, stage: str, batch: Any, index: int, dataloader: int) -> None:
-        """The audit wraps the strategy's step alone: no hook is certain to run after a batch has started."""
+        """Wrap the strategy's step if this batch is to be audited. No hook is certain to run after a batch starts."""
         self._next_step.remove()  # unused, if the module's hook skipped the batch before
         if self.session.batch_begins(stage, batch, index, dataloader):
             audited_step = partial(self._audit_step, stage, index, dataloader)
@@ -69,7 +69,7 @@ class LightningRun(Adapter):
             self.finished_loaders.add((stage, dataloader))
 
     def training_batch_ended(self) -> bool:
-        """Whether later training batches need no hook."""
+        """Tell the session that a training batch has ended. Returns whether later ones need no hook."""
         self.finished_loaders.clear()  # its scan may have found a suspect row in one of them
         self.session.training_batch_ended()
         self.session.summarize()
@@ -84,10 +84,10 @@ class LightningRun(Adapter):
         self._loops.remove()
         self.session.end(error)
         if error and device_errors.is_device_error(error) and (notes := getattr(error, "__notes__", [])[known:]):
-            Patches().add_for_one_call(self._trainer, internals.TEAR_DOWN, partial(_repeating, notes))
+            Patches().add_for_one_call(self._trainer, internals.TEAR_DOWN, partial(_tear_down_with_notes, notes))
 
     def _run_loops(self, run_loops: Callable[[], Any]) -> Any:
-        """A spawned process gets no `on_exception`, and nor do we if an earlier callback raises in it."""
+        """Run the loops, and end on an error. A spawned process gets no `on_exception`, nor do we if another raises."""
         try:
             return run_loops()
         except BaseException as error:
@@ -166,8 +166,8 @@ class LightningRun(Adapter):
         return logger.isEnabledFor(logging.INFO)
 
 
-def _repeating(notes: list[str], tear_down: Callable[[], None]) -> None:
-    """On a dead device the teardown raises a second error, which is then the last thing that the user reads."""
+def _tear_down_with_notes(notes: list[str], tear_down: Callable[[], None]) -> None:
+    """Tear down, and copy the notes to any error that raises. On a dead device that is the last one the user reads."""
     try:
         tear_down()
     except Exception as second:
@@ -177,6 +177,6 @@ def _repeating(notes: list[str], tear_down: Callable[[], None]) -> None:
 
 
 def _scales_gradients(precision: Any) -> bool:
-    """DeepSpeed scales float16 losses inside its engine, and its plugin has no `scaler`."""
+    """Whether the precision plugin scales the loss. DeepSpeed does so for float16 in its engine, with no `scaler`."""
     is_deepspeed = any(cls.__name__ == "DeepSpeedPrecision" for cls in type(precision).__mro__)
     return getattr(precision, "scaler", None) is not None or (is_deepspeed and precision.precision.startswith("16"))

@@ -3,7 +3,7 @@
 import sys
 
 from sanity_callbacks.config.settings import settle
-from sanity_callbacks.lightning import SanityCallback, first_in_charge, internals
+from sanity_callbacks.lightning import SanityCallback, active_callback, internals
 from sanity_callbacks.lightning.namespaces import namespace_of
 from sanity_callbacks.session.callback import rule_codes
 
@@ -11,7 +11,7 @@ from sanity_callbacks.session.callback import rule_codes
 def automatic_callbacks() -> list[SanityCallback]:
     """One callback for the Trainer that is being built, unless it has one."""
     trainer, callback = internals.trainer_being_built(sys._getframe()), SanityCallback()
-    if first_in_charge(getattr(trainer, "callbacks", ())):
+    if active_callback(getattr(trainer, "callbacks", ())):
         return []
     settle(callback, rule_codes)  # a bad option stops the script here, before it prepares any data
     callback._is_automatic, callback._namespace = True, namespace_of(trainer)

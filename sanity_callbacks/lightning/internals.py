@@ -17,7 +17,7 @@ _STEP_RUNNERS = {
 
 
 def trainer_being_built(frame: FrameType | None) -> Any:
-    """Lightning does not tell a callback factory which Trainer asks."""
+    """Find the Trainer under construction on the stack. Lightning does not pass it to a callback factory."""
     while frame is not None and frame.f_code.co_name != "on_trainer_init":
         frame = frame.f_back
     return getattr(frame.f_locals.get("self"), "trainer", None) if frame else None

@@ -26,25 +26,25 @@ def transfer_hook(trainer: Any) -> str | None:
 
 
 def batch_hook(trainer: Any, stage: str) -> str | None:
-    """A hook of the user's that handles the batch between the loader and the step."""
+    """The name of a user's hook that handles the batch between the loader and the step, if any."""
     hook = f"on_{stage}_batch_start"
     callbacks = [(callback, 2) for callback in trainer.callbacks]
     for owner, position in ((trainer.lightning_module, 0), *callbacks):
-        if _has_foreign(owner, hook) and touches_argument(getattr(owner, hook), position, "batch"):
+        if _has_user_hook(owner, hook) and touches_argument(getattr(owner, hook), position, "batch"):
             return f"{type(owner).__name__}.{hook}"
     return transfer_hook(trainer)
 
 
 def gradient_hook(trainer: Any) -> str | None:
-    """A hook of the user's that handles the gradients before the update."""
+    """The name of a user's hook that handles the gradients before the update, if any."""
     for owner in (trainer.lightning_module, *trainer.callbacks):
         for hook in _GRADIENT_HOOKS:
-            if _has_foreign(owner, hook):
+            if _has_user_hook(owner, hook):
                 return f"{type(owner).__name__}.{hook}"
     return None
 
 
-def _has_foreign(owner: Any, hook: str) -> bool:
+def _has_user_hook(owner: Any, hook: str) -> bool:
     return overrides(owner, hook) and not comes_from(getattr(owner, hook), PACKAGE)
 
 
@@ -74,7 +74,7 @@ def of_step(trainer: Any, stage: str, dataloader: int) -> list[LoaderInfo]:
 
 
 def of_run(trainer: Any) -> list[LoaderInfo]:
-    """Those that the Trainer has set up so far."""
+    """The loaders that the Trainer has set up so far."""
     given = {
         "train": trainer.train_dataloader,
         "validation": trainer.val_dataloaders,
@@ -88,7 +88,7 @@ def of_run(trainer: Any) -> list[LoaderInfo]:
 
 
 def _flattened(loaders: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """A combined batch has the structure of its loaders."""
+    """Yield each loader of a nested collection with its path, which is also the path of its part of the batch."""
     if isinstance(loaders, Mapping | Sequence):
         for key, part in loaders.items() if isinstance(loaders, Mapping) else enumerate(loaders):
             yield from _flattened(part, (*path, key))

@@ -10,7 +10,7 @@ _NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
 
 
 def _callback_classes() -> tuple[type, ...]:
-    """Of the namespaces that the program has imported. Importing the other one would change state that they share."""
+    """The `Callback` of each namespace that is imported. Importing the other would change state that they share."""
     loaded = (getattr(sys.modules.get(name), "Callback", None) for name in reversed(_NAMESPACES))
     return tuple(filter(None, loaded))
 
@@ -27,7 +27,7 @@ def _import_a_namespace() -> None:
 
 
 def _new_callback(cls: type, *args: Any, **kwargs: Any) -> Any:
-    """The program may have imported the other namespace since."""
+    """Create a callback, first updating its bases, since the program may have imported the other namespace."""
     if Callback.__bases__ != (bases := _callback_classes()):
         Callback.__bases__ = bases
     return object.__new__(cls)

@@ -19,7 +19,7 @@ class Shortener(Callback):
         trainer.callbacks = [self, *trainer.callbacks]
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
-        """The run has to go on past an update, and must leave the user's checkpoints alone."""
+        """Remove the checkpoint callbacks: the run goes on past an update, and must not overwrite the user's files."""
         checkpoint = import_module(f"{namespace_of(trainer)}.callbacks").Checkpoint
         trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, checkpoint)]
 
@@ -43,7 +43,7 @@ class Shortener(Callback):
             self._stop()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        """An epoch of one batch is followed into the next."""
+        """Stop the run, unless the epoch had a single batch and training needs another."""
         if self._has_trained or self._batches != 1:
             self._stop()
 

@@ -22,7 +22,7 @@ class PlainLoop(Adapter):
 
 
 class WatchedLoop(PlainLoop):
-    """One whose steps and loaders the audit finds by itself."""
+    """A plain loop whose steps and loaders the audit finds by itself."""
 
     def __init__(self, shorten: Callable[[], None], is_in_a_step: Callable[[], bool]) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ from sanity_callbacks.observe.origins import MOVES, Origins
 
 
 class BatchVariables:
-    """Names only: it holds no tensor."""
+    """The names of the variables that hold a batch and its parts. It keeps no tensor."""
 
     def __init__(self) -> None:
         self._holders: dict[Path, tuple[CodeType, str]] = {}  # the empty path stands for the whole batch
@@ -26,7 +26,7 @@ class BatchVariables:
         self._kind, self._id = kind, address
 
     def learn(self, origins: Origins) -> None:
-        """From the frames that are running. The outermost variable lasts longest."""
+        """Record which variables of the running frames hold the batch. The outermost wins, since it lasts longest."""
         self._paths = [field.path for field in origins.fields]
         path_of = {field.origin: field.path for field in origins.fields}
         for frame in stack.users_frames():
@@ -38,7 +38,7 @@ class BatchVariables:
                     self._holders[path_of[source]] = frame.f_code, name
 
     def _is_the_batch(self, value: Any, origins: Origins) -> bool:
-        """Another object may have got its address since."""
+        """Whether this is the object that the loader gave. Its `id` is not enough: another may have reused it."""
         if value is None or id(value) != self._id or type(value) is not self._kind:
             return False
         first = next(leaves(value, "", kinds=(Tensor,)), None)
@@ -50,7 +50,7 @@ class BatchVariables:
         return next((value for values in held for value in values if self._is_the_batch(value, origins)), None)
 
     def batch_at(self, error: BaseException) -> Any:
-        """None unless the frames still hold all of it."""
+        """Rebuild the batch from the variables of the error's frames. None unless they still hold all of it."""
         known = {frame.f_code: variables(frame) for frame in frames_of(error) if is_users(frame)}
         parts = {path: known[code][name] for path, (code, name) in self._holders.items() if name in known.get(code, ())}
         if () in parts or not self._paths or any(len(path) != 1 or path not in parts for path in self._paths):
@@ -62,6 +62,6 @@ class BatchVariables:
 
 
 def epoch_at(error: BaseException) -> int | None:
-    """As the loop counts it, if it has a variable of that name."""
+    """The loop's own `epoch` variable when the error was raised, if it has one."""
     epochs = (variables(frame).get("epoch") for frame in frames_of(error) if is_users(frame))
     return next((epoch for epoch in epochs if type(epoch) is int), None)

@@ -20,12 +20,12 @@ from sanity_callbacks.session.session import Session
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.followers import Follower
 
-_MOST_ROUNDS = 6  # of an inner loop on one batch, such as a critic's five before its generator's turn
+_MOST_INNER_ITERATIONS = 6  # on one batch, such as a critic's five before its generator's turn
 _MOST_NAMED = 16  # models, since each takes a search of the user's variables
 
 
 class Batch(NamedTuple):
-    """What a loader has given, held weakly. Each part is a function that gives it."""
+    """A batch from a loader, held weakly: `value()` returns it."""
 
     value: Callable[[], Any]
     loader_pass: LoaderPass
@@ -34,13 +34,13 @@ class Batch(NamedTuple):
 
 
 def whole_batch(batches: Sequence[Batch]) -> Any:
-    """Those of several loaders make a list, as `zip` gives them."""
+    """The step's batch, or None. The batches of several loaders make a list, as `zip` gives them."""
     values = [batch.value() for batch in batches]
     return values[0] if len(values) == 1 else values or None
 
 
 def _with_parts(batch: Batch, replacement: Callable[[Any, Any], Any]) -> Batch:
-    """`replacement` gets the key and the value of each part of a plain list, tuple or dict."""
+    """A copy of the batch, with `replacement(key, part)` for each part of a plain list, tuple or dict."""
     value = batch.value()
     if type(value) in (list, tuple, dict):
         parts = {key: replacement(key, part) for key, _, part in children(value)}
@@ -49,7 +49,7 @@ def _with_parts(batch: Batch, replacement: Callable[[Any, Any], Any]) -> Batch:
 
 
 def is_learning(model: nn.Module) -> bool:
-    """Whether a call of it would be recorded for a backward pass."""
+    """Whether autograd would record a call of this model for a backward pass."""
     return torch.is_grad_enabled() and any(weight.requires_grad for weight in nn.Module.parameters(model))
 
 
@@ -57,7 +57,7 @@ class Candidate(Follower):
     """One audit that is open, and what the loop has done since it opened."""
 
     def __init__(self, session: Session, info: StepInfo, batches: Sequence[Batch], reason: Hashable) -> None:
-        """`reason` is what the loop did that made it open."""
+        """`reason` identifies the event that opened the audit."""
         self.info, self.batches, self.reason = info, batches, reason
         self.opened_at = stack.place()
         self.is_counted = False
@@ -88,12 +88,12 @@ class Candidate(Follower):
             self.info.batch = self.info.inputs = None  # the loop may let go of either long before the step ends
 
     def count(self) -> None:
-        """It is a step."""
+        """Count this candidate as a real step, once."""
         if not self.is_counted:
             self.is_counted = True
             self._session.count(self.info)
 
-    def hold_a_suspect(self, fetches_before_use: int) -> None:
+    def mark_for_suspect(self, fetches_before_use: int) -> None:
         self.is_for_a_suspect, self._fetches_to_wait = True, fetches_before_use or None
 
     @property
@@ -107,7 +107,7 @@ class Candidate(Follower):
         return True
 
     def waits_through_a_call(self, inputs: Any) -> bool:
-        """False once a model gets something of its batch."""
+        """Whether the audit still waits for its batch after this call. It stops once a model gets part of it."""
         if self.is_waiting and (self.is_too_long or any(origin.fields for origin in self._origins_in(inputs))):
             self._fetches_to_wait = None
         return self.is_waiting
@@ -154,14 +154,14 @@ class Candidate(Follower):
         return any(batch.loader_pass.iterator() is not None for batch in self.batches)
 
     def batch_as_left(self) -> Batch:
-        """Its one batch, with each tensor as a prefetcher has left it: moved, cast or scaled."""
+        """The step's only batch, with each tensor as a prefetcher has left it: moved, cast or scaled."""
         (batch,), origins = self.batches, self._record.origins
         alive = ((origins.field_of(origin), origin.tensor()) for origin in origins)
         latest = {field.path: tensor for field, tensor in alive if field and tensor is not None}
         return _with_parts(batch, lambda key, part: latest.get((key,), part))
 
     def source_of(self, inputs: Any, earlier: Sequence[Batch]) -> Batch | None:
-        """The earlier batch that a model's inputs come from, if they owe nothing to its own, as it has been moved."""
+        """The earlier batch that these inputs come from, with its tensors as moved. None if they use its own batch."""
         given = self._origins_in(inputs)
         sources = set() if any(origin.fields for origin in given) else {id(o.tensor()) for o in ancestry(given)}
         alive = ((origin.maker(MOVES | CASTS), origin.tensor()) for origin in self._record.origins)
@@ -177,12 +177,12 @@ class Candidate(Follower):
             return [self._record.origins.of(leaf.value) for leaf in leaves(inputs, "", kinds=(Tensor,))]
 
     def has_seen_built(self, model: nn.Module) -> bool:
-        """Then it opened while the script was still setting up."""
+        """Whether the model was built during this audit, which then opened while the script was still setting up."""
         built = self._record.uses.layers_built
         is_new = bool(built) and model not in self._layers
         return is_new and any(id(layer) in built for layer in nn.Module.modules(model))
 
-    def comes_round(self, model: nn.Module, place: stack.Place) -> bool:
+    def starts_iteration(self, model: nn.Module, place: stack.Place) -> bool:
         """Whether this call begins another step. A cell or a decoder is called from one place many times in one."""
         call = id(model), place
         if call not in self._calls:
@@ -222,15 +222,15 @@ class Candidate(Follower):
 
     @property
     def reached_backward_limit(self) -> bool:
-        """With neither a model nor a loader, only `backward` shows that the loop has come round."""
-        most = _MOST_ROUNDS if self._calls or self.awaits_a_fetch else 2
+        """Whether one line has called `backward` too often for one step. Some loops show iterations no other way."""
+        most = _MOST_INNER_ITERATIONS if self._calls or self.awaits_a_fetch else 2
         return max(self._backwards.values(), default=0) >= most
 
     def wants(self, op: Op) -> bool:
         return op.name in ("backward", "grad") and op.label != ".grad"
 
     def before(self, call: Call) -> None:
-        """`torch.autograd`'s functions train too. One that asks only for an input's gradient does not."""
+        """Count the step when `torch.autograd.backward` or `grad` trains. A gradient of an input alone does not."""
         asked_for = tensors_in((call.args, list(call.kwargs.values())))
         trains = call.name == "backward" or any(isinstance(tensor, nn.Parameter) for tensor in asked_for)
         if trains and self.info.stage == "train" and not self.is_waiting:

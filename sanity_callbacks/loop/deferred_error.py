@@ -36,7 +36,7 @@ class DeferredError:
         return self._is_due and (not self._was_raised or self._times_raised > 0)
 
     def at_fetch(self, loader_pass: LoaderPass) -> bool:
-        """A loop that has swallowed it at the model too may have its fetch outside the `try`."""
+        """Whether to raise at this fetch. A loop that swallowed the error at the model may fetch outside its `try`."""
         if loader_pass not in self._passes:
             return False
         self._is_due = True
@@ -44,16 +44,16 @@ class DeferredError:
         return self._times_raised == 2
 
     def at_model(self, model: nn.Module | None) -> bool:
-        """None stands for a backward pass, in a loop that calls no model."""
-        is_the_same = not self._has_models or (model is not None and self._is_the_steps(model))
+        """Whether to raise at this model call. None stands for a backward pass, in a loop that calls no model."""
+        is_the_same = not self._has_models or (model is not None and self._is_same_model(model))
         self._other_calls += not (is_the_same and self._is_due)
         if not (is_the_same and self._is_due) or self._times_raised:
             return False
         self._is_due, self._times_raised = False, 1
         return True
 
-    def _is_the_steps(self, model: nn.Module) -> bool:
-        """Trials may share a backbone."""
+    def _is_same_model(self, model: nn.Module) -> bool:
+        """Whether this is the failed step's model. Trials may share a backbone, so all trainable layers must match."""
         is_known = any(layer in self._layers for layer in nn.Module.modules(model))
         return is_known and all(layer in self._layers for layer in _trainable_layers(model))
 

@@ -22,7 +22,7 @@ _MODULE_CALL = nn.Module.__call__
 
 
 class LoopHook(Flag):
-    """What can be listened to."""
+    """The events of a loop that can be hooked."""
 
     NONE = 0
     LOADERS = auto()  # a pass over a loader starts
@@ -47,7 +47,7 @@ class LoaderPass(NamedTuple):
 
 
 class LoopEvents(UpdateListener):
-    """Hears of a loop, in the thread that runs it. Each method is optional."""
+    """Receives a loop's events, in the thread that runs it. Each method is optional."""
 
     def loader_starts(self, loader: Any) -> None:
         pass
@@ -59,19 +59,19 @@ class LoopEvents(UpdateListener):
         pass
 
     def batch_given(self, loader_pass: LoaderPass, batch: Any, number: int) -> None:
-        """`number` counts the batches of the pass from 0."""
+        """Called when the loop gets a batch. `number` counts the batches of the pass from 0."""
 
     def pass_ended(self, loader_pass: LoaderPass) -> None:
         pass
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Of a module that has parameters, and that no other module has called."""
+        """Called before a module with parameters runs, unless another such module has called it."""
 
     def function_called(self) -> None:
-        """The same of a module that has none."""
+        """Called in place of `model_called` for a module without parameters."""
 
     def dry_run_begins(self) -> None:
-        """A model on the meta device is called on inputs that are there too."""
+        """Called in place of `model_called` when the model and its inputs are on the meta device."""
 
 
 class LoopHooks:
@@ -81,7 +81,7 @@ class LoopHooks:
         self._events, self._thread = events, thread
         self._wanted = self._installed = LoopHook.NONE
         self._is_busy = self._is_in_model = False
-        self.batches_ahead = 0  # that a wrapper has fetched, and not yet handed on
+        self.batches_ahead = 0  # that a wrapper has fetched, and not yet yielded
         self._passes: WeakKeyDictionary[Any, LoaderPass] = WeakKeyDictionary()  # by iterator
         # `for batch in DataLoader(...)` lets go of the loader at once. All that it holds, its iterator holds too.
         self._loaders: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -105,12 +105,12 @@ class LoopHooks:
         for hook, patch in self._patches.items():
             patch.set_installed(hook in hooks)
         if LoopHook.MODELS in self._installed:
-            internals.correct_the_compiler(_MODULE_CALL)
+            internals.unpatch_compiler(_MODULE_CALL)
         self._installed = hooks
         self._updates.listen_to(Hook(sum(shared.value for hook, shared in _HOOKS.items() if hook in hooks)))
 
     def _is_the_loops_call(self) -> bool:
-        """Not one that a dataset, a backward pass, a tracer or the audit itself makes."""
+        """Whether the loop itself makes this call, and not a dataset, a backward pass, a tracer or the audit."""
         if self._is_busy or self._updates.is_in_backward or threading.get_ident() != self._thread.ident:
             return False
         return get_worker_info() is None and not torch_internals.is_tracing() and not is_inside_an_observed_call()
@@ -153,14 +153,14 @@ class LoopHooks:
                 with switched_off() if LoopHook.MODELS in self._wanted else nullcontext():
                     batch = fetch(iterator)
             except StopIteration:
-                self._hand_on(loader_pass, internals.NO_BATCH, loader_internals.batches_served(iterator))
+                self._report_batch(loader_pass, internals.NO_BATCH, loader_internals.batches_served(iterator))
                 self._events.pass_ended(loader_pass)
                 raise
-            self._hand_on(loader_pass, batch, loader_internals.batches_served(iterator) - 1)
+            self._report_batch(loader_pass, batch, loader_internals.batches_served(iterator) - 1)
         return batch
 
-    def _hand_on(self, loader_pass: LoaderPass, fetched: Any, number: int) -> None:
-        batch = internals.batch_handed_on(fetched, sys._getframe())
+    def _report_batch(self, loader_pass: LoaderPass, fetched: Any, number: int) -> None:
+        batch = internals.yielded_batch(fetched, sys._getframe())
         self.batches_ahead |= batch is not fetched
         if batch is not internals.NO_BATCH:
             self._events.batch_given(loader_pass, batch, number - (batch is not fetched))
@@ -191,6 +191,6 @@ class LoopHooks:
 
 
 def _is_on_meta(value: Any) -> bool:
-    """Going by its first tensor."""
+    """Whether the first tensor in this value is on the meta device."""
     with torch_internals.unobserved():
         return next((leaf.value.is_meta for leaf in leaves(value, "", kinds=(Tensor,))), False)

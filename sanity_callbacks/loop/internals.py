@@ -14,8 +14,8 @@ from sanity_callbacks.introspect.sites import outward, variables
 NO_BATCH = object()
 
 
-def batch_handed_on(fetched: Any, frame: FrameType) -> Any:
-    """What the loop gets after this fetch. accelerate's loader stays one batch ahead, and moves the one before."""
+def yielded_batch(fetched: Any, frame: FrameType) -> Any:
+    """The batch that the loop gets after this fetch. accelerate's loader stays one ahead, and yields the one before."""
     caller = next((f for f in outward(frame) if not comes_from(f, PACKAGE)), frame)
     if module_of(caller) == "accelerate.data_loader" and "current_batch" in caller.f_code.co_varnames:
         return variables(caller).get("current_batch", NO_BATCH)
@@ -23,7 +23,7 @@ def batch_handed_on(fetched: Any, frame: FrameType) -> Any:
 
 
 def without_launcher_wrappers(model: nn.Module) -> nn.Module:
-    """The model whose layers have the names that the user gave them."""
+    """Unwrap DDP and Fabric, so that the model's layers have the names that the user gave them."""
     while True:
         if isinstance(model, DistributedDataParallel):
             model = model.module
@@ -33,8 +33,8 @@ def without_launcher_wrappers(model: nn.Module) -> nn.Module:
             return model
 
 
-def correct_the_compiler(module_call: Callable[..., Any]) -> None:
-    """Loaded while `Module.__call__` was patched, the compiler would take the patch for the original ever after."""
+def unpatch_compiler(module_call: Callable[..., Any]) -> None:
+    """Give dynamo the original `Module.__call__`. If imported under our patch, it has saved the patch as that."""
     for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):
         known = vars(sys.modules[name]) if name in sys.modules else {}
         if getattr(known.get("unpatched_nn_module_call"), "__wrapped__", None) is module_call:

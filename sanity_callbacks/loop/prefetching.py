@@ -18,15 +18,15 @@ class Prefetching:
         self._ahead: dict[int, int] = {}  # by the id of the loader
 
     def fetches_before_use(self, batches: Sequence[Batch]) -> int:
-        """How many more may be fetched before a model gets these."""
+        """How many more batches the loop may fetch before a model gets these."""
         return max((self._ahead.get(id(batch.loader_pass.loader()), 0) for batch in batches), default=0)
 
     def is_one_ahead(self, loader: Any) -> bool:
-        """As a prefetcher stays. How far a window is ahead changes with each step."""
+        """Whether the loop fetches one batch ahead, as a prefetcher does. A window's lead changes with each step."""
         return self._ahead.get(id(loader)) == 1
 
     def note_passed_over(self, step: Candidate) -> None:
-        """The loop fetches again before this has become a step."""
+        """Remember the batch of a candidate that no model got before the next fetch."""
         if _has_one_unused_batch(step):
             self._unused.append(step.batch_as_left())
 

@@ -53,7 +53,7 @@ class Script(UpdateListener):
         self._is_audited_elsewhere = False
 
     def optimizer_built(self, optimizer: Optimizer, site: Site) -> None:
-        """One for another model begins another training, as of the next fold. The earlier model is then let go."""
+        """Start a new watcher if the optimizer is for another model, as in the next fold, and release the old model."""
         watcher = self._watcher
         if self._is_audited_elsewhere or watcher.is_in_training_step:
             return
@@ -65,8 +65,8 @@ class Script(UpdateListener):
             self._watcher = Watcher(Options(), self._thread)
             self._watcher.listen()
 
-    def _ended_by(self, error: BaseException | None) -> BaseException | None:
-        """The error to show, which may now be a SanityError or have a note."""
+    def _finish_watcher(self, error: BaseException | None) -> BaseException | None:
+        """Finish the watcher, and return the error to show, which may now be a SanityError or have a note."""
         try:
             self._watcher.finish(error)
         except SanityError as named:
@@ -74,25 +74,25 @@ class Script(UpdateListener):
         return error
 
     def _show_error(self, show: Callable[..., None], kind: type, error: Any, traceback: TracebackType | None) -> None:
-        shown = self._ended_by(error) or error
+        shown = self._finish_watcher(error) or error
         if shown is not error:
-            traceback = shown.__traceback__ = _as_far_as_the_script(shown.__traceback__, traceback)
+            traceback = shown.__traceback__ = _script_traceback(shown.__traceback__, traceback)
         show(type(shown), shown, traceback)
 
     def _exit(self, leave: Callable[..., Any], status: object = None, /) -> Any:
-        """Hydra, `torch.multiprocessing` and many a `main` catch the error, show it and exit."""
+        """Explain the error being handled, then exit. Hydra, `torch.multiprocessing` and many a `main` exit so."""
         error = sys.exception()
         if status and isinstance(error, Exception) and threading.current_thread() is self._thread:
             self._explain_afterwards(error)
         return leave(status)
 
     def _at_exit(self) -> None:
-        """Python notes an uncaught error there even if the script has put its own hook in the place of ours."""
+        """Explain any uncaught error. Python sets `sys.last_value` even if the script has replaced our excepthook."""
         self._explain_afterwards(getattr(sys, "last_value", None))
 
     def _explain_afterwards(self, error: BaseException | None) -> None:
         notes = len(getattr(error, "__notes__", ()))
-        if isinstance(shown := self._ended_by(error), SanityError) and shown is not error:
+        if isinstance(shown := self._finish_watcher(error), SanityError) and shown is not error:
             for finding in shown.report.findings:
                 render.remark(str(finding))
         else:
@@ -100,8 +100,8 @@ class Script(UpdateListener):
                 render.remark(note)
 
 
-def _as_far_as_the_script(named: TracebackType | None, original: TracebackType | None) -> TracebackType | None:
-    """An error raised in the hook has the hook's frames, and none of the script's unless it was given them."""
+def _script_traceback(named: TracebackType | None, original: TracebackType | None) -> TracebackType | None:
+    """The new traceback without our hook's frames, or the original one if that leaves no frame of the script."""
     while named is not None and comes_from(named.tb_frame, PACKAGE):
         named = named.tb_next
     return named or original

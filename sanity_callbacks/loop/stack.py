@@ -1,4 +1,4 @@
-"""What the stack tells of a plain loop: how far it has come, and what it calls its models and their inputs."""
+"""Reads a plain loop's call stack: where the loop is, and the names of its models and their inputs."""
 
 import sys
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.introspect.sites import method_owners, outward, variables_in_use
 from sanity_callbacks.loop import internals
 
-# The instruction that each frame is at. A loop has come round when it is at the same place again.
+# The instruction that each frame is at. A loop has started another iteration when it is at the same place again.
 Place = tuple[tuple[CodeType, int], ...]
 
 _MOST_FRAMES = 8  # of the user's, whose variables are searched
@@ -25,7 +25,7 @@ def place() -> Place:
 
 
 def users_frames() -> list[FrameType]:
-    """Innermost first."""
+    """The nearest frames of the user's code, innermost first."""
     return list(islice((frame for frame in outward(sys._getframe(1)) if is_users(frame)), _MOST_FRAMES))
 
 
@@ -35,7 +35,7 @@ def _users_variables() -> Iterator[tuple[str, Any]]:
 
 
 def _model_running_a_method() -> nn.Module | None:
-    """The outermost, as in `model.step(batch)`."""
+    """The outermost module that has a method on the stack, as in `model.step(batch)`."""
     models = [owner for owner in method_owners(sys._getframe()) if issubclass(type(owner), nn.Module)]
     return models[-1] if models else None
 

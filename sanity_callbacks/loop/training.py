@@ -1,4 +1,4 @@
-"""What a plain loop's training step has shown of its models and loaders, which tells later calls apart."""
+"""Records the models and loaders of a plain loop's training step, to tell which stage a later call belongs to."""
 
 from collections.abc import MutableMapping
 from typing import Any
@@ -30,13 +30,13 @@ class Training:
         return id(loader.dataset) in self._datasets
 
     def is_helper(self, model: nn.Module) -> bool:
-        """As a teacher or a target network is, which the training step runs without training it."""
+        """Whether the training step runs this model without training it, like a teacher or a target network."""
         roots = self.roots.values()
-        helpers = (root for root in roots if not any(_holds(root, learner) for learner in self._learners))
-        return any(_holds(helper, model) for helper in helpers)
+        helpers = (root for root in roots if not any(_shares_module(root, learner) for learner in self._learners))
+        return any(_shares_module(helper, model) for helper in helpers)
 
     def stage_of_call(self, model: nn.Module) -> str | None:
-        """None for a call that could belong to either."""
+        """The stage that a call of this model belongs to, or None if it could be either."""
         if is_learning(model) and (model.training or not self.is_in_eval_mode):
             return TRAIN
         if not self.was_seen:
@@ -44,6 +44,6 @@ class Training:
         return None if model.training or self.is_helper(model) else VALIDATION
 
 
-def _holds(model: nn.Module, layer: nn.Module) -> bool:
-    """Either may be inside a wrapper that the other is not."""
+def _shares_module(model: nn.Module, layer: nn.Module) -> bool:
+    """Whether the two share a module. Either may be inside a wrapper that the other is not."""
     return not set(map(id, nn.Module.modules(model))).isdisjoint(map(id, nn.Module.modules(layer)))

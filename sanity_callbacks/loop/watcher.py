@@ -1,7 +1,7 @@
 """Finds the first training step and the first evaluation step of a loop that announces neither.
 
 An audit opens when a loader gives a batch or a model is called. It counts as training once a backward pass or an
-optimizer runs, and ends with the next batch, or when the loop comes round. One that shows no such sign is dropped.
+optimizer runs, and ends with the next batch, or the next iteration. An audit with no such sign is dropped.
 """
 
 import threading
@@ -34,11 +34,11 @@ from sanity_callbacks.session.precedence import waiting_watchers
 from sanity_callbacks.session.session import Session
 from sanity_callbacks.step.adapter import Adapter, StepInfo
 
-_MOST_TRIES = 3  # for one reason, after which that reason is taken for no sign of a step
+_MOST_TRIES = 3  # for each trigger, which is then no longer taken for a sign of a step
 
 
 class Watcher(LoopEvents):
-    """One `watch()` block, or one training of a script under the command."""
+    """Audits the loop of one `watch()` block, or one training of a script under the command."""
 
     def __init__(self, options: Options, thread: threading.Thread) -> None:
         self._options, self._thread = options, thread
@@ -53,7 +53,7 @@ class Watcher(LoopEvents):
         self._prefetching = Prefetching()
         self._tries: Counter[Hashable] = Counter()
         self._has_missed_a_backward = False
-        self._sign_of_evaluation = LoopHook.NONE  # what has woken it since the training step
+        self._sign_of_evaluation = LoopHook.NONE  # the signs seen since the training step
         self._optimizers: WeakList[Optimizer] = WeakList()
         self._variables: dict[str | None, BatchVariables] = {}  # by stage
         self._training = Training()
@@ -63,7 +63,7 @@ class Watcher(LoopEvents):
         self._adjust_hooks()
 
     def started(self) -> Session | None:
-        """The session, which starts with the first sign of a loop, unless it is asked for earlier."""
+        """Return the session, starting it if need be. None if the audit is off, or ended before it began."""
         if self.session is None and not self.is_over:
             self.session = Session.start(self._options, self.adapter, "watch")
             if self.session is None:
@@ -73,7 +73,7 @@ class Watcher(LoopEvents):
         return self.session
 
     def finish(self, error: BaseException | None) -> None:
-        """The block or the script is over. This raises an error that the loop still has to hear of."""
+        """Stop watching at the end of the block or the script, and raise any deferred error that is still due."""
         self.end(error)
         deferred, self._deferred = self._deferred, None
         if deferred and deferred.is_due_at_the_end and error is None:
@@ -115,8 +115,8 @@ class Watcher(LoopEvents):
         stage = VALIDATION if is_evaluating else TRAIN if training.was_seen else None
         info = StepInfo(training.roots, stage, optimizers=self._optimizers)
         info.epoch = epoch_at(error)
-        in_hand = session.batches_in_hand()
-        feeding = [pair for pair in in_hand if stage != TRAIN or training.has_dataset_of(pair[0])]
+        current = session.batches_in_hand()
+        feeding = [pair for pair in current if stage != TRAIN or training.has_dataset_of(pair[0])]
         for loader, number in feeding[:1]:
             ahead = self._hooks.batches_ahead + self._prefetching.is_one_ahead(loader)
             info.batch_index = number - ahead if number >= ahead else None
@@ -195,23 +195,23 @@ class Watcher(LoopEvents):
 
     def _take_batch(self, batch: Batch) -> None:
         for early in () if self._step else self._prefetching.take_fetched_early():
-            if self._step is None and (suspects_stage := self._stage_of_suspect(early)):
-                self._open(suspects_stage, stack.place(), [early], None)
+            if self._step is None and (suspect_stage := self._stage_of_suspect(early)):
+                self._open(suspect_stage, stack.place(), [early], None)
         if (
             self._step
             and self._step.is_waiting
             and any(own.loader_pass is batch.loader_pass for own in self._step.batches)
         ):
             return
-        place, loader, suspects_stage = stack.place(), batch.loader_pass.loader(), self._stage_of_suspect(batch)
+        place, loader, suspect_stage = stack.place(), batch.loader_pass.loader(), self._stage_of_suspect(batch)
         if step := self._step:
             if step.opened_at == place and not step.has_called_a_model:  # as `zip` takes one from each loader
                 self._reopen(step, step.info.stage, [*step.batches, batch])
-            elif suspects_stage and not (step.is_counted or step.is_for_a_suspect):
+            elif suspect_stage and not (step.is_counted or step.is_for_a_suspect):
                 self._reopen(step, None, [])
-                self._open(suspects_stage, place, [batch], None)
-        elif suspects_stage:
-            self._open(suspects_stage, place, [batch], None)
+                self._open(suspect_stage, place, [batch], None)
+        elif suspect_stage:
+            self._open(suspect_stage, place, [batch], None)
         else:
             is_trained_on = loader in self._training.loaders and not self._training.is_in_eval_mode
             may_train = (is_trained_on or not self._training.was_seen) and torch.is_grad_enabled()
@@ -219,7 +219,7 @@ class Watcher(LoopEvents):
             self._try(stage, (id(loader), place), [batch])
 
     def _stage_of_suspect(self, batch: Batch) -> str | None:
-        """None unless the batch holds a suspect row."""
+        """The stage in which to audit this batch, if it holds a suspect row."""
         if self.session is None or not self.session.watches_rows:
             return None
         return self.session.batch_fetched(
@@ -237,7 +237,7 @@ class Watcher(LoopEvents):
             has_begun_to_evaluate = step.info.stage == TRAIN and self._evaluates_after(step, model)
             if not step.is_counted and (step.has_seen_built(model) or (has_begun_to_train and not step.has_loss)):
                 self._reopen(step, stage or step.info.stage, [] if step.has_called_a_model else step.batches)
-            elif has_begun_to_train or has_begun_to_evaluate or self._comes_round(step, model, place):
+            elif has_begun_to_train or has_begun_to_evaluate or self._starts_iteration(step, model, place):
                 self._end_step()
                 stage = self._training.stage_of_call(model)
         if self._deferred and self._deferred.at_model(model):
@@ -300,9 +300,9 @@ class Watcher(LoopEvents):
             step.count()
             step.note_backward()
 
-    def _comes_round(self, step: Candidate, model: nn.Module, place: stack.Place) -> bool:
+    def _starts_iteration(self, step: Candidate, model: nn.Module, place: stack.Place) -> bool:
         is_waiting_for_backward = step.info.stage == TRAIN and not step.is_counted and self._has_missed_a_backward
-        return step.comes_round(model, place) and not is_waiting_for_backward
+        return step.starts_iteration(model, place) and not is_waiting_for_backward
 
     def _evaluates_after(self, step: Candidate, model: nn.Module) -> bool:
         is_inference = not (model.training or torch.is_grad_enabled())
@@ -332,7 +332,7 @@ class Watcher(LoopEvents):
             session.begin(StepInfo({}, device=torch.device("cpu")))
         step = Candidate(session, info, batches, reason)
         if not self._wants(stage):
-            step.hold_a_suspect(self._prefetching.fetches_before_use(batches))
+            step.mark_for_suspect(self._prefetching.fetches_before_use(batches))
         step.open()
         self._step = step
         self._adjust_hooks()
@@ -365,7 +365,7 @@ class Watcher(LoopEvents):
             self._shortener.training_step_ended()
 
     def _close(self, step: Candidate) -> None:
-        """Whatever has ended the step may be no place for its error."""
+        """Close the step's audit and defer any SanityError: the event that ended the step may be no place for it."""
         was_raised = step.has_raised
         with suppress(SanityError):
             step.close()
@@ -423,13 +423,13 @@ class Watcher(LoopEvents):
             self._adjust_hooks()
 
     def _give_up_evaluation(self) -> None:
-        """The loop trains on, so what looked like a sign of evaluation was none."""
+        """Count the current signs of evaluation as false alarms, since no evaluation has followed them."""
         self._tries.update(self._sign_of_evaluation)
         self._sign_of_evaluation = LoopHook.NONE
         self._adjust_hooks()
 
     def _adjust_hooks(self) -> None:
-        """Between the training step and the evaluation, nothing that a step calls is listened to."""
+        """Install the hooks that are needed now. Between training and evaluation, none is on what a step calls."""
         hooks = LoopHook.NONE
         is_looking = self._wants(TRAIN) or (self._sign_of_evaluation and self._wants(VALIDATION))
         if (

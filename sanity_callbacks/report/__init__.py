@@ -35,7 +35,7 @@ class Report(Contents):
         return html.page(self)
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
-        """IPython shows this where it cannot show HTML."""
+        """Print the report as text, where IPython cannot show HTML."""
         printer.text(str(self))
 
 
@@ -55,7 +55,7 @@ class SanityError(RuntimeError):
         return type(self), (str(self),), vars(self)
 
     def _render_traceback_(self) -> list[str]:
-        """IPython shows these lines in place of its own traceback."""
+        """The lines that IPython shows in place of its own traceback."""
         return tracebacks.for_notebook(self)
 
 

@@ -31,14 +31,14 @@ class FirstStep:
 
     @property
     def devices(self) -> tuple[str, ...]:
-        """The model's. A framework may move the batch only after the audit has seen it."""
+        """The model's devices, or else the batch's. A framework may move the batch after the audit has seen it."""
         if self.model and self.model.devices:
             return self.model.devices
         return tuple(dict.fromkeys(tensor.device for tensor in self.tensors))
 
     @property
     def main_loss(self) -> LossFacts | None:
-        """The first that counts classes, or else the first."""
+        """The first loss that has classes, or else the first loss."""
         return min(self.losses, key=lambda loss: loss.classes is None, default=None)
 
     def to_dict(self) -> dict[str, Any]:
@@ -82,7 +82,7 @@ class Contents:
 
     @property
     def codes(self) -> list[str]:
-        """Of the findings, each once."""
+        """The rule codes of the findings, each once."""
         return list(dict.fromkeys(finding.code for finding in self.findings))
 
     @property
@@ -138,7 +138,7 @@ class Contents:
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of an earlier release has fewer fields."""
+        """Restore from a pickle, with defaults for the fields that an earlier release lacked."""
         vars(self).update(vars(Contents()) | state)
 
 

@@ -56,7 +56,7 @@ _MEASURED = ("low", "high", "value")
 
 
 def number_to_json(value: float) -> float | str:
-    """JSON has no NaN and no infinity, so they are stored as "nan", "inf" and "-inf"."""
+    """The number, or "nan", "inf" or "-inf" as a string, since JSON has no such numbers."""
     return value if math.isfinite(value) else str(value)
 
 
@@ -75,7 +75,7 @@ def to_json(facts: _Facts) -> dict[str, Any]:
 
 
 def from_json(kind: type[_Facts], stored: dict[str, Any]) -> _Facts:
-    """Keys of a later release are passed over."""
+    """Rebuild the facts from their JSON form, ignoring the keys of a later release."""
     known = {name: stored[name] for name in kind._fields if name in stored}
     for name, value in known.items():
         if isinstance(value, list):

@@ -10,7 +10,7 @@ Severity = Literal["error", "warning", "remark"]
 
 @dataclass(frozen=True)
 class Finding:
-    """One mistake: what it is, where it is, and the edit that mends it."""
+    """One mistake: what it is, where it is, and the edit that fixes it."""
 
     code: str
     severity: Severity
@@ -41,7 +41,7 @@ class Finding:
 
     @property
     def where(self) -> str:
-        """As in "train.py:42 (epoch 1, train batch 5)", with as much as is known."""
+        """The location, with as much as is known, as in "train.py:42 (epoch 1, train batch 5)"."""
         parts = [
             self.epoch is not None and f"epoch {self.epoch}",
             self.stage and (self.stage if self.batch is None else f"{self.stage} batch {self.batch}"),

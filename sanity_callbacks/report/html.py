@@ -35,7 +35,7 @@ def _text(text: str) -> str:
 
 
 def _prose(text: str) -> str:
-    """With the parts between backticks set as code."""
+    """Escape the text, and set the parts between backticks as code."""
     pieces = [_text(piece) for piece in text.split("`")]
     if len(pieces) % 2 == 0:  # one backtick has no partner
         return _text(text)
@@ -68,7 +68,7 @@ def _finding(finding: Finding) -> str:
 
 
 def _table(rows: Iterable[Iterable[str]]) -> str:
-    """The cells are HTML already."""
+    """An HTML table of these rows, whose cells are HTML already."""
     lines = ["".join(f'<td style="{_CELL};{_MONOSPACE}">{cell}</td>' for cell in row) for row in rows]
     body = "".join(f'<tr style="background:none">{line}</tr>' for line in lines)
     return f'<table style="{_TABLE}">{body}</table>'
@@ -79,7 +79,7 @@ def _section(section: table.Section) -> str:
 
 
 def _bars(split: str, counts: Mapping[int, int]) -> str:
-    """One for each class. Of many classes, the commonest and the rarest."""
+    """A bar chart of the class counts. With many classes, it shows only the commonest and the rarest."""
     tallest = max(counts.values(), default=0) or 1
 
     def row(label: int) -> tuple[str, str, str]:

@@ -16,14 +16,14 @@ def value_range(low: float | None, high: float | None) -> str:
 
 
 def loss_value(value: float) -> str:
-    """Two decimals, as chance has, unless that would hide the value or be long."""
+    """Format a loss with two decimals, like the chance level, unless that would hide the value or be long."""
     if math.isnan(value):
         return "NaN"
     return f"{value:.2f}" if value == 0 or 0.01 <= abs(value) < 1e6 else f"{value:.2g}"
 
 
 def against_chance(loss: LossFacts) -> str:
-    """As in "1.41 (chance 1.39)"."""
+    """The loss beside its chance level, as in "1.41 (chance 1.39)"."""
     value = "" if loss.value is None else loss_value(loss.value)
     if loss.chance is None:
         return value
@@ -34,14 +34,14 @@ def against_chance(loss: LossFacts) -> str:
 
 
 def labels_against_classes(loss: LossFacts) -> str:
-    """As in "labels 0 to 3 for 4 classes"."""
+    """The labels' range beside the number of classes, as in "labels 0 to 3 for 4 classes"."""
     classes = "" if loss.classes is None else render.counted(loss.classes, "class", "classes")
     labels = value_range(loss.low, loss.high)
     return f"labels {labels} for {classes}" if labels else classes
 
 
 def coverage(report: Contents) -> str:
-    """As in "58 checks of 1 train batch, 96 stored rows"."""
+    """How much was audited, as in "58 checks of 1 train batch, 96 stored rows"."""
     done = [render.counted(count, f"{stage} batch", f"{stage} batches") for stage, count in report.batches.items()]
     if report.scanned_rows:
         done.append(render.counted(report.scanned_rows, "stored row"))
@@ -49,7 +49,7 @@ def coverage(report: Contents) -> str:
 
 
 def ignored(report: Contents, with_codes: bool = True) -> str:
-    """As in "1 ignored finding (wrong-mode), 1 ignored rule (non-finite)"."""
+    """What was ignored, as in "1 ignored finding (wrong-mode), 1 ignored rule (non-finite)"."""
     kinds = (
         (sum(report.ignored_findings.values()), "ignored finding", list(report.ignored_findings)),
         (len(report.ignored_rules), "ignored rule", report.ignored_rules),

@@ -23,7 +23,7 @@ def remark_lines(report: Contents) -> list[str]:
 
 
 def summary(report: Contents) -> str:
-    """The fullest wording that fits."""
+    """The summary line, in the fullest wording that fits."""
     for parts in _wordings(report):
         line = render.printable(f"sanity_callbacks: {'; '.join(filter(None, parts.values()))}")
         if len(line) <= LONGEST_LINE:
@@ -72,7 +72,7 @@ def _outcome(report: Contents, step: FirstStep, codes: list[str]) -> str:
 
 
 def _first_loss(step: FirstStep) -> str:
-    """That of one call, if it has a chance to compare with or is the only one. Else that of the whole step."""
+    """Word the main loss if it has a chance level or is the only one, and else the loss of the whole step."""
     loss, is_alone = step.main_loss, len(step.losses) == 1
     if loss and loss.value is None and is_alone:  # the step has reduced it
         loss = loss._replace(value=step.loss)

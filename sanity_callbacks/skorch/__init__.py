@@ -46,14 +46,14 @@ class SanityCallback(AuditingCallback, Callback):  # type: ignore[misc]
         # gets a last entry for this, and the net gets a copy without it.
         if not is_off(self):
             running, net.callbacks_ = net.callbacks_, list(net.callbacks_)
-            running.append(("", _LastInLine()))
+            running.append(("", _LastCallback()))
 
     def audit_fit_loop(self, net: Any, fit_loop: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run the net's `fit_loop` under the audit."""
         from sanity_callbacks.skorch.adapter import SkorchRun  # the engine loads with the first run
 
         run = self.run_  # nets in other threads may share this callback
-        if run is None or not run.is_about(net):
+        if run is None or not run.belongs_to(net):
             run = self.run_ = SkorchRun(self, net)
         self.report_ = run.report
         return run.fit_loop(net, fit_loop, *args, **kwargs)
@@ -62,7 +62,7 @@ class SanityCallback(AuditingCallback, Callback):  # type: ignore[misc]
         return {"run_"}
 
 
-class _LastInLine:
+class _LastCallback:
     """A stand-in callback that gets `on_train_begin` after all others."""
 
     def on_train_begin(self, net: Any, **kwargs: Any) -> None:
@@ -77,7 +77,7 @@ def given_to(net: Any) -> SanityCallback | None:
 
 
 def explaining_crashes(outputs: Iterator[Any], net: Any, callback: SanityCallback | None) -> Iterator[Any]:
-    """The same outputs of a prediction's batches."""
+    """Pass on a prediction's outputs, and explain any error that they raise, unless the audit is off."""
     return outputs if callback is None or is_off(callback) else _explaining_crashes(outputs, net, callback)
 
 

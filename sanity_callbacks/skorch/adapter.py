@@ -29,7 +29,7 @@ from sanity_callbacks.step.audit import StepAudit
 
 _BATCH_HOOKS = ("on_batch_begin", "on_grad_computed", "on_batch_end")
 _STAGES = {True: "train", False: "validation"}
-# With one of these overridden, validation may treat its batches otherwise than training does.
+# With one of these overridden, validation may treat its batches differently from training.
 _STEP_METHODS = ("get_loss", "validation_step", "train_step", "train_step_single")
 
 
@@ -47,7 +47,7 @@ class SkorchRun(Adapter):
         self._session = Session.start(options, self, "fit")
         self.report = self._session.report if self._session else None
 
-    def is_about(self, net: Any) -> bool:
+    def belongs_to(self, net: Any) -> bool:
         return self._identity == _identity(net)
 
     def fit_loop(self, net: Any, fit_loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +60,7 @@ class SkorchRun(Adapter):
             with self._session, fit.hooked():
                 return fit_loop(*args, **kwargs)
         except Exception:  # early stopping raises KeyboardInterrupt
-            self._identity = None  # the next call may bring mended data, or the same fault
+            self._identity = None  # the next call may bring fixed data, or the same fault
             raise
         finally:
             self._fit = None
@@ -91,7 +91,7 @@ class SkorchRun(Adapter):
         return internals.framework_state(error)
 
     def other_models(self) -> Iterator[nn.Module]:
-        """Each net moves its own. A step may reach a second net by any name, so only the heap lists them all."""
+        """Yield the modules of all other nets, which move their own. A step may use any, so the heap is searched."""
         for other in instances_of(NeuralNet):
             if self._fit and other is not self._fit.net:
                 yield from internals.modules(other).values()
@@ -109,7 +109,7 @@ class SkorchRun(Adapter):
 
 
 class _Fit:
-    """What lives only while `fit_loop` runs."""
+    """The patches and the state of one call of `fit_loop`."""
 
     def __init__(self, session: Session, net: Any, data: tuple[Any, Any], stop: Callable[[], None] | None) -> None:
         self.net, self.loaders = net, dict[str, Any]()
@@ -117,7 +117,7 @@ class _Fit:
         self._on_the_net, self._hooks, self._epochs = Patches(), Patches(), Patches()
         self._audit: StepAudit | None = None
         self._batch_index: dict[str, int] = {}
-        self._hears_of_epochs = False
+        self._sees_epochs = False
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
@@ -142,7 +142,7 @@ class _Fit:
 
     def _run_epoch(self, run_epoch: Callable[..., Any], net: Any, /, *args: Any, **kwargs: Any) -> Any:
         if net is self.net:
-            self._hears_of_epochs = True
+            self._sees_epochs = True
             self._batch_index.clear()
             stage = _STAGES[bool(kwargs.get("training", args[1] if len(args) > 1 else True))]
             if self._session.follows(stage) and stage in self.loaders:
@@ -150,7 +150,7 @@ class _Fit:
         return run_epoch(net, *args, **kwargs)
 
     def _notify(self, notify: Callable[..., None], net: Any, /, method_name: str, **arguments: Any) -> None:
-        """The audited step lies inside all callbacks' hooks, and ends before the optimizer's work."""
+        """Run skorch's hooks. The audit opens after every `on_batch_begin`, and closes before the next batch hook."""
         if net is not self.net:
             return notify(net, method_name, **arguments)
         self._on_the_net.remove()  # the loaders exist by the first hook, and any callback may pickle or clone the net
@@ -175,7 +175,7 @@ class _Fit:
     def _batch_ended(self, stage: str) -> None:
         if all(map(self._session.audited, self.loaders)):
             self._session.summarize()
-        if self._hears_of_epochs and not self._session.follows(stage):
+        if self._sees_epochs and not self._session.follows(stage):
             self._hooks.lift()
         if not any(map(self._session.follows, self.loaders)) and not self._stop:
             self._hooks.remove()
@@ -214,7 +214,7 @@ def _first_parameter(net: Any) -> Any:
 
 
 def _identity(net: Any) -> object:
-    """Changes when `set_params` builds a new module, but not when accelerate wraps the old one."""
+    """A key for the net's module and criterion type. `set_params` changes it; accelerate's wrapping does not."""
     return id(_first_parameter(net)), type(getattr(net, "criterion_", None))
 
 

@@ -1,4 +1,4 @@
-"""The named edits, as a user of skorch makes them."""
+"""The wording of each named fix for a user of skorch."""
 
 import re
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ _ON_THE_LABELS = ("cast-target", "subtract-one", "target-indices", "squeeze-targ
 
 
 def advice_for(features: Any, labels: Any, verb: str = "fit") -> dict[str, str]:
-    """Without the edits of an array that the net was not given. For a dataset, the rules' own words hold."""
+    """The fixes, worded for these `X` and `y`. Those for an array that the net was not given keep the rules' words."""
     advice = {edit: wording.replace("fit on", f"{verb} on") for edit, wording in _ADVICE.items()}
     for name, given, edit in (("X", features, "cast-input"), ("y", labels, "cast-target")):
         if isinstance(given, Tensor):

@@ -1,4 +1,4 @@
-"""Audits every skorch net of a process. The callback is kept outside the net, whose pickles so stay free of it."""
+"""Audits every skorch net of a process. The callback is kept outside the net, and so out of its pickles."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -38,7 +38,7 @@ def partial_fit(fit: Callable[..., Any], net: Any, /, *args: Any, **kwargs: Any)
             patches.remove()
             patches.add_for_one_call(net, "fit_loop", audit)
 
-    # PrintedSummaries here, since a net whose audit is off, or goes on from an earlier call, starts no session.
+    # Announced here, since a net whose audit is off, or goes on from an earlier call, starts no session.
     audit_begins(None, may_train=True)
     try:
         with Patches() as patches:

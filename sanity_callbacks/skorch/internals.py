@@ -11,7 +11,7 @@ from sanity_callbacks.step.adapter import FrameworkState
 
 
 def modules(net: Any) -> dict[str, nn.Module]:
-    """By attribute name. A net may name its modules itself, and then has no `module_`."""
+    """The net's modules, by attribute name. A net may name them itself, and then has no `module_`."""
     return {name: part for name, part in _parts(net, (*net._modules, "module")).items() if isinstance(part, nn.Module)}
 
 
@@ -29,14 +29,14 @@ def _parts(net: Any, names: Any) -> dict[str, Any]:
 
 
 def variables_of(error: BaseException, function: str, net: Any = None) -> dict[str, Any]:
-    """Of the innermost function of skorch's with this name that the error has passed through."""
+    """The locals of the innermost skorch function of this name that the error has passed through."""
     frames = (frame for frame in frames_of(error) if comes_from(frame, "skorch"))
     named = (frame.f_locals for frame in frames if frame.f_code.co_name == function)
     return next((known for known in named if net is None or known["self"] is net), {})
 
 
 def failed_batch(net: Any, error: BaseException) -> tuple[str | None, Any, int | None]:
-    """The stage, the batch and its index. The variable still holds the batch before if the loader has failed."""
+    """The stage, the batch and its index at the error. If the loader has failed, the batch is the previous one."""
     known = variables_of(error, "run_single_epoch", net)
     if not known:
         return None, None, None
@@ -48,7 +48,7 @@ def is_fitting(net: Any, error: BaseException) -> bool:
 
 
 def failed_prediction(net: Any, error: BaseException) -> tuple[Any, Any, Any]:
-    """`X`, the loader, and the batch if it was loaded."""
+    """The failed prediction's `X`, its loader, and its batch if that was loaded."""
     known = variables_of(error, "forward_iter", net)
     return known.get("X"), known.get("iterator"), variables_of(error, "evaluation_step", net).get("batch")
 

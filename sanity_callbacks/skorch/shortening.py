@@ -5,13 +5,11 @@ from typing import Any
 
 
 class FirstBatches:
-    """A loader that serves batches for as long as they are needed, and says when it is through."""
+    """A loader that serves batches for as long as they are needed, and then calls `when_done`."""
 
-    def __init__(
-        self, loader: Any, least: int, needs_more: Callable[[], bool], when_through: Callable[[], None]
-    ) -> None:
+    def __init__(self, loader: Any, least: int, needs_more: Callable[[], bool], when_done: Callable[[], None]) -> None:
         self._loader, self._least = loader, least
-        self._needs_more, self._when_through = needs_more, when_through
+        self._needs_more, self._when_done = needs_more, when_done
 
     def __iter__(self) -> Iterator[Any]:
         served = 0
@@ -21,7 +19,7 @@ class FirstBatches:
                 served += 1
                 if served >= self._least and not self._needs_more():
                     break
-        self._when_through()
+        self._when_done()
 
     def __len__(self) -> int:
         return len(self._loader)

@@ -47,28 +47,28 @@ class StoredData(Follower):
         comparisons: Comparisons = {}
         for info in loaders if new else ():
             for key, foreseen in self._foreseen(step, info, new, comparisons):
-                if finding := self._told(step, key, foreseen):
+                if finding := self._register(step, key, foreseen):
                     if first := by_cause.get((finding.code, finding.cause)):  # the other side of a split
-                        graver = finding if finding.severity == "error" and first.severity != "error" else first
+                        worse = finding if finding.severity == "error" and first.severity != "error" else first
                         notes = tuple(dict.fromkeys((*first.notes, *foreseen.breach.evidence)))
-                        finding = replace(graver, notes=notes) if graver.severity == "error" else finding
+                        finding = replace(worse, notes=notes) if worse.severity == "error" else finding
                     by_cause[finding.code, finding.cause] = finding
         return list(by_cause.values())
 
-    def _told(self, step: Step, key: _Key, foreseen: Foreseen) -> Finding | None:
-        """Gives the finding to publish. Unless that is an error, its rows are watched from now on."""
-        if (finding := self._worded(step, foreseen.breach)) is None:
+    def _register(self, step: Step, key: _Key, foreseen: Foreseen) -> Finding | None:
+        """Return the finding to publish. Unless that is an error, its rows are watched from now on."""
+        if (finding := self._finding_for(step, foreseen.breach)) is None:
             return None
         entry = entry_for(finding, foreseen, foreseen.breach.values, foreseen.place)
         if isinstance(entry, Finding) and entry.severity == "error":
             return entry
-        worded = ((group, self._worded(step, group.breach)) for group in foreseen.groups)
+        worded = ((group, self._finding_for(step, group.breach)) for group in foreseen.groups)
         suspects = [Suspect(foreseen, group, own) for group, own in worded if own]
         self._rows[key].suspects += suspects
         return self._suspects.add(entry, finding, suspects)
 
-    def _worded(self, step: Step, breach: Breach) -> Finding | None:
-        """None if it is ignored."""
+    def _finding_for(self, step: Step, breach: Breach) -> Finding | None:
+        """The rule's finding for this breach, or None if it is ignored."""
         findings = findings_of(step, breach, self._reporter)
         return replace(findings[0], stage=breach.stage) if findings else None
 
@@ -90,18 +90,18 @@ class StoredData(Follower):
     def _foreseen(
         self, step: Step, info: LoaderInfo, requirements: list[Requirement], comparisons: Comparisons
     ) -> Iterator[tuple[_Key, Foreseen]]:
-        key, is_the_steps = (info.stage, info.key), info.stage == step.stage
+        key, is_own_stage = (info.stage, info.key), info.stage == step.stage
         history = self._scans.setdefault(key, ScanHistory())
         scan = LoaderScan(self._reporter, step, info, history, self._may_load)
         if (loader := scan.open(requirements)) is None:
             return
         if key not in self._rows:
-            is_sanity_check = is_the_steps and step.is_validation_of_a_fit and not step.has_trained
+            is_sanity_check = is_own_stage and step.is_validation_of_a_fit and not step.has_trained
             self._rows[key] = SuspectRows(loader.inner, info.prefix, not loader.is_plain, passes=1 + is_sanity_check)
-            self._suspects.watch(info.stage, step.info.dataloader if is_the_steps else 0, self._rows[key])
-        source = self._loaders.pass_of(loader.inner) if is_the_steps else None
+            self._suspects.watch(info.stage, step.info.dataloader if is_own_stage else 0, self._rows[key])
+        source = self._loaders.pass_of(loader.inner) if is_own_stage else None
         first_rows = source.rows(info.batch_number) if source else None
-        if is_the_steps:
+        if is_own_stage:
             self._rows[key].start_at(loader.inner, source, info.batch_number, step.info.batch_index)
             # A scan ahead of this step may have found suspects in its batch.
             self._suspects.note_batch(self._rows[key], first_rows or [])
@@ -112,7 +112,7 @@ class StoredData(Follower):
             yield from self._mismatches(key)
 
     def _mismatches(self, latest: _Key) -> Iterator[tuple[_Key, Foreseen]]:
-        """Validation comes first where there is a sanity check, and else last."""
+        """Yield each validation split whose classes differ from training's. Either may have been scanned first."""
         training = [history for (stage, _), history in self._scans.items() if stage == "train"]
         if len(training) != 1 or not (trained := training[0].labels):  # another loader may hold the other classes
             return

@@ -23,17 +23,17 @@ from sanity_callbacks.stored.search import Matches, Query
 
 STORED = {Need.CLASSES: "labels", Need.IDS: "ids", Need.LENGTH: "sequences"}
 
-_MOST_VALUES, _MOST_ROWS_SORTED = 4, 100_000  # that are settled one value at a time
+_MOST_VALUES, _MOST_ROWS_SORTED = 4, 100_000  # limits on settling one value at a time
 
 
 class Question(NamedTuple):
-    """A term of the contract, put to the stored data."""
+    """A term of the contract, with the query that tests the stored data against it."""
 
     term: Term
     query: Query
 
     def offenders(self, matches: Matches) -> list[float]:
-        """The distinct values that break it, in a sample of these rows."""
+        """The distinct values that break the term, in a sample of these rows."""
         return breaches.offenders(*self.term, matches.sample().read())
 
 
@@ -62,7 +62,7 @@ class StoredBreaches:
         self._first_rows, self._may_load = first_rows or [], may_load
 
     def of(self, question: Question, matches: Matches, is_as_stored: bool | None, title: str) -> Foreseen | None:
-        """None if its values do no harm. The later parts of a concatenation are taken to be loaded as this one is."""
+        """The failure that these rows predict, or None. All parts of a concatenation are assumed to load alike."""
         (term, query), loader = question, self._loader
         alike = [other for other in query.matches if other.column.name == matches.column.name]
         if not (drawn := _not_empty([other.only(loader.may_draw[other.rows]) for other in alike])):
@@ -70,15 +70,15 @@ class StoredBreaches:
             return Foreseen(never.breach, term, [], Verdict("skipped", "this run never draws it"), title, never.place)
         # A value that was in the first batch has had its audit.
         groups = [group for group in _by_value(question, drawn) if not np.isin(self._first_rows, group.rows).any()]
-        is_handed_on = loader.packages_that_load(matches.part) <= PASS_VALUES_ON and is_as_stored is not False
-        is_sure = is_handed_on and bool(is_as_stored) and not query.is_guess
-        if self._may_load and not is_handed_on:
+        is_passed_on = loader.packages_that_load(matches.part) <= PASS_VALUES_ON and is_as_stored is not False
+        is_sure = is_passed_on and bool(is_as_stored) and not query.is_guess
+        if self._may_load and not is_passed_on:
             loads = [self._arrives(term, query.wanted.path, [group.rows[0], *self._first_rows[1:]]) for group in groups]
             groups = [group for group, arrives in zip(groups, loads, strict=True) if arrives is not False]
-            is_handed_on = any(loads)
+            is_passed_on = any(loads)
         if not groups:
             return None
-        if is_handed_on:
+        if is_passed_on:
             verdict = self._verdict(term, is_sure)
         elif is_as_stored or (is_as_stored is None and matches.column.is_direct):
             verdict = Verdict("remark", "the loading code may change it")
@@ -97,18 +97,18 @@ class StoredBreaches:
         is_in_this_mode = self._info.stage == self._step.info.stage  # batch norm has two
         if not is_in_this_mode or loader.rows_in_last_batch != 1 or term.requirement.tensor.shape[0] != size:
             return None
-        is_handed_on = is_sure = loader.packages_that_load(None) <= PASS_VALUES_ON
-        if self._may_load and not is_handed_on:
+        is_passed_on = is_sure = loader.packages_that_load(None) <= PASS_VALUES_ON
+        if self._may_load and not is_passed_on:
             if (arrives := self._arrives(term, path, self._first_rows[:1] or [0])) is False:
                 return None
-            is_handed_on = bool(arrives)
-        verdict = self._verdict(term, is_sure) if is_handed_on else Verdict("remark", "collating may change it")
+            is_passed_on = bool(arrives)
+        verdict = self._verdict(term, is_sure) if is_passed_on else Verdict("remark", "collating may change it")
         place = f"{samplers.rows_in_a_pass(loader.inner)} rows in batches of {size} leave 1 over"
         breach = Breach(term.requirement, self._subject, [1], [place], stage=self._info.stage, store="the loader")
         return Foreseen(breach, term, [BadRows(breach, None, place)], verdict, "", place)
 
     def _verdict(self, term: Term, is_sure: bool) -> Verdict:
-        """For a value that the dataset and the collate function hand on."""
+        """The verdict for a value that the dataset and the collate function pass on unchanged."""
         if not self._loader.is_plain:
             return Verdict("remark", "the code around the DataLoader may change or drop it")
         if (draws := self._loader.draws) is None:
@@ -118,7 +118,7 @@ class StoredBreaches:
 
     @best_effort(None)
     def _arrives(self, term: Term, path: Path, rows: list[int]) -> bool | None:
-        """Loads these rows, of which all but the first are known to be harmless. Loading may itself fail on it."""
+        """Load these rows, and say whether the first one's bad value arrives or makes loading fail. None if unknown."""
         try:
             batch = self._loader.load([int(row) for row in rows])
         except Exception:
@@ -139,7 +139,7 @@ class StoredBreaches:
 
 
 def _by_value(question: Question, drawn: list[Matches]) -> list[_Group]:
-    """A dataset may map one code, such as -1 for "unknown", and hand another on."""
+    """Group the bad rows by value. A dataset may map one code, such as -1 for "unknown", and pass another on."""
     values = np.unique([value for matches in drawn for value in question.offenders(matches)]).tolist()
     is_few = 1 < len(values) <= _MOST_VALUES and sum(len(matches.rows) for matches in drawn) <= _MOST_ROWS_SORTED
     if not is_few or question.term.requirement.need is Need.LENGTH:

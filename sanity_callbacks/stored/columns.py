@@ -44,8 +44,8 @@ class Column:
     class_map: Mapping[str, int] | None = None  # from each class's name to its label
 
     @property
-    def is_whole_throughout(self) -> bool:
-        """A list may begin with an integer and go on with floats, and a table's integers may be missing."""
+    def has_only_integers(self) -> bool:
+        """Whether every value is an integer. A list may go on with floats, and a table may have missing values."""
         return self.is_whole and self.kind_of_rows is None and not self.is_of_table
 
     @property
@@ -82,19 +82,19 @@ def of_table(table: Any, key: Any) -> Any:
 
 
 def as_dict(value: Any) -> dict[Any, Any] | None:
-    """A tokenizer's output is a UserDict."""
+    """The value as a dict, or None. It unwraps a UserDict, such as a tokenizer's output."""
     value = attributes(value).get("data") if issubclass(type(value), UserDict) else value
     return value if issubclass(type(value), dict) else None
 
 
 def entries_of(record: Any) -> Any:
-    """The named parts of a row, past any code of its class."""
+    """The named parts of a row, read without running any code of its class."""
     entries = as_dict(record)
     return attributes(record) if entries is None else dict(dict.items(entries))
 
 
 def in_windows(column: Column, count: int, width: int) -> Column | None:
-    """One long series, as a dataset of `count` windows may cut it. Each row has the part that the next one lacks."""
+    """View one long series as `count` windows, or return None. Each row holds the part that the next one lacks."""
     stride = max(1, round((column.size - width) / count))
     if column.selection is not None or stride > width + 1 or (count - 1) * stride + max(width, stride) > column.size:
         return None
@@ -113,7 +113,7 @@ def in_windows(column: Column, count: int, width: int) -> Column | None:
 
 
 def over(name: str, store: Any, any_array: bool) -> Column | None:
-    """A column over the store, if that holds numbers. `any_array` admits all that has a shape, a dtype and slices."""
+    """A column that reads the store, if it holds numbers. `any_array` admits anything with a shape and a dtype."""
     if is_users(getattr(type(store), "__getitem__", None)):  # to read it would run the user's code
         return None
     try:
@@ -150,7 +150,7 @@ def _column(name: str, store: Any, any_array: bool) -> Column | None:
 
 
 def _extension_column(name: str, array: Any) -> Column:
-    """Categories, and pandas' numbers that may be missing, are converted a block at a time."""
+    """A column over pandas' categories or nullable numbers, which are converted a block at a time."""
 
     def read(rows: Rows) -> Block:
         values = np.asarray(array[rows])
@@ -195,7 +195,7 @@ def _block_of(rows: Any) -> Block:
     first = rows[0]
     if first is None or isinstance(first, numbers.Number | np.generic):
         return Block(_numbers(rows))
-    if not isinstance(first, list | tuple | np.ndarray | Tensor):  # a path or a picture, which is not decoded
+    if not isinstance(first, list | tuple | np.ndarray | Tensor):  # a path or an image, which is not decoded
         raise TypeError(f"a {type(first).__name__} holds no numbers")
     if isinstance(first, list) and first and isinstance(first[0], numbers.Number):
         values, lengths = _numbers(list(chain.from_iterable(rows))), np.array([len(row) for row in rows])
@@ -227,7 +227,7 @@ def _arrow_column(name: str, store: ArrowColumn) -> Column | None:
     import pyarrow.compute as compute
 
     column, order = store.dataset.data.column(store.name), getattr(store.dataset, "_indices", None)
-    if not hasattr(column.type, "value_type") and column.type.num_fields:  # a picture, as bytes and a path
+    if not hasattr(column.type, "value_type") and column.type.num_fields:  # an image, as bytes and a path
         return None
 
     def read(rows: Rows) -> Block:

@@ -24,7 +24,7 @@ def tensor_of(term: Term) -> Tensor | None:
 
 
 def stored_values(columns: list[tuple[Part, Column]], rows: list[int]) -> NDArray[Any] | None:
-    """What these columns hold for these rows of the loader's dataset, flattened. None if they hold none of them."""
+    """The flattened values that these columns hold for these rows of the loader's dataset, or None."""
     found = []
     for part, column in columns:
         outer, own = part.view.shown
@@ -37,7 +37,7 @@ def stored_values(columns: list[tuple[Part, Column]], rows: list[int]) -> NDArra
 
 
 def is_as_stored(term: Term, columns: list[tuple[Part, Column]], rows: list[int] | None) -> bool | None:
-    """None if they cannot be compared."""
+    """Whether the batch's tensor has the values that are stored for its rows. None if they cannot be compared."""
     tensor = tensor_of(term)
     if tensor is None or not rows or not tensor.numel():
         return None
@@ -52,7 +52,7 @@ def is_as_stored(term: Term, columns: list[tuple[Part, Column]], rows: list[int]
 
 
 def have_same_values(stored: NDArray[Any], loaded: Tensor) -> bool:
-    """Order, padding and casts do not count, and either may be a part of the other, as a column is of a row."""
+    """Whether one's values are all among the other's, as a column's are in a row. Order, padding and casts aside."""
     cast = torch.tensor(stored.astype(np.float64)).to(loaded.dtype)
     ours, theirs = (np.unique(as_array(tensor)) for tensor in (cast, values.readable(loaded).cpu()))
     return len(np.intersect1d(ours, theirs, assume_unique=True)) == min(len(ours), len(theirs))

@@ -16,7 +16,7 @@ Level = Literal["error", "warning", "remark", "skipped"]
 
 
 class Verdict(NamedTuple):
-    """The level at which a foreseen failure is told, and for the two lowest, why."""
+    """The level at which a predicted failure is reported, and for the two lowest, why."""
 
     level: Level
     why: str = ""
@@ -44,7 +44,7 @@ class Foreseen(NamedTuple):
 
 
 def verdict_on_the_step(step: Step, info: LoaderInfo, term: Term, will_arrive: bool) -> Verdict:
-    """For a value that the loader hands on. `will_arrive` says that the run's first pass is sure to bring it."""
+    """The verdict for a value that the loader passes on. `will_arrive` says that the first pass is sure to draw it."""
     if why := objection(step, info, term):
         return Verdict("remark", why)
     is_certain = will_arrive and info.is_frameworks_own and _has_only_library_code(step, term.requirement)
@@ -52,7 +52,7 @@ def verdict_on_the_step(step: Step, info: LoaderInfo, term: Term, will_arrive: b
 
 
 def _has_only_library_code(step: Step, requirement: Requirement) -> bool:
-    """A target passes only the functions that call the loss. Any other value may pass any layer, and so may a NaN."""
+    """Whether only library code can change the value. A target meets only the loss's callers; the rest, any layer."""
     if not requirement.callers <= PASS_VALUES_ON or any(map(hook_internals.has_input_hooks, step.modules)):
         return False
     if requirement.is_target and requirement.is_enforced:

@@ -33,11 +33,11 @@ class StoredLabels:
         first, *others = (column.class_map for _, column in query.columns)
         is_shared = first and all(other == first for other in others) and counts.keys() <= set(first.values())
         self._class_map = dict(first) if first and is_shared else {}
-        self.is_handed_on = False  # no code of the user's loads them
+        self.is_passed_on = False  # no code of the user's loads them
         self._first_batch: tuple[Any, Tensor] | None = None  # its labels as stored, and as loaded
 
     def keep_first_batch(self, query: Query, rows: list[int] | None) -> None:
-        """Its labels stay on their device, and are read only if the splits turn out to differ."""
+        """Keep the first batch's labels, as stored and as loaded. The tensor is read only if the splits differ."""
         tensor = first_batch.tensor_of(self._term) if rows and self._can_be_compared else None
         stored = None if tensor is None else first_batch.stored_values(query.columns, rows or [])
         self._first_batch = None if tensor is None or stored is None else (stored, tensor.detach().clone())
@@ -52,7 +52,7 @@ class StoredLabels:
             label, labels = ours[name], sorted(ours[name] for name in moved)
             evidence = [f"{name!r} is class {label} in {self._subject}, and {theirs[name]} in {training._subject}"]
             evidence.append(f"they disagree on {counted(len(moved), 'class', 'classes')} of {len(theirs)}")
-            if self._is_filed_elsewhere(label, name) or training._is_filed_elsewhere(theirs[name], name):
+            if self._is_in_other_folder(label, name) or training._is_in_other_folder(theirs[name], name):
                 return None
         elif self._counts.keys().isdisjoint(training._counts):
             label, labels = min(self._counts), []
@@ -71,7 +71,7 @@ class StoredLabels:
 
     def _seen_as_stored(self) -> set[int] | None:
         """The labels that are known to reach the step as they are stored. None if loading has changed one."""
-        if self.is_handed_on:
+        if self.is_passed_on:
             return set(self._counts)
         if self._first_batch is None:
             return set()
@@ -84,7 +84,7 @@ class StoredLabels:
         return bool(self._counts) and has_one_label_a_row and not self._term.requirement.doubt
 
     def _has_the_head_of(self, other: "StoredLabels") -> bool:
-        """Scores without a head, such as distances to prototypes, suit any classes."""
+        """Whether both splits are scored by one head. Scores without one, such as distances, suit any classes."""
         ours, theirs = (head_of(split._term.requirement.table) for split in (self, other))
         if ours is None or theirs is None or ours.site.layer is not theirs.site.layer:
             return False
@@ -105,7 +105,7 @@ class StoredLabels:
             search.search(loader.dataset, [query], self._budget)
         return query.matches[0] if query.matches else None
 
-    def _is_filed_elsewhere(self, label: int, name: str) -> bool:
+    def _is_in_other_folder(self, label: int, name: str) -> bool:
         """Whether its first file lies in another class's folder: the rows were renumbered, and the map was not."""
         rows = self._rows_of(label)
         file = rows and rows.column.file_of(int(rows.own_rows[0]))

@@ -1,4 +1,4 @@
-"""The scan of one loader: asks the stored columns what the contract requires, and tells what it found or missed."""
+"""The scan of one loader: asks the stored columns what the contract requires, and lists what it had to skip."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -41,7 +41,7 @@ class ScanHistory:
 
 
 class LoaderScan:
-    """One round of questions to one loader."""
+    """One search of one loader's stored data, for the requirements that are new."""
 
     def __init__(self, reporter: Reporter, step: Step, info: LoaderInfo, history: ScanHistory, may_load: bool) -> None:
         """`may_load` says that this is a trial run."""
@@ -50,7 +50,7 @@ class LoaderScan:
         self._subject = f"the {split_name(info.stage)} data{self._which_loader}"
 
     def open(self, requirements: list[Requirement]) -> Loader | None:
-        """None if the loader cannot be scanned, which is then listed."""
+        """Return the loader to scan, or list the scan as skipped and return None."""
         if not self._info.obstacle and not self._history.asked:  # an earlier step may have said that it has to wait
             for what in ("labels", "data"):
                 self._reporter.unskip(f"the scan of the {split_name(self._info.stage)} {what}")
@@ -67,7 +67,7 @@ class LoaderScan:
     def foreseen(
         self, requirements: list[Requirement], first_rows: list[int] | None, comparisons: Comparisons
     ) -> Iterator[Foreseen]:
-        """`first_rows` are those of the step's batch, if that is this loader's and they are known."""
+        """Yield the failures that the stored data predicts. `first_rows` are the step's in this loader, if known."""
         judge = StoredBreaches(self._step, self._info, self._loader, self._subject, first_rows, self._may_load)
         questions = list(self._questions([needed for needed in requirements if needed.need is not Need.ROWS]))
         self._search([question.query for question in questions])
@@ -79,7 +79,7 @@ class LoaderScan:
             if self._info.stage == self._step.info.stage:
                 comparisons[query.wanted.path] = partial(first_batch.is_as_stored, term, query.columns, first_rows)
             found = self._first_breach(judge, question, comparisons, first_rows)
-            # Labels out of range that loading may yet mend are not known to be the ones that the loss gets.
+            # Labels out of range that loading may yet fix are not known to be the ones that the loss gets.
             if not query.matches or (found and found.verdict.level in ("error", "warning")):
                 self._note_labels(question, first_rows)
             if found:
@@ -135,7 +135,7 @@ class LoaderScan:
                 yield Question(Term(requirement, route), query)
 
     def _own_path(self, path: Path) -> Path | None:
-        """Within this loader's part of the batch. None for a tensor from another loader."""
+        """The path within this loader's part of the batch. None for a tensor from another loader."""
         prefix = self._info.prefix
         return path[len(prefix) :] if path[: len(prefix)] == prefix else None
 
@@ -167,13 +167,13 @@ class LoaderScan:
         if not query.matches:
             labels = StoredLabels(self._subject, term, self._loader, query, counts, self._history.budget)
             packages = set().union(*(self._loader.packages_that_load(part) for part, _ in query.columns))
-            labels.is_handed_on = packages <= PASS_VALUES_ON and self._loader.is_plain and not self._info.objection
-            if not labels.is_handed_on:
+            labels.is_passed_on = packages <= PASS_VALUES_ON and self._loader.is_plain and not self._info.objection
+            if not labels.is_passed_on:
                 labels.keep_first_batch(query, first_rows)
             self._history.labels = labels
 
     def _skip(self, requirement: Requirement, why: str) -> None:
-        """One reason is enough, where a model has many tables."""
+        """List this scan as skipped, with the first reason only, since a model may have many embedding tables."""
         if (title := self._title(requirement)) not in self._history.gaps:
             self._history.gaps.add(title)
             self._reporter.skip(title, why)

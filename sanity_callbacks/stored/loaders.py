@@ -62,7 +62,7 @@ class Loader:
         return column.is_direct and part.is_plain and self.is_plain and self.inner.collate_fn is data.default_collate
 
     def packages_that_load(self, part: Part | None) -> set[str]:
-        """Those whose code collates a batch, and loads the rows of this part. "" stands for the user's code."""
+        """The packages whose code collates a batch and loads this part's rows. "" stands for the user's code."""
         packages = set(_packages_in(self.inner.collate_fn, _DEEPEST_CALLABLE))
         if part is not None:
             packages.update([package_of(type(part.dataset))] if part.is_plain else [""])
@@ -71,7 +71,7 @@ class Loader:
 
     @property
     def rows_in_last_batch(self) -> int | None:
-        """None if that cannot be known, or if the run ends before it."""
+        """The size of the last batch. None if that cannot be known, or if the run ends before it."""
         batches, rows = self.inner.batch_sampler, samplers.rows_in_a_pass(self.inner)
         if rows is None or len(batches) > self._most_batches:
             return None
@@ -79,19 +79,19 @@ class Loader:
 
     @property
     def share(self) -> NDArray[np.bool_] | None:
-        """The rows that make up its split, if the sampler lists them: several loaders may share one dataset."""
+        """A mask of its split's rows, if the sampler lists them: several loaders may share one dataset."""
         sampler = attributes(self.inner.batch_sampler).get("sampler")
         rows = attributes(sampler)["indices"] if is_a(sampler, data.SubsetRandomSampler) else sampler
         return self._marked(as_indices(rows)) if is_listing(rows) else None
 
     @cached_property
     def may_draw(self) -> NDArray[np.bool_]:
-        """For each row. An unknown sampler may draw any."""
+        """A mask of the rows that the run may draw. An unknown sampler may draw any."""
         return self._marked(self.draws.rows if self.draws else slice(None))
 
     @cached_property
     def draws(self) -> Draws | None:
-        """None for a sampler that torch did not write."""
+        """The rows that the run can draw, or None for a sampler that torch did not write."""
         batches, most = self.inner.batch_sampler, self._most_batches
         if type(batches).__name__ == "_IndexBatchSamplerWrapper":  # Lightning notes the rows that it predicts
             batches = vars(batches)["_batch_sampler"]
@@ -118,7 +118,7 @@ class Loader:
         return Draws(slice(len(sampler.dataset) if sampler.shuffle else served * sampler.num_replicas), False)
 
     def load(self, rows: list[int]) -> Any:
-        """A batch of these rows, from the user's code. Only a trial run may ask. The generators stay as they were."""
+        """Load these rows as a batch with the user's code, and restore the RNG states. Only for a trial run."""
         states = random.getstate(), np.random.get_state()
         settings = {"collate_fn": self.inner.collate_fn, "generator": torch.Generator()}
         try:
@@ -135,7 +135,7 @@ class Loader:
 
 
 def _packages_in(value: Any, depth: int) -> Iterator[str]:
-    """Of the value if it can be called, and of the callables that it holds, such as a dataset's transforms."""
+    """Yield the package of the value, if callable, and of the callables it holds, such as a dataset's transforms."""
     kind, held = type(value), []
     if kind is MethodType:
         held = [value.__func__, value.__self__]

@@ -31,7 +31,7 @@ class Shown(NamedTuple):
 
 
 class View:
-    """Which of a dataset's rows the loader's dataset shows. That is worked out only when it is asked for."""
+    """Maps a nested dataset's rows to those of the loader's dataset. The mapping is computed only on demand."""
 
     def __init__(self, size: int, parent: "View | None" = None, indices: Any = None, start: int = 0) -> None:
         """The dataset of the `parent` view takes these `indices` of this one, or all its rows from `start` on."""
@@ -67,7 +67,7 @@ class Part(NamedTuple):
 
 
 def parts_of(dataset: Any, holds_data: Callable[[Any], bool]) -> Iterator[Part]:
-    """A dataset that holds no data may be a wrapper, which only transforms another one row for row."""
+    """Yield the datasets that hold the rows. One with no data may wrap another, and transform it row for row."""
     pending = [(Part(dataset, View(len(dataset)), True), 0)]
     while pending:
         (dataset, view, is_plain), wrappers = pending.pop()

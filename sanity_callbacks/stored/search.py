@@ -43,7 +43,7 @@ class Matches(NamedTuple):
         return self._replace(rows=self.rows[kept], own_rows=self.own_rows[kept])
 
     def sample(self) -> "Matches":
-        """No more than a block of them, evenly spread, from the first on."""
+        """At most one block of these rows, evenly spread, starting with the first."""
         most = min(_MOST_ROWS_SAMPLED, self.column.rows_per_block)
         return self.only(slice(None, None, math.ceil(len(self.rows) / most)))
 
@@ -121,7 +121,7 @@ def _search_parts(dataset: Any, queries: list[Query], deadline: float) -> None:
                 guesses += len(columns)
                 columns = columns if guesses <= _MOST_GUESSES else []
             for column in columns:
-                if not (query.needs_floats and column.is_whole_throughout):
+                if not (query.needs_floats and column.has_only_integers):
                     asked.setdefault(column.name, (column, []))[1].append(query)
             if len(columns) != 1:
                 query.counts = None
@@ -141,14 +141,14 @@ def _search_parts(dataset: Any, queries: list[Query], deadline: float) -> None:
 
 
 def _rows_shown(view: View, dataset: Any) -> int:
-    """Without listing the rows of a plain subset, which takes longer than to search them."""
+    """How many of the loader's rows come from this view. Listing a subset's rows is slower than searching them."""
     if view.is_only_source():
         return len(dataset)
     return view.size if view.is_whole else len(view.shown.own)
 
 
 def _search_column(part: Part, column: Column, queries: list[Query], deadline: float) -> float:
-    """Gives the share of the rows that it got through."""
+    """Run the queries over one column, and return the fraction of its rows that were read."""
     hits: dict[Query, NDArray[np.bool_]] = defaultdict(lambda: np.zeros(column.size, dtype=bool))
     counters = [query for query in queries if query.counts is not None]
     repeats = _repeats(part, column, counters[0].counted_rows) if counters else None
@@ -183,7 +183,7 @@ def _search_column(part: Part, column: Column, queries: list[Query], deadline: f
 
 
 def _chosen_rows(part: Part, column: Column) -> Indices | None:
-    """None for all: reading in order is faster, unless few rows are shown."""
+    """The stored rows to read, or None for all: reading in order is faster, unless few rows are used."""
     if part.view.most_rows * 8 >= column.size:
         return None
     return np.unique(column.stored_rows(part.view.shown.own))

@@ -48,12 +48,12 @@ class _Store(NamedTuple):
 
     @property
     def is_positional(self) -> bool:
-        """It is a part of each row's tuple, which a collate function may give in another order."""
+        """Whether it is an entry of each row's tuple, which a collate function may reorder."""
         return isinstance(self.contents, Picked) and isinstance(self.key, int)
 
 
 class _Likelihood(NamedTuple):
-    """That a store holds a tensor. The greater goes first."""
+    """How likely a store is to hold a tensor. The greater is tried first."""
 
     is_keyed: bool
     has_role: bool
@@ -62,7 +62,7 @@ class _Likelihood(NamedTuple):
 
 
 class Stores:
-    """Those of one dataset. They are listed once, however many tensors the batch has."""
+    """The places where one dataset keeps data, listed once however many tensors the batch has."""
 
     def __init__(self, dataset: Any) -> None:
         held = attributes(dataset)
@@ -76,7 +76,7 @@ class Stores:
                 self._by_clue[clue].append(store)
 
     def find(self, wanted: Wanted) -> list[Column]:
-        """The likeliest columns. There are several if nothing tells them apart."""
+        """The columns that are likeliest to store the tensor. There are several if nothing tells them apart."""
         groups = {
             _Likelihood(False, is_labelled == wanted.is_target, False, is_used): stores
             for (is_labelled, is_used), stores in self._by_kind.items()
@@ -129,7 +129,7 @@ class Stores:
 
 
 def _fits(column: Column, wanted: Wanted) -> bool:
-    """A table's column may be one of several that make up a row of the tensor."""
+    """Whether the column's shape and dtype suit the tensor. A table's column may be one of several in its row."""
     has_shape = column.ndim == len(wanted.shape) or (column.ndim == 1 and column.is_of_table)
     is_single = column.ndim == 1 and wanted.shape[1:] == (1,)
     if wanted.is_float:
@@ -139,7 +139,7 @@ def _fits(column: Column, wanted: Wanted) -> bool:
 
 
 def _stores(dataset: Any, held: dict[str, Any]) -> Iterator[_Store]:
-    """No property is evaluated."""
+    """Yield each place where the dataset may keep a tensor, without evaluating any property."""
     kind, size = type(dataset).__name__, len(dataset)
     if isinstance(dataset, TensorDataset):
         for at, tensor in enumerate(dataset.tensors):
@@ -172,7 +172,7 @@ def _stores_in(value: Any, whole: _Store, words: Container[str]) -> Iterator[_St
     is_any_mentioned = any(key in words and not _is_label_name(key) for key in keys if isinstance(key, str))
     for key in keys:
         if _is_table(value):
-            name, contents = f"`{whole.name}[{_spelt(key)}]`", columns.of_table(value, key)
+            name, contents = f"`{whole.name}[{_quoted(key)}]`", columns.of_table(value, key)
         else:
             name, contents = "the list of rows" if whole.path == () else f"`{whole.name}`", Picked(value, key)
         is_last = isinstance(first, tuple | list) and 0 < key == len(keys) - 1
@@ -182,13 +182,13 @@ def _stores_in(value: Any, whole: _Store, words: Container[str]) -> Iterator[_St
 
 
 def _strings_in(held: Iterable[Any]) -> Iterator[str]:
-    """As in `self.target = "price"` or `self.features = ["age", "size"]`."""
+    """Yield the strings in these attributes, as in `self.target = "price"` or `self.features = ["age", "size"]`."""
     for value in held:
         entries = value[:_MOST_COLUMNS] if type(value) in (list, tuple) else [value]
         yield from (entry for entry in entries if type(entry) is str)
 
 
-def _spelt(key: Any) -> str:
+def _quoted(key: Any) -> str:
     return f'"{key}"' if isinstance(key, str) else str(key)
 
 
@@ -208,7 +208,7 @@ def _keys_of_record(row: Any) -> Iterable[Any]:
 
 
 def _is_bundle(value: Any, size: int) -> bool:
-    """As in `self.arrays = (x, y)`."""
+    """Whether the value is a few arrays as long as the dataset, as in `self.arrays = (x, y)`."""
     is_short = isinstance(value, list | tuple) and 0 < len(value) < min(size, _MOST_COLUMNS)
     return is_short and all(is_array(part) and part.shape[:1] == (size,) for part in value)
 

@@ -25,14 +25,14 @@ class Suspect:
     foreseen: Foreseen
     group: BadRows
     finding: Finding
-    rows_met: int = 0  # in the batches that were audited for it
+    rows_seen: int = 0  # in the batches that were audited for it
 
     @property
     def has_no_rows_left(self) -> bool:
-        return self.group.rows is None or self.rows_met >= len(self.group.rows)
+        return self.group.rows is None or self.rows_seen >= len(self.group.rows)
 
     def positions_in(self, rows: list[int]) -> list[int]:
-        """Of its rows in a batch of these."""
+        """The positions of this suspect's rows in a batch made of `rows`."""
         if (own := self.group.rows) is None:
             return [0] if len(rows) == 1 else []
         nearest = own[own.searchsorted(rows).clip(max=len(own) - 1)].tolist()
@@ -57,7 +57,7 @@ class SuspectRows:
         return bool(self.suspects and self.audits_left and self._passes_left)
 
     def start_at(self, loader: Any, source: Pass | None, number: int, index: int | None) -> None:
-        """The loader's first audited step has its batch of this number, which the framework knows by this index."""
+        """Start at the loader's first audited batch: `number` in the loader's pass, and `index` to the framework."""
         self.loader, self._latest_index = ref(loader), max(number, index or 0)
         self._source, self._offset = source, self._latest_index - number
 
@@ -66,7 +66,7 @@ class SuspectRows:
         self._source = None
 
     def follows(self, iterator: Any) -> bool:
-        """False for a pass that the loop makes in the middle of the watched one, as to measure its accuracy."""
+        """Whether this iterator is the watched pass, and not one made in the middle of it, as to measure accuracy."""
         watched = self._source.iterator() if self._source else None
         if watched is None or watched is iterator:
             return True
@@ -74,7 +74,7 @@ class SuspectRows:
         return self._other_batches > _MOST_OTHER_BATCHES
 
     def held_by(self, batch: Any, index: int, latest: Pass | None, is_whole_batch: bool) -> dict[Suspect, str | None]:
-        """The suspects in a step's batch, each with where its row lies if that is known. `latest` is the loader's."""
+        """The suspects in a step's batch, each with its row's position if known. `latest` is the loader's last pass."""
         if index <= self._latest_index:
             self.end_pass()
         self._latest_index, self._other_batches = index, 0
@@ -97,16 +97,16 @@ class SuspectRows:
                 and late_batches.offenders(suspect.foreseen.term, self.tensor_in(batch, suspect, is_whole_batch))
             ):
                 held[suspect] = None
-            suspect.rows_met += len(positions) or suspect in held
+            suspect.rows_seen += len(positions) or suspect in held
         return held
 
     def _may_come_early(self, suspect: Suspect, source: Pass, number: int) -> bool:
-        """A wrapper may have dropped some batches, and only the values then show which one the step has."""
+        """Whether a batch fetched ahead holds the suspect. A wrapper that drops batches may bring it to this step."""
         later = range(max(number + 1, source.served - BATCHES_FETCHED_AHEAD), source.served if self._is_wrapped else 0)
         return any(suspect.positions_in(rows) for rows in map(source.rows, later) if rows)
 
     def tensor_in(self, batch: Any, suspect: Suspect, is_whole_batch: bool) -> Any:
-        """`is_whole_batch` says that it combines the batches of all the step's loaders."""
+        """The suspect's tensor in the batch, or None. `is_whole_batch` says that it combines all the step's loaders."""
         path = suspect.foreseen.term.route.field.path
         try:
             return containers.follow(batch, "", path if is_whole_batch else path[len(self._prefix) :])[0]

@@ -1,4 +1,4 @@
-"""Tells of foreseen failures, and settles each by the first batch that holds its row."""
+"""Reports failures predicted from stored data, and confirms or withdraws each at the first batch with its row."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -27,9 +27,9 @@ _NOUNS = {Need.CLASSES: ("class", "classes"), Need.IDS: ("id", "ids"), Need.LENG
 
 @dataclass(eq=False)
 class _Case:
-    """One cause, which may lie in several splits, and what the report says of it."""
+    """One cause, which may lie in several splits, and its entries in the report."""
 
-    told: list[Entry]
+    shown: list[Entry]
     suspects: list[Suspect] = field(default_factory=list)
 
 
@@ -45,14 +45,14 @@ def entry_for(finding: Finding, foreseen: Foreseen, bad: list[float], place: str
 
 
 class Suspects(Follower):
-    """Those of one run."""
+    """Tracks the suspect rows of one run, and keeps the report in line with what their batches show."""
 
     def __init__(self, reporter: Reporter, loaders: LoaderWatch, nan_watch: NanWatch) -> None:
         self._reporter, self._loaders, self._nan_watch = reporter, loaders, nan_watch
         self._rows: dict[tuple[str, int], list[SuspectRows]] = {}  # by stage, and the framework's index of the loader
         self._case_of: dict[Suspect, _Case] = {}
         self._cases: dict[tuple[str, str], _Case] = {}  # by code and cause
-        self._in_hand: dict[Suspect, str | None] = {}  # in the batch that is being audited, with where their rows lie
+        self._in_batch: dict[Suspect, str | None] = {}  # in the batch that is being audited, with where their rows lie
         self._awaiting_update: dict[Suspect, str | None] = {}
         reporter.revise = self._confirmed
 
@@ -60,24 +60,24 @@ class Suspects(Follower):
         self._rows.setdefault((stage, dataloader), []).append(rows)
 
     def add(self, entry: Entry, finding: Finding, suspects: list[Suspect]) -> Finding | None:
-        """Gives what has to be published. A cause that another split has shown already only gains its notes."""
+        """Record the suspects, and return the finding to publish. A cause known from another split only gains notes."""
         key = finding.code, finding.cause
         case = self._cases.setdefault(key, _Case([]))
         case.suspects += suspects
         self._case_of |= dict.fromkeys(suspects, case)
         if isinstance(entry, Skipped):
             self._reporter.skip(*entry)
-        elif known := next((told for told in case.told if isinstance(told, Finding)), None):
+        elif known := next((old for old in case.shown if isinstance(old, Finding)), None):
             if known.severity == entry.severity or entry.severity == "remark":
                 entry = replace(known, notes=tuple(dict.fromkeys((*known.notes, *entry.notes))))
-            case.told.remove(known)
+            case.shown.remove(known)
             if self._reporter.retract(known) and entry.severity == known.severity:
                 self._reporter.restate(entry)
-        case.told.append(entry)
+        case.shown.append(entry)
         return entry if isinstance(entry, Finding) else None
 
     def are_watched(self, stage: str | None = None, dataloader: int = 0) -> bool:
-        """In this stage's loader, or in any."""
+        """Whether suspect rows are being watched in this stage's loader, or with no stage, in any loader."""
         lists = self._rows.values() if stage is None else [self._rows.get((stage, dataloader), [])]
         return any(rows.is_watched for of_step in lists for rows in of_step)
 
@@ -89,9 +89,9 @@ class Suspects(Follower):
         return None
 
     def batch_begins(self, info: StepInfo, loader: Any = None) -> bool:
-        """Whether the batch holds a suspect row. `loader` says that it is only this one's part of the step's batch."""
+        """Whether the batch holds a suspect row. With `loader`, it is only that loader's part of the step's batch."""
         if loader is None:
-            self._in_hand = {}
+            self._in_batch = {}
         holds_one = False
         for rows in self._rows.get((info.stage or "", info.dataloader), ()):
             if info.batch_index is not None and rows.is_watched and (loader is None or rows.loader() is loader):
@@ -102,14 +102,14 @@ class Suspects(Follower):
                     del held[suspect]
                     self._settle_numbering(suspect, rows.tensor_in(info.batch, suspect, loader is None), info)
                 rows.audits_left -= bool(held)
-                self._in_hand |= held
+                self._in_batch |= held
                 holds_one |= bool(held)
         return holds_one
 
     def note_batch(self, of_loader: SuspectRows, rows: list[int]) -> None:
-        """The step that is being audited has these rows."""
+        """Note the suspects among these rows, which make up the batch that is being audited."""
         held = (suspect for suspect in of_loader.suspects if suspect.group.label is None)
-        self._in_hand |= {suspect: None for suspect in held if suspect.positions_in(rows)}
+        self._in_batch |= {suspect: None for suspect in held if suspect.positions_in(rows)}
 
     def pass_ended(self, loader: Any, iterator: Any) -> None:
         for rows in self._all_rows():
@@ -117,35 +117,35 @@ class Suspects(Follower):
                 rows.end_pass()
 
     def batch_was_left_out(self) -> None:
-        """That clears only its own rows, unless the loop has done the same at every audit."""
-        in_hand, self._in_hand = self._in_hand, {}
+        """Withdraw the suspects of a skipped batch that have no other rows, or whose loader has no audits left."""
+        in_batch, self._in_batch = self._in_batch, {}
         unwatched = {suspect for rows in self._all_rows() if not rows.audits_left for suspect in rows.suspects}
-        self._withdraw([suspect for suspect in in_hand if suspect.has_no_rows_left or suspect in unwatched])
+        self._withdraw([suspect for suspect in in_batch if suspect.has_no_rows_left or suspect in unwatched])
 
     def forget_batch(self) -> None:
-        """Nothing shows what became of it, so its suspects stay as they were told."""
-        self._in_hand = {}
+        """Forget the current batch's suspects and leave their findings, since nothing shows what became of it."""
+        self._in_batch = {}
 
     def close(self) -> None:
         self._rows.clear()
-        self._in_hand, self._awaiting_update = {}, {}
+        self._in_batch, self._awaiting_update = {}, {}
 
     def loss_known(self, step: Step, objective: Objective) -> None:
-        """Only the update shows whether a NaN does harm."""
+        """Hand the batch's non-finite suspects to the NaN watch, since only the update shows whether they do harm."""
         is_of_an_earlier_batch = step.origins.fields and step.origins.is_complete and not objective.origin.fields
         if not objective.trained or step.info.scales_gradients or is_of_an_earlier_batch:
             return
-        for suspect in [*self._in_hand]:
+        for suspect in [*self._in_batch]:
             requirement = suspect.foreseen.term.requirement
             if requirement.need is Need.FINITE and not requirement.is_enforced and not is_scaled(objective.origin):
-                self._awaiting_update[suspect] = self._in_hand.pop(suspect)
+                self._awaiting_update[suspect] = self._in_batch.pop(suspect)
                 self._nan_watch.hold(step, replace(suspect.finding, stage=None), if_harmless=self._update_has_passed)
 
     def step_ended(self, step: Step, error: BaseException | None) -> None:
         if error is None and step.may_train and not step.record.trained_losses:
             self.batch_was_left_out()
         elif error is None:
-            self._withdraw([*self._in_hand])
+            self._withdraw([*self._in_batch])
         self.forget_batch()
 
     def _all_rows(self) -> list[SuspectRows]:
@@ -156,7 +156,7 @@ class Suspects(Follower):
         self._withdraw([*awaiting])
 
     def _settle_numbering(self, suspect: Suspect, labels: Any, info: StepInfo) -> None:
-        """The batch's labels show whether loading has renumbered them, so it needs no audit."""
+        """Publish or withdraw a class-numbering suspect. The batch's labels show if loading has renumbered them."""
         has_arrived = False
         with self._reporter.containing(_TASK):
             has_arrived = isinstance(labels, Tensor) and suspect.group.label in labels.flatten().tolist()
@@ -165,26 +165,26 @@ class Suspects(Follower):
             raise SanityError(self._reporter.report)
 
     def _confirmed(self, findings: Sequence[Finding]) -> list[Finding]:
-        """A finding of a batch takes the place of what was foreseen of it, and keeps its notes."""
-        revised, in_hand = list(findings), self._in_hand | self._awaiting_update
-        for suspect in [*in_hand, *self._case_of]:
-            location = in_hand.get(suspect)
-            at = next((at for at, found in enumerate(revised) if _confirms(found, suspect, suspect in in_hand)), None)
+        """Return the findings, each merged with the prediction that it confirms, which leaves the report."""
+        revised, in_batch = list(findings), self._in_batch | self._awaiting_update
+        for suspect in [*in_batch, *self._case_of]:
+            location = in_batch.get(suspect)
+            at = next((at for at, found in enumerate(revised) if _confirms(found, suspect, suspect in in_batch)), None)
             if at is not None and (case := self._case_of.get(suspect)):
-                told = [entry for entry in case.told if isinstance(entry, Finding)] or [suspect.finding]
-                notes = (*revised[at].notes, location, *(note for entry in told for note in entry.notes))
-                advice = _best_advice(revised[at], suspect, told[0])
+                reported = [entry for entry in case.shown if isinstance(entry, Finding)] or [suspect.finding]
+                notes = (*revised[at].notes, location, *(note for entry in reported for note in entry.notes))
+                advice = _best_advice(revised[at], suspect, reported[0])
                 revised[at] = replace(revised[at], notes=tuple(dict.fromkeys(filter(None, notes))), help=advice)
                 self._remove(case, case.suspects)
         return revised
 
     def _withdraw(self, harmless: list[Suspect]) -> None:
-        """What is left of a case is told again, value by value."""
+        """Remove harmless suspects from the report, and restate the rest of each case value by value."""
         for case in dict.fromkeys(filter(None, map(self._case_of.get, harmless))):
             settled = [suspect for suspect in case.suspects if suspect in harmless]
             self._remove(case, settled)
-            case.told = [entry_for(s.finding, s.foreseen, s.group.breach.values, s.group.place) for s in case.suspects]
-            for entry in case.told:
+            case.shown = [entry_for(s.finding, s.foreseen, s.group.breach.values, s.group.place) for s in case.suspects]
+            for entry in case.shown:
                 self._reporter.restate(entry)
             for suspect in settled:  # the stored values still say nothing of those that the step gets
                 if suspect.foreseen.verdict.level == "skipped":
@@ -192,31 +192,31 @@ class Suspects(Follower):
             self._reporter.amended()
 
     def _remove(self, case: _Case, settled: list[Suspect]) -> None:
-        for entry in case.told:
+        for entry in case.shown:
             self._reporter.retract(entry)
-        case.told, case.suspects = [], [suspect for suspect in case.suspects if suspect not in settled]
+        case.shown, case.suspects = [], [suspect for suspect in case.suspects if suspect not in settled]
         for suspect in settled:
             del self._case_of[suspect]
         for rows in self._all_rows():
             rows.suspects = [suspect for suspect in rows.suspects if suspect not in settled]
 
 
-def _confirms(finding: Finding, suspect: Suspect, is_in_hand: bool) -> bool:
-    """A batch that is not known to hold the row confirms it only by failing exactly as was told."""
+def _confirms(finding: Finding, suspect: Suspect, is_in_batch: bool) -> bool:
+    """Whether a finding confirms a suspect. A batch not known to hold the row must fail exactly as predicted."""
     if finding.stage is not None and finding.batch is None:  # it is foreseen itself
         return False
     foreseen = suspect.finding
     is_at_the_call = finding.severity == "error" and (finding.file, finding.line) == (foreseen.file, foreseen.line)
-    if is_in_hand:
+    if is_in_batch:
         return finding.code == foreseen.code or is_at_the_call
     has_no_call = finding.severity == "error" and suspect.foreseen.term.requirement.need is Need.FINITE
-    was_told = finding.code == foreseen.code and suspect.foreseen.verdict.level != "skipped"
-    return was_told and (is_at_the_call or has_no_call)
+    was_reported = finding.code == foreseen.code and suspect.foreseen.verdict.level != "skipped"
+    return was_reported and (is_at_the_call or has_no_call)
 
 
-def _best_advice(found: Finding, suspect: Suspect, told: Finding) -> str:
-    """All the stored labels show more than one batch does, such as whether they count from 0 and how high they go."""
-    is_about_labels = suspect.foreseen.term.requirement.need is Need.CLASSES and found.code == told.code
+def _best_advice(found: Finding, suspect: Suspect, reported: Finding) -> str:
+    """The help to show. For labels that is the scan's, which knows whether they count from 0 and how high they go."""
+    is_about_labels = suspect.foreseen.term.requirement.need is Need.CLASSES and found.code == reported.code
     if not is_about_labels or suspect.foreseen.verdict.level == "skipped":
         return found.help
-    return (told if told.severity == "warning" else suspect.finding).help
+    return (reported if reported.severity == "warning" else suspect.finding).help

@@ -36,7 +36,7 @@ class SanityCallback(AuditingCallback, TrainerCallback):
             _wrap_loops(trainer)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """After `add_callback`, this is the first that the callback hears of its Trainer."""
+        """Join a training that is not audited yet. After `add_callback`, this is the first hook that is called."""
         if (trainer := internals.calling_trainer()) and not _run_of(trainer):
             self.on_init_end(args, state, control)
             self.start(trainer, "fit").join_training()
@@ -64,16 +64,16 @@ class SanityCallback(AuditingCallback, TrainerCallback):
 def _run_of(trainer: Any) -> "TrainerRun | None":
     from sanity_callbacks.transformers.adapter import TrainerRun
 
-    return TrainerRun.under_way.get(id(trainer))
+    return TrainerRun.running.get(id(trainer))
 
 
 def _wrap_loops(trainer: Any) -> bool:
-    """False if they were wrapped already."""
+    """Wrap the Trainer's training and evaluation loops. Returns False if they were wrapped already."""
     patch_for_life(trainer, internals.TRAINING_LOOP, train)
     return patch_for_life(trainer, "evaluation_loop", evaluate)
 
 
-def _in_charge(trainer: Any, is_automatic: bool) -> SanityCallback | None:
+def _active_callback(trainer: Any, is_automatic: bool) -> SanityCallback | None:
     given = (callback for callback in trainer.callback_handler.callbacks if isinstance(callback, SanityCallback))
     return next(given, SanityCallback() if is_automatic else None)
 
@@ -82,15 +82,15 @@ def train(loop: Callable[..., Any], trainer: Any, /, *args: Any, is_automatic: b
     """Run the Trainer's training loop under the audit."""
     if (run := _run_of(trainer)) and run.has_joined_late:  # it missed the error that ended it
         run.end()
-    if _run_of(trainer) or not (callback := _in_charge(trainer, is_automatic)):
+    if _run_of(trainer) or not (callback := _active_callback(trainer, is_automatic)):
         return loop(trainer, *args, **kwargs)
-    with callback.start(trainer, "fit"), _off_the_list(callback, trainer.callback_handler):
+    with callback.start(trainer, "fit"), _unregistered(callback, trainer.callback_handler):
         return loop(trainer, *args, **kwargs)
 
 
 @contextmanager
-def _off_the_list(callback: SanityCallback, handler: Any) -> Iterator[None]:
-    """A wrapped loop needs no hook, and the Trainer would call several empty ones at every step."""
+def _unregistered(callback: SanityCallback, handler: Any) -> Iterator[None]:
+    """Take the callback off the Trainer's list for the block, which saves several empty hook calls at every step."""
     if type(callback) is not SanityCallback or callback not in handler.callbacks:  # a subclass may have its own
         yield
         return
@@ -108,7 +108,7 @@ def evaluate(loop: Callable[..., Any], trainer: Any, /, *args: Any, is_automatic
     if run := _run_of(trainer):
         with run.evaluating(evaluation):
             return loop(trainer, *args, **kwargs)
-    if not (callback := _in_charge(trainer, is_automatic)):
+    if not (callback := _active_callback(trainer, is_automatic)):
         return loop(trainer, *args, **kwargs)
     with callback.start(trainer, evaluation.task) as run, run.evaluating(evaluation):
         return loop(trainer, *args, **kwargs)

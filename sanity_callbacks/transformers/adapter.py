@@ -25,7 +25,7 @@ class TrainerRun(Adapter):
     packages = frozenset({
         "accelerate", "transformers.trainer", "transformers.trainer_seq2seq", "transformers.trainer_callback",
     })  # fmt: skip
-    under_way: ClassVar[dict[int, "TrainerRun"]] = {}  # by the Trainer's id
+    running: ClassVar[dict[int, "TrainerRun"]] = {}  # by the Trainer's id
 
     def __init__(self, options: Options, trainer: Any, task: str) -> None:
         self._trainer_ref, self._is_fit = weakref.ref(trainer), task == "fit"
@@ -43,7 +43,7 @@ class TrainerRun(Adapter):
 
     def __enter__(self) -> Self:
         with self._ending_on_error():
-            self.under_way[id(self._trainer)] = self
+            self.running[id(self._trainer)] = self
             if session := self._session:
                 session.begin(self._info(None))
                 if self._is_fit:
@@ -54,7 +54,7 @@ class TrainerRun(Adapter):
         self.end(error)
 
     def join_training(self) -> None:
-        """The training loop is running already, so only its parts can be wrapped."""
+        """Start auditing a training loop that is running already, by wrapping a method that it has yet to call."""
         self.has_joined_late = True
         self.__enter__()  # first, so that the audited step lies inside the part
         self._patches.add(self._trainer, internals.part_of_the_loop(self._trainer), self._run_part)
@@ -66,7 +66,7 @@ class TrainerRun(Adapter):
     def end(self, error: BaseException | None = None) -> None:
         self._training_step.remove()
         self._patches.remove()
-        self.under_way.pop(id(self._trainer), None)
+        self.running.pop(id(self._trainer), None)
         try:
             if self._session:
                 self._session.end(error)
@@ -169,5 +169,5 @@ class TrainerRun(Adapter):
 
 
 def _epoch(progress: float, stage: str | None) -> int:
-    """The Trainer counts the epochs that are done, so the evaluation that ends the first comes at 1.0."""
+    """The epoch's index. The Trainer counts finished epochs, so the evaluation that ends the first comes at 1.0."""
     return int(progress) if stage in (None, "train") else max(math.ceil(progress) - 1, 0)

@@ -1,4 +1,4 @@
-"""The named edits, as a user of the Trainer makes them. Those inside its models are in step/libraries.py."""
+"""The wording of each named fix for a user of the Trainer. Fixes inside its models are in step/libraries.py."""
 
 from typing import Any
 
@@ -29,5 +29,5 @@ _IF_COLUMNS_ARE_KEPT = {
 
 
 def advice_for(arguments: Any) -> dict[str, str]:
-    """It names no setting that these `TrainingArguments` have already."""
+    """The fixes, worded so that none suggests a setting that these `TrainingArguments` have already."""
     return _ADVICE | (_IF_COLUMNS_ARE_DROPPED if arguments.remove_unused_columns else _IF_COLUMNS_ARE_KEPT)

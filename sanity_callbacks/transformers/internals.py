@@ -38,12 +38,12 @@ def _trainer_class() -> Any:
 
 
 def calling_trainer() -> Any:
-    """A callback's hooks are not told which Trainer calls them."""
+    """Find the nearest Trainer on the stack. A callback's hooks are not told which one calls them."""
     return next((owner for owner in method_owners(sys._getframe(1)) if isinstance(owner, _trainer_class())), None)
 
 
 def _variables_of(functions: tuple[str, ...], frames: Iterable[FrameType]) -> dict[str, Any]:
-    """Of the innermost frame that runs one of these methods."""
+    """The locals of the innermost frame that runs one of these methods."""
     return next((variables(frame) for frame in frames if frame.f_code.co_name in functions), {})
 
 
@@ -65,11 +65,11 @@ def failed_batch(error: BaseException) -> tuple[Any, int | None]:
 
 
 def part_of_the_loop(trainer: Any) -> str:
-    """The widest method that a training loop has yet to call when it begins."""
+    """The name of the outermost method that a training loop has yet to call when it begins."""
     return "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step"
 
 
 def without_unused_columns(trainer: Any, dataset: Any) -> Any:
-    """As the Trainer's loaders get a dataset. From other kinds, its collator drops them."""
+    """Drop a `datasets.Dataset`'s unused columns, as the Trainer does. For other datasets its collator does it."""
     table = getattr(sys.modules.get("datasets"), "Dataset", ())
     return trainer._remove_unused_columns(dataset, description="Evaluation") if isinstance(dataset, table) else dataset

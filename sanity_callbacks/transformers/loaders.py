@@ -10,7 +10,7 @@ from sanity_callbacks.step.adapter import LoaderInfo
 from sanity_callbacks.transformers import internals
 from sanity_callbacks.transformers.internals import Evaluation
 
-# With one of these overridden, evaluation may treat its batches otherwise than training does.
+# With one of these overridden, evaluation may treat its batches differently from training.
 _SHARED_METHODS = (
     *("get_train_dataloader", "get_eval_dataloader", "training_step", "prediction_step", "compute_loss"),
     *("evaluate", "evaluation_loop", *internals.PREPARE_INPUTS),
@@ -48,7 +48,7 @@ def of_training(trainer: Any) -> list[LoaderInfo]:
 
 @best_effort(None)
 def _evaluation_to_come(trainer: Any, training: Any) -> DataLoader[Any] | None:
-    """A loader like the one that the Trainer will build. Asking the Trainer for it would change its state."""
+    """Build a loader like the Trainer's evaluation loader. Asking the Trainer for it would change its state."""
     if isinstance(trainer.eval_dataset, dict | IterableDataset):
         return None
     dataset, settings = internals.without_unused_columns(trainer, trainer.eval_dataset), trainer.args
