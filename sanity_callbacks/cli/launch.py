@@ -6,16 +6,10 @@ import sys
 import tempfile
 from contextlib import suppress
 
-from sanity_callbacks.config.search import SWITCH_VARIABLE
-from sanity_callbacks.config.settings import FLAGS_VARIABLE
 from sanity_callbacks.outputs.run_marker import MARKER_VARIABLE
 from sanity_callbacks.render import NO_RUN_SEEN
 
 _HOOK = "_sanity_callbacks_hook"
-
-
-def auditing_environment(flags: str) -> dict[str, str]:
-    return {**os.environ, SWITCH_VARIABLE: "1", FLAGS_VARIABLE: flags}
 
 
 def auditing_python() -> list[str]:

@@ -12,7 +12,7 @@ from sanity_callbacks import __version__
 from sanity_callbacks.cli import launch
 from sanity_callbacks.config import settings
 from sanity_callbacks.config.options import DEFINITIONS, ConfigError, checked_options, nearest, rule_code
-from sanity_callbacks.config.search import CONFIG_VARIABLE
+from sanity_callbacks.config.search import CONFIG_VARIABLE, SWITCH_VARIABLE
 from sanity_callbacks.render import printable, remark
 from sanity_callbacks.session.callback import rule_codes
 
@@ -103,7 +103,8 @@ def _launch(given: argparse.Namespace, words: list[str]) -> int:
         return launch.replace_process([sys.executable, *program], dict(os.environ))
     found = settings.find_file()
     settings.file_options(found, rule_codes)  # a bad file is reported before the script starts
-    command, environment = [*launch.auditing_python(), *program], launch.auditing_environment(json.dumps(flags))
+    command = [*launch.auditing_python(), *program]
+    environment = {**os.environ, SWITCH_VARIABLE: "1", settings.FLAGS_VARIABLE: json.dumps(flags)}
     if found:  # it still holds if the script changes its directory
         environment[CONFIG_VARIABLE] = found[0]
     if given.command == "run":

@@ -20,11 +20,6 @@ def overrides(owner: Any, hook: str) -> bool:
     return callable(method) and not is_frameworks(method)
 
 
-def transfer_hook(trainer: Any) -> str | None:
-    owners = (trainer.lightning_module, trainer.datamodule)
-    return next((hook for hook in _TRANSFER_HOOKS for owner in owners if overrides(owner, hook)), None)
-
-
 def batch_hook(trainer: Any, stage: str) -> str | None:
     """The name of a user's hook that handles the batch between the loader and the step, if any."""
     hook = f"on_{stage}_batch_start"
@@ -32,7 +27,8 @@ def batch_hook(trainer: Any, stage: str) -> str | None:
     for owner, position in ((trainer.lightning_module, 0), *callbacks):
         if _has_user_hook(owner, hook) and touches_argument(getattr(owner, hook), position, "batch"):
             return f"{type(owner).__name__}.{hook}"
-    return transfer_hook(trainer)
+    owners = (trainer.lightning_module, trainer.datamodule)
+    return next((name for name in _TRANSFER_HOOKS for owner in owners if overrides(owner, name)), None)
 
 
 def gradient_hook(trainer: Any) -> str | None:

@@ -16,13 +16,9 @@ from sanity_callbacks.observe.origins import MOVES, Origins
 class BatchVariables:
     """The names of the variables that hold a batch and its parts. It keeps no tensor."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: type, address: int) -> None:
         self._holders: dict[Path, tuple[CodeType, str]] = {}  # the empty path stands for the whole batch
         self._paths: list[Path] = []
-        self._kind: type = type(None)
-        self._id = 0
-
-    def expect(self, kind: type, address: int) -> None:
         self._kind, self._id = kind, address
 
     def learn(self, origins: Origins) -> None:

@@ -63,7 +63,7 @@ class Candidate(Follower):
         self.is_counted = False
         self.is_for_a_suspect = False
         self._fetches_to_wait: int | None = None  # while the loop still works on batches that came before its own
-        self.variables = BatchVariables()
+        self.variables = BatchVariables(type(info.batch), batches[0].address if len(batches) == 1 else 0)
         self.learners: WeakList[nn.Module] = WeakList()  # the models that ran with gradients
         self.has_run_in_train_mode = False
         self._session = session
@@ -78,7 +78,6 @@ class Candidate(Follower):
         self._record = self._audit.step.record
 
     def open(self) -> None:
-        self.variables.expect(type(self.info.batch), self.batches[0].address if len(self.batches) == 1 else 0)
         try:
             self._audit.open()
         except Exception:
@@ -152,6 +151,9 @@ class Candidate(Follower):
     def awaits_a_fetch(self) -> bool:
         """Whether a loop over a loader will say when the step is over. After `next(iter(loader))` none will."""
         return any(batch.loader_pass.iterator() is not None for batch in self.batches)
+
+    def has_batch_from(self, loader_pass: LoaderPass) -> bool:
+        return any(batch.loader_pass is loader_pass for batch in self.batches)
 
     def batch_as_left(self) -> Batch:
         """The step's only batch, with each tensor as a prefetcher has left it: moved, cast or scaled."""

@@ -52,7 +52,7 @@ class LoopEvents(UpdateListener):
     def loader_starts(self, loader: Any) -> None:
         pass
 
-    def eval_called(self, model: nn.Module) -> None:
+    def eval_called(self) -> None:
         pass
 
     def before_fetch(self, loader_pass: LoaderPass) -> None:
@@ -137,7 +137,7 @@ class LoopHooks:
 
     def _eval(self, set_eval: Callable[..., Any], model: nn.Module) -> Any:
         if self._is_the_loops_call():
-            self._events.eval_called(model)
+            self._events.eval_called()
         return set_eval(model)
 
     def _fetch(self, fetch: Callable[..., Any], iterator: Any) -> Any:

@@ -163,12 +163,12 @@ class Watcher(LoopEvents):
     def optimizer_built(self, optimizer: Optimizer, site: Site) -> None:
         self._note_sign_of_training(LoopHook.OPTIMIZERS)
 
-    def eval_called(self, model: nn.Module) -> None:
+    def eval_called(self) -> None:
         self._expect_evaluation(LoopHook.EVAL)
 
     def before_fetch(self, loader_pass: LoaderPass) -> None:
         if step := self._step:
-            is_from_the_same = any(batch.loader_pass is loader_pass for batch in step.batches)
+            is_from_the_same = step.has_batch_from(loader_pass)
             if is_from_the_same and step.waits_through_a_fetch():
                 return
             if is_from_the_same and not self._is_a_step(step) and self.session:
@@ -197,11 +197,7 @@ class Watcher(LoopEvents):
         for early in () if self._step else self._prefetching.take_fetched_early():
             if self._step is None and (suspect_stage := self._stage_of_suspect(early)):
                 self._open(suspect_stage, stack.place(), [early], None)
-        if (
-            self._step
-            and self._step.is_waiting
-            and any(own.loader_pass is batch.loader_pass for own in self._step.batches)
-        ):
+        if self._step and self._step.is_waiting and self._step.has_batch_from(batch.loader_pass):
             return
         place, loader, suspect_stage = stack.place(), batch.loader_pass.loader(), self._stage_of_suspect(batch)
         if step := self._step:

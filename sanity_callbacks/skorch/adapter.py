@@ -41,7 +41,6 @@ class SkorchRun(Adapter):
 
     def __init__(self, options: Options, net: Any) -> None:
         self._identity: object = _identity(net)
-        self.advice = advice_for(None, None)
         self._stop: Callable[[], None] | None = None
         self._fit: _Fit | None = None
         self._session = Session.start(options, self, "fit")

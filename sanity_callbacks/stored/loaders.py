@@ -1,6 +1,5 @@
 """Which rows a loader serves, and whose code loads them. None of that code runs here, except in `load`."""
 
-import math
 import random
 from collections.abc import Iterator
 from functools import cached_property, partial
@@ -41,7 +40,7 @@ class Draws(NamedTuple):
 class Loader:
     """A `DataLoader`, perhaps subclassed or inside a wrapper, of which a run takes at most so many batches."""
 
-    def __init__(self, loader: Any, most_batches: float = math.inf) -> None:
+    def __init__(self, loader: Any, most_batches: float) -> None:
         while type(loader).__name__ in _MOVERS and not vars(loader).get("skip_batches"):
             loader = vars(loader)[_MOVERS[type(loader).__name__]]
         self._most_batches = most_batches

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter  # bound now, so that a clock which a test has scripted is left to that test
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sanity_callbacks.contract.breaches import Block
-from sanity_callbacks.stored.columns import UNREADABLE, Column, Rows
+from sanity_callbacks.stored.columns import UNREADABLE, Column
 from sanity_callbacks.stored.parts import Indices, Part, View, parts_of
 from sanity_callbacks.stored.stores import Stores, Wanted
 
@@ -154,7 +154,9 @@ def _search_column(part: Part, column: Column, queries: list[Query], deadline: f
     repeats = _repeats(part, column, counters[0].counted_rows) if counters else None
     chosen = _chosen_rows(part, column)
     total, done = column.size if chosen is None else len(chosen), 0
-    for rows in _blocks(chosen, total, column.rows_per_block):
+    for start in range(0, total, column.rows_per_block):
+        end = min(start + column.rows_per_block, total)
+        rows = slice(start, end) if chosen is None else chosen[start:end]
         if perf_counter() > deadline:
             for query in queries:
                 query.is_cut_short, query.counts = True, None
@@ -173,7 +175,10 @@ def _search_column(part: Part, column: Column, queries: list[Query], deadline: f
         if counters:
             counted = _count(block, None if repeats is None else repeats[rows])
             for query in counters:
-                query.counts = None if counted is None or query.counts is None else _added(query.counts, counted)
+                if counted is None:
+                    query.counts = None
+                elif query.counts is not None:
+                    query.counts.update(counted)
     for query, is_hit in hits.items():
         outer, own = part.view.shown
         matches = Matches(part, column, outer, own).only(is_hit[column.stored_rows(own)])
@@ -187,11 +192,6 @@ def _chosen_rows(part: Part, column: Column) -> Indices | None:
     if part.view.most_rows * 8 >= column.size:
         return None
     return np.unique(column.stored_rows(part.view.shown.own))
-
-
-def _blocks(chosen: Indices | None, total: int, step: int) -> Iterator[Rows]:
-    for start in range(0, total, step):
-        yield slice(start, min(start + step, total)) if chosen is None else chosen[start : start + step]
 
 
 def _repeats(part: Part, column: Column, counted_rows: NDArray[np.bool_] | None) -> Indices | None:
@@ -213,8 +213,3 @@ def _count(block: Block, repeats: Indices | None) -> dict[int, int] | None:
     weights = None if repeats is None else np.repeat(repeats, block.entries_per_row)
     counts = np.bincount(values.astype(np.int64) - int(least), weights)
     return {int(at) + int(least): int(counts[at]) for at in np.flatnonzero(counts)}
-
-
-def _added(counts: Counter[int], more: dict[int, int]) -> Counter[int]:
-    counts.update(more)
-    return counts

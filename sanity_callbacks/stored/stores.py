@@ -18,7 +18,6 @@ from sanity_callbacks.introspect.source import words_in
 from sanity_callbacks.stored import columns
 from sanity_callbacks.stored.columns import Column, Picked
 
-LABEL_NAMES = ("targets", "labels", "y", "masks", "target", "label", "tags", "ner_tags", "ys", "mask", "class")
 _LABEL_WORD = re.compile(r"label|target|class|(^|_)tag|annot|(^|_)(y|gt)($|_)", re.IGNORECASE)
 _MOST_COLUMNS = 2048
 
@@ -214,7 +213,7 @@ def _is_bundle(value: Any, size: int) -> bool:
 
 
 def _is_label_name(name: str) -> bool:
-    return name.strip("_") in LABEL_NAMES or bool(_LABEL_WORD.search(name))
+    return name.strip("_") in ("mask", "masks", "ys") or bool(_LABEL_WORD.search(name))
 
 
 def _is_table(value: Any) -> bool:

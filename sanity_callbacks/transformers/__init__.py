@@ -42,8 +42,8 @@ class SanityCallback(AuditingCallback, TrainerCallback):
             self.start(trainer, "fit").join_training()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if run := _run_of(internals.calling_trainer()):
-            run.training_ended()
+        if (run := _run_of(internals.calling_trainer())) and run.has_joined_late:
+            run.end()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer = internals.calling_trainer()

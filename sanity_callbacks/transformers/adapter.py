@@ -59,10 +59,6 @@ class TrainerRun(Adapter):
         self.__enter__()  # first, so that the audited step lies inside the part
         self._patches.add(self._trainer, internals.part_of_the_loop(self._trainer), self._run_part)
 
-    def training_ended(self) -> None:
-        if self.has_joined_late:
-            self.end()
-
     def end(self, error: BaseException | None = None) -> None:
         self._training_step.remove()
         self._patches.remove()

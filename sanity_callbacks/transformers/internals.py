@@ -33,13 +33,10 @@ def evaluation_asked_for(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Ev
     return Evaluation(given.get("dataloader"), stage, given.get("metric_key_prefix", "eval"))
 
 
-def _trainer_class() -> Any:
-    return getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
-
-
 def calling_trainer() -> Any:
     """Find the nearest Trainer on the stack. A callback's hooks are not told which one calls them."""
-    return next((owner for owner in method_owners(sys._getframe(1)) if isinstance(owner, _trainer_class())), None)
+    trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
+    return next((owner for owner in method_owners(sys._getframe(1)) if isinstance(owner, trainer_class)), None)
 
 
 def _variables_of(functions: tuple[str, ...], frames: Iterable[FrameType]) -> dict[str, Any]:
