@@ -1,9 +1,9 @@
 """A rule of a team's own: our images are in [0, 1]. To import this module is to turn it on."""
 
-from sanity_callbacks.plugin import Rule, When, on_step, register, span
+from sanity_callbacks.plugin import When, on_step, register, span
 
 PIXEL_RANGE = register(
-    Rule("acme/pixel-range", "An image is outside [0, 1].", "Our models are trained on pixels divided by 255.")
+    "acme/pixel-range", "An image is outside [0, 1].", "Our models are trained on pixels divided by 255."
 )
 
 

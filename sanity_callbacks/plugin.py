@@ -4,7 +4,7 @@ from sanity_callbacks.crash.view import Crash, Kind, Phase, on_crash
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.ops.values import span
 from sanity_callbacks.report import Finding
-from sanity_callbacks.step.registry import Rule, When, on_call, on_step, register
+from sanity_callbacks.step.registry import When, on_call, on_step, register
 from sanity_callbacks.step.view import Step
 
 __all__ = [
@@ -13,7 +13,6 @@ __all__ = [
     "Finding",
     "Kind",
     "Phase",
-    "Rule",
     "Step",
     "When",
     "on_call",

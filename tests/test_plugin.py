@@ -24,7 +24,7 @@ from torch import nn
 
 from sanity_callbacks import ConfigError, audit, plugin, watch
 from sanity_callbacks.cli.main import main
-from sanity_callbacks.plugin import Kind, Phase, Rule, When, on_call, on_crash, on_step, register
+from sanity_callbacks.plugin import Kind, Phase, When, on_call, on_crash, on_step, register
 from sanity_callbacks.rules import RULES
 from sanity_callbacks.step import registry
 
@@ -58,7 +58,7 @@ def built_in_rules_only(monkeypatch):
 
 @pytest.fixture
 def code():
-    return register(Rule("acme/test", "A test."))
+    return register("acme/test", "A test.")
 
 
 def load(text, module="acme_rules"):
@@ -157,9 +157,9 @@ def test_a_bug_in_a_check_is_its_authors(code, monkeypatch, body, text):
 
 def test_a_wrong_declaration_says_what_is_wrong(code):
     with pytest.raises(ValueError, match="needs a prefix"):
-        register(Rule("label-range", "Ours."))
+        register("label-range", "Ours.")
     with pytest.raises(ValueError, match="both test_plugin and acme_rules"):
-        load("from sanity_callbacks.plugin import *\nregister(Rule('acme/test', 'Another.'))")
+        load("from sanity_callbacks.plugin import *\nregister('acme/test', 'Another.')")
     with pytest.raises(ValueError, match="`register` a rule"):
         on_step(When.START, codes="acme/typo")(lambda step: ())
     with pytest.raises(ValueError, match="use `on_call`"):

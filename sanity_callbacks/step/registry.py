@@ -22,8 +22,8 @@ class Rule:
 
     code: str
     summary: str
-    mistake: str = ""
-    torch_errors: tuple[str, ...] = ()
+    mistake: str
+    torch_errors: tuple[str, ...]
     failing: str = ""
     fixed: str = ""
     setup: str = ""
@@ -34,15 +34,15 @@ RULES: dict[str, Rule] = {}
 _module_of_code: dict[str, str] = {}
 
 
-def register(rule: Rule) -> str:
+def register(code: str, summary: str, mistake: str = "", torch_errors: tuple[str, ...] = (), **example: str) -> str:
     """Add the rule and return its code. A module that runs again, as a notebook's cell does, replaces its own."""
-    module = module_of(sys._getframe(1))
-    if not is_within(module, PACKAGE) and not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", rule.code):
-        raise ValueError(f"a rule's code needs a prefix and lower case, as in 'acme/pixel-range'; got {rule.code!r}")
-    if _module_of_code.setdefault(rule.code, module) != module and RULES[rule.code] != rule:
-        raise ValueError(f"both {_module_of_code[rule.code]} and {module} have a rule with the code {rule.code!r}")
-    RULES[rule.code] = rule
-    return rule.code
+    rule, module = Rule(code, summary, mistake, torch_errors, **example), module_of(sys._getframe(1))
+    if not is_within(module, PACKAGE) and not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", code):
+        raise ValueError(f"a rule's code needs a prefix and lower case, as in 'acme/pixel-range'; got {code!r}")
+    if _module_of_code.setdefault(code, module) != module and RULES[code] != rule:
+        raise ValueError(f"both {_module_of_code[code]} and {module} have a rule with the code {code!r}")
+    RULES[code] = rule
+    return code
 
 
 class When(IntEnum):

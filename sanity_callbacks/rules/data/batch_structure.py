@@ -11,28 +11,26 @@ from torch import Tensor
 from sanity_callbacks.crash.evaluation import Evaluation
 from sanity_callbacks.introspect.containers import children, leaves
 from sanity_callbacks.introspect.expressions import UNKNOWN, parent_of
-from sanity_callbacks.plugin import Crash, Finding, Rule, Step, on_crash, register
+from sanity_callbacks.plugin import Crash, Finding, Step, on_crash, register
 from sanity_callbacks.render import counted
 from sanity_callbacks.rules.common.contents import contents, keys_of
 from sanity_callbacks.rules.common.wording import TENSOR_IN_THE_DATASET
 
 BATCH_STRUCTURE = register(
-    Rule(
-        "batch-structure",
-        "The step unpacks or indexes the batch wrongly.",
-        "The dataset yields more or fewer parts than the step unpacks, a dict where the step expects a tuple, or other "
-        "keys; or the whole batch goes where one tensor belongs. The finding shows what the batch holds.",
-        (
-            "too many values to unpack (expected 2)",
-            "list indices must be integers or slices, not str",
-            "'list' object has no attribute 'to'",
-            "argument 'input' (position 1) must be Tensor, not list",
-        ),
-        setup="net = NeuralNetClassifier(model, criterion=nn.CrossEntropyLoss, callbacks=[SanityCallback()])\n"
-        "net.set_params(train_split=None)",
-        failing="net.fit(torch.utils.data.TensorDataset(x, y, y), None)",
-        fixed="net.fit(torch.utils.data.TensorDataset(x, y), None)",
-    )
+    "batch-structure",
+    "The step unpacks or indexes the batch wrongly.",
+    "The dataset yields more or fewer parts than the step unpacks, a dict where the step expects a tuple, or other "
+    "keys; or the whole batch goes where one tensor belongs. The finding shows what the batch holds.",
+    (
+        "too many values to unpack (expected 2)",
+        "list indices must be integers or slices, not str",
+        "'list' object has no attribute 'to'",
+        "argument 'input' (position 1) must be Tensor, not list",
+    ),
+    setup="net = NeuralNetClassifier(model, criterion=nn.CrossEntropyLoss, callbacks=[SanityCallback()])\n"
+    "net.set_params(train_split=None)",
+    failing="net.fit(torch.utils.data.TensorDataset(x, y, y), None)",
+    fixed="net.fit(torch.utils.data.TensorDataset(x, y), None)",
 )
 
 _DEEPEST_PART = 3

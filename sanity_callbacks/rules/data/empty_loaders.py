@@ -7,25 +7,23 @@ from torch.utils.data import DataLoader
 
 from sanity_callbacks.introspect import samplers
 from sanity_callbacks.introspect.datasets import length_of
-from sanity_callbacks.plugin import Crash, Finding, Rule, Step, on_crash, register
+from sanity_callbacks.plugin import Crash, Finding, Step, on_crash, register
 from sanity_callbacks.render import counted, split_name
 
 EMPTY_LOADER = register(
-    Rule(
-        "empty-loader",
-        "A loader has no batch, and something fails for that.",
-        "A file pattern or a filter has left no row, or `drop_last=True` drops the only batch.",
-        (
-            "num_samples should be a positive integer value, but got num_samples=0",
-            "ZeroDivisionError: division by zero",
-            "Early stopping conditioned on metric `val_loss` which is not available",
-        ),
-        setup="rows = torch.utils.data.TensorDataset(x, y)",
-        failing="loader = torch.utils.data.DataLoader(rows, 64, drop_last=True)\n"
-        "sum(F.cross_entropy(model(x), y) for x, y in loader) / len(loader)",
-        fixed="loader = torch.utils.data.DataLoader(rows, 64)\n"
-        "sum(F.cross_entropy(model(x), y) for x, y in loader) / len(loader)",
-    )
+    "empty-loader",
+    "A loader has no batch, and something fails for that.",
+    "A file pattern or a filter has left no row, or `drop_last=True` drops the only batch.",
+    (
+        "num_samples should be a positive integer value, but got num_samples=0",
+        "ZeroDivisionError: division by zero",
+        "Early stopping conditioned on metric `val_loss` which is not available",
+    ),
+    setup="rows = torch.utils.data.TensorDataset(x, y)",
+    failing="loader = torch.utils.data.DataLoader(rows, 64, drop_last=True)\n"
+    "sum(F.cross_entropy(model(x), y) for x, y in loader) / len(loader)",
+    fixed="loader = torch.utils.data.DataLoader(rows, 64)\n"
+    "sum(F.cross_entropy(model(x), y) for x, y in loader) / len(loader)",
 )
 
 _FROM_NOTHING = (

@@ -10,29 +10,27 @@ from sanity_callbacks.introspect import samplers, source
 from sanity_callbacks.introspect.error_text import SHAPE_WORDS
 from sanity_callbacks.observe.ops import FORWARD
 from sanity_callbacks.observe.origins import Origin, ancestry
-from sanity_callbacks.plugin import Crash, Finding, Kind, Rule, Step, on_crash, register
+from sanity_callbacks.plugin import Crash, Finding, Kind, Step, on_crash, register
 from sanity_callbacks.render import counted
 from sanity_callbacks.rules.common.operands import failed_in, operands_of, shape_note, torch_says
 from sanity_callbacks.rules.common.wording import DROP_LAST
 
 LAST_BATCH = register(
-    Rule(
-        "last-batch",
-        "A batch is smaller than the step can take.",
-        "The rows do not divide by the batch size, and the short last batch meets batch norm, which cannot train on "
-        "one row, a `view` or a first state that spells out the batch size, or a bare `squeeze()`. For batch norm it "
-        "is foreseen from the dataset's length.",
-        (
-            "Expected more than 1 value per channel when training, got input size torch.Size([1, 16])",
-            "shape '[32, -1]' is invalid for input of size 150",
-            "Expected hidden size (1, 32, 64), got [1, 5, 64]",
-        ),
-        setup="model = nn.Sequential(model, nn.BatchNorm1d(4))\n"
-        "net = NeuralNetClassifier(model, criterion=nn.CrossEntropyLoss, batch_size=31, callbacks=[SanityCallback()])",
-        failing="net.fit(x, y)",
-        fixed="net.set_params(iterator_train__drop_last=True).fit(x, y)",
-        quiet_for="A step that tests the number of rows itself.",
-    )
+    "last-batch",
+    "A batch is smaller than the step can take.",
+    "The rows do not divide by the batch size, and the short last batch meets batch norm, which cannot train on "
+    "one row, a `view` or a first state that spells out the batch size, or a bare `squeeze()`. For batch norm it "
+    "is foreseen from the dataset's length.",
+    (
+        "Expected more than 1 value per channel when training, got input size torch.Size([1, 16])",
+        "shape '[32, -1]' is invalid for input of size 150",
+        "Expected hidden size (1, 32, 64), got [1, 5, 64]",
+    ),
+    setup="model = nn.Sequential(model, nn.BatchNorm1d(4))\n"
+    "net = NeuralNetClassifier(model, criterion=nn.CrossEntropyLoss, batch_size=31, callbacks=[SanityCallback()])",
+    failing="net.fit(x, y)",
+    fixed="net.set_params(iterator_train__drop_last=True).fit(x, y)",
+    quiet_for="A step that tests the number of rows itself.",
 )
 
 _FOLLOW_FROM_FEW_ROWS = ("input-shape", "target-shape", "index-range", "num-classes", "one-hot-target", "target-dtype")

@@ -11,7 +11,7 @@ from sanity_callbacks.crash import rows
 from sanity_callbacks.crash.failed_load import FailedLoad, Part
 from sanity_callbacks.introspect.datasets import length_of
 from sanity_callbacks.introspect.error_text import contradicts
-from sanity_callbacks.plugin import Crash, Finding, Phase, Rule, Step, on_crash, register
+from sanity_callbacks.plugin import Crash, Finding, Phase, Step, on_crash, register
 from sanity_callbacks.rules.common.wording import ENCODE_NAMES
 from sanity_callbacks.step import libraries
 
@@ -30,33 +30,29 @@ _ROWS = """class Rows(torch.utils.data.Dataset):
 """
 
 UNEVEN_ROWS = register(
-    Rule(
-        "uneven-rows",
-        "The rows of a batch cannot be stacked.",
-        "Images or sequences differ in size, a key is missing from some rows, or a row holds None or an object that "
-        "is no array. The finding gives the field, both shapes or types, and the rows, with or without workers.",
-        (
-            "stack expects each tensor to be equal size",
-            "each element in list of batch should be of equal size",
-            "Trying to resize storage that is not resizable",
-            "default_collate: batch must contain tensors, numpy arrays, numbers, dicts or lists",
-        ),
-        setup=f"{_ROWS}{_NET}\nrows = x.tolist()\nrows[29].append(0.0)",
-        failing="net.fit(Rows(rows), None)",
-        fixed="net.fit(Rows([row[:6] for row in rows]), None)",
-    )
+    "uneven-rows",
+    "The rows of a batch cannot be stacked.",
+    "Images or sequences differ in size, a key is missing from some rows, or a row holds None or an object that "
+    "is no array. The finding gives the field, both shapes or types, and the rows, with or without workers.",
+    (
+        "stack expects each tensor to be equal size",
+        "each element in list of batch should be of equal size",
+        "Trying to resize storage that is not resizable",
+        "default_collate: batch must contain tensors, numpy arrays, numbers, dicts or lists",
+    ),
+    setup=f"{_ROWS}{_NET}\nrows = x.tolist()\nrows[29].append(0.0)",
+    failing="net.fit(Rows(rows), None)",
+    fixed="net.fit(Rows([row[:6] for row in rows]), None)",
 )
 UNREADABLE_ROW = register(
-    Rule(
-        "unreadable-row",
-        "The dataset raises for one row.",
-        "A file is missing or damaged, or `__len__` counts more rows than there are. The finding gives the row, and "
-        "its file where the dataset lists files.",
-        ("Caught UnidentifiedImageError in DataLoader worker process 0.", "image file is truncated"),
-        setup=f"{_ROWS}{_NET}\nrows = x.tolist()\nrows[39] = None",
-        failing="net.fit(Rows(rows), None)",
-        fixed="net.fit(Rows(rows[:39]), None)",
-    )
+    "unreadable-row",
+    "The dataset raises for one row.",
+    "A file is missing or damaged, or `__len__` counts more rows than there are. The finding gives the row, and "
+    "its file where the dataset lists files.",
+    ("Caught UnidentifiedImageError in DataLoader worker process 0.", "image file is truncated"),
+    setup=f"{_ROWS}{_NET}\nrows = x.tolist()\nrows[39] = None",
+    failing="net.fit(Rows(rows), None)",
+    fixed="net.fit(Rows(rows[:39]), None)",
 )
 _FOLLOW_FROM_THE_ROWS = ("index-range", "label-range", "input-dtype", "input-shape", "last-batch", "batch-structure")
 _UNEVEN = (

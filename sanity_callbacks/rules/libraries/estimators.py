@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sanity_callbacks.crash.diagnosis import on_refused_data
 from sanity_callbacks.introspect.torch_internals import without_compilation
-from sanity_callbacks.plugin import Crash, Finding, Kind, Phase, Rule, Step, on_crash, register
+from sanity_callbacks.plugin import Crash, Finding, Kind, Phase, Step, on_crash, register
 from sanity_callbacks.rules.common.wording import (
     ENCODE_NAMES,
     is_in_a_pipeline,
@@ -22,16 +22,14 @@ from sanity_callbacks.rules.common.wording import (
 )
 
 FORWARD_ARGUMENTS = register(
-    Rule(
-        "forward-arguments",
-        "skorch passed keywords that `forward` does not take.",
-        "skorch turns the columns of a DataFrame, and the keys of a dict, into keyword arguments of `forward`.",
-        ("TypeError: forward() got an unexpected keyword argument",),
-        setup="net = NeuralNetClassifier(model, criterion=nn.CrossEntropyLoss, callbacks=[SanityCallback()])\n"
-        'frame = pd.DataFrame(x.numpy(), columns=list("abcdef"))',
-        failing="net.fit(frame, y)",
-        fixed="net.fit(frame.to_numpy(np.float32), y)",
-    )
+    "forward-arguments",
+    "skorch passed keywords that `forward` does not take.",
+    "skorch turns the columns of a DataFrame, and the keys of a dict, into keyword arguments of `forward`.",
+    ("TypeError: forward() got an unexpected keyword argument",),
+    setup="net = NeuralNetClassifier(model, criterion=nn.CrossEntropyLoss, callbacks=[SanityCallback()])\n"
+    'frame = pd.DataFrame(x.numpy(), columns=list("abcdef"))',
+    failing="net.fit(frame, y)",
+    fixed="net.fit(frame.to_numpy(np.float32), y)",
 )
 
 _DATA_CODES = ("target-dtype", "input-dtype", "non-finite", "target-shape", "one-hot-target")

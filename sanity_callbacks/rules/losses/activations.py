@@ -11,29 +11,27 @@ from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES, SAME_VALUES, 
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.heads import LOG_SOFTMAXES, SCORING_LAYERS, SIGMOIDS, SOFTMAXES
 from sanity_callbacks.ops.losses import BINARY_LOSSES
-from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, on_step, register
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, on_step, register
 from sanity_callbacks.report import Severity
 from sanity_callbacks.rules.common.tracing import non_finite
 from sanity_callbacks.step.findings import IfTrained
 
 WRONG_ACTIVATION = register(
-    Rule(
-        "wrong-activation",
-        "The loss gets probabilities where it expects logits, or the reverse.",
-        "Cross-entropy applies the softmax itself, so a second one flattens the gradients: a warning, since the run "
-        "still learns something. skorch's default criterion takes the log of the module's output, so logits or "
-        "log-probabilities give NaN. The code also covers a softmax over the rows of the batch (`dim=0`) or over a "
-        "single score, which always gives 1. The rule goes by which call made the tensor, or by values that break "
-        "the loss.",
-        (
-            "all elements of input should be between 0 and 1",
-            "Assertion `input_val >= zero && input_val <= one` failed",
-            "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast",
-        ),
-        failing="F.cross_entropy(model(x).softmax(1), y)",
-        fixed="F.cross_entropy(model(x), y)",
-        quiet_for="`log_softmax` into cross-entropy, focal losses, and logits that happen to lie between 0 and 1.",
-    )
+    "wrong-activation",
+    "The loss gets probabilities where it expects logits, or the reverse.",
+    "Cross-entropy applies the softmax itself, so a second one flattens the gradients: a warning, since the run "
+    "still learns something. skorch's default criterion takes the log of the module's output, so logits or "
+    "log-probabilities give NaN. The code also covers a softmax over the rows of the batch (`dim=0`) or over a "
+    "single score, which always gives 1. The rule goes by which call made the tensor, or by values that break "
+    "the loss.",
+    (
+        "all elements of input should be between 0 and 1",
+        "Assertion `input_val >= zero && input_val <= one` failed",
+        "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast",
+    ),
+    failing="F.cross_entropy(model(x).softmax(1), y)",
+    fixed="F.cross_entropy(model(x), y)",
+    quiet_for="`log_softmax` into cross-entropy, focal losses, and logits that happen to lie between 0 and 1.",
 )
 
 LOGITS, PROBABILITIES, LOG_PROBABILITIES = "logits", "probabilities", "log-probabilities"

@@ -10,24 +10,22 @@ from sanity_callbacks.observe.origins import ancestry
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.heads import SCORING_LAYERS, head_of, head_width
 from sanity_callbacks.ops.losses import BINARY_LOSSES, CLASS_LOSSES, CROSS_ENTROPIES, Loss
-from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, on_step, register
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, on_step, register
 from sanity_callbacks.rules.common.label_advice import head_name
 from sanity_callbacks.rules.common.wording import disagreement, target_name
 
 NUM_CLASSES = register(
-    Rule(
-        "num-classes",
-        "The head's width disagrees with the number of classes.",
-        "The head is not as wide as the declared `num_classes`, the class weights or a metric. One logit into "
-        "cross-entropy is a case of this: its softmax is always 1, so the loss is always 0.",
-        (
-            "weight tensor should be defined either for all 4 classes or no classes",
-            "If `preds` have one dimension more than `target`, `preds.shape[1]` should be equal to number of classes",
-        ),
-        failing="F.cross_entropy(model(x), y, weight=torch.ones(3))",
-        fixed="F.cross_entropy(model(x), y, weight=torch.ones(4))",
-        quiet_for="Extra heads when one head matches, CTC's blank, and a head that is wider than the labels seen.",
-    )
+    "num-classes",
+    "The head's width disagrees with the number of classes.",
+    "The head is not as wide as the declared `num_classes`, the class weights or a metric. One logit into "
+    "cross-entropy is a case of this: its softmax is always 1, so the loss is always 0.",
+    (
+        "weight tensor should be defined either for all 4 classes or no classes",
+        "If `preds` have one dimension more than `target`, `preds.shape[1]` should be equal to number of classes",
+    ),
+    failing="F.cross_entropy(model(x), y, weight=torch.ones(3))",
+    fixed="F.cross_entropy(model(x), y, weight=torch.ones(4))",
+    quiet_for="Extra heads when one head matches, CTC's blank, and a head that is wider than the labels seen.",
 )
 
 

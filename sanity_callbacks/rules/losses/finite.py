@@ -11,26 +11,24 @@ from sanity_callbacks.observe.origins import BATCH, Origin, ancestry
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.heads import SIGMOIDS, SOFTMAXES
 from sanity_callbacks.ops.optimizers import is_scaled
-from sanity_callbacks.plugin import Crash, Finding, Kind, Rule, Step, When, on_crash, on_step, register
+from sanity_callbacks.plugin import Crash, Finding, Kind, Step, When, on_crash, on_step, register
 from sanity_callbacks.rules.common import tracing
 from sanity_callbacks.rules.common.tracing import non_finite
 from sanity_callbacks.step.findings import ErrorIfApplied
 from sanity_callbacks.step.record import SeenLoss
 
 NON_FINITE = register(
-    Rule(
-        "non-finite",
-        "The loss, a gradient or the data is NaN or infinite.",
-        "One such step turns every weight into NaN. The finding names where it began: an input, the target, a "
-        "parameter, a call, or the backward of a call such as `sqrt` at 0, whose loss is finite and whose gradient is "
-        "not. It is an error only where it would reach the weights. It is a warning where the gradients stay finite "
-        "or are cleaned before the update, under a gradient scaler, which skips such steps, and outside training.",
-        ("loss=nan", "Function 'LogSoftmaxBackward0' returned nan values in its 0th output", "Input y contains NaN."),
-        setup="x[0, 0] = torch.nan",
-        failing="F.cross_entropy(model(x), y).backward()",
-        fixed="F.cross_entropy(model(x.nan_to_num()), y).backward()",
-        quiet_for="Masks of -inf, and NaN that never reaches the loss.",
-    )
+    "non-finite",
+    "The loss, a gradient or the data is NaN or infinite.",
+    "One such step turns every weight into NaN. The finding names where it began: an input, the target, a "
+    "parameter, a call, or the backward of a call such as `sqrt` at 0, whose loss is finite and whose gradient is "
+    "not. It is an error only where it would reach the weights. It is a warning where the gradients stay finite "
+    "or are cleaned before the update, under a gradient scaler, which skips such steps, and outside training.",
+    ("loss=nan", "Function 'LogSoftmaxBackward0' returned nan values in its 0th output", "Input y contains NaN."),
+    setup="x[0, 0] = torch.nan",
+    failing="F.cross_entropy(model(x), y).backward()",
+    fixed="F.cross_entropy(model(x.nan_to_num()), y).backward()",
+    quiet_for="Masks of -inf, and NaN that never reaches the loss.",
 )
 
 _NON_FINITE_WORDS = re.compile(

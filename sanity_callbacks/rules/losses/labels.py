@@ -10,47 +10,43 @@ from sanity_callbacks.contract.view import on_breach
 from sanity_callbacks.observe.ops import FORWARD
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.losses import CLASS_LOSSES, Loss
-from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, register
 from sanity_callbacks.render import counted
 from sanity_callbacks.rules.common.label_advice import Limits, range_advice
 from sanity_callbacks.rules.common.wording import consequence, out_of_range, target_name
 
 LABEL_RANGE = register(
-    Rule(
-        "label-range",
-        "A class index is outside [0, classes) and is not the `ignore_index`.",
-        "Labels count from 1, a padding value is not ignored, or the head is too small. It is found in torch's losses, "
-        "in `one_hot`, in a hand-written loss's gather, scatter or indexing, and in the dataset's stored labels. It is "
-        "a warning when every label is ignored, so that the mean is NaN.",
-        (
-            "CUDA error: device-side assert triggered",
-            "Assertion `t >= 0 && t < n_classes` failed",
-            "Assertion `cur_target >= 0 && cur_target < n_classes' failed",
-            "IndexError: Target 10 is out of bounds.",
-            "Class values must be smaller than num_classes.",
-        ),
-        setup="y = y + 1",
-        failing="F.cross_entropy(model(x), y)",
-        fixed="F.cross_entropy(model(x), y - 1)",
-        quiet_for="Labels that the step shifts or filters first; all labels ignored under `sum` or `none`.",
-    )
+    "label-range",
+    "A class index is outside [0, classes) and is not the `ignore_index`.",
+    "Labels count from 1, a padding value is not ignored, or the head is too small. It is found in torch's losses, "
+    "in `one_hot`, in a hand-written loss's gather, scatter or indexing, and in the dataset's stored labels. It is "
+    "a warning when every label is ignored, so that the mean is NaN.",
+    (
+        "CUDA error: device-side assert triggered",
+        "Assertion `t >= 0 && t < n_classes` failed",
+        "Assertion `cur_target >= 0 && cur_target < n_classes' failed",
+        "IndexError: Target 10 is out of bounds.",
+        "Class values must be smaller than num_classes.",
+    ),
+    setup="y = y + 1",
+    failing="F.cross_entropy(model(x), y)",
+    fixed="F.cross_entropy(model(x), y - 1)",
+    quiet_for="Labels that the step shifts or filters first; all labels ignored under `sum` or `none`.",
 )
 LABEL_MISMATCH = register(
-    Rule(
-        "label-mismatch",
-        "Training and validation do not number the same classes in the same way.",
-        "Sorted rows were split without shuffling, so that the two share no class; or each split numbered its own "
-        "folders or names, and one lacks a class. The validation loss and metrics then mean nothing. It is a warning, "
-        "and is found in the stored labels, in `class_to_idx` and in the names of a `ClassLabel` column.",
-        ("The validation accuracy stays near 0 while the training loss falls.",),
-        setup="net = NeuralNetClassifier(model, criterion=nn.CrossEntropyLoss, callbacks=[SanityCallback()])\n"
-        "net.set_params(train_split=lambda rows, y: [torch.utils.data.Subset(rows, part) for part in parts])\n"
-        "parts = range(30), range(30, 40)",
-        failing="net.fit(x, y.sort().values)",
-        fixed="net.fit(x, y)",
-        quiet_for="Validation without a class loss, as in retrieval; a class that one split lacks; sorted rows; labels "
-        "that are renumbered as they are loaded.",
-    )
+    "label-mismatch",
+    "Training and validation do not number the same classes in the same way.",
+    "Sorted rows were split without shuffling, so that the two share no class; or each split numbered its own "
+    "folders or names, and one lacks a class. The validation loss and metrics then mean nothing. It is a warning, "
+    "and is found in the stored labels, in `class_to_idx` and in the names of a `ClassLabel` column.",
+    ("The validation accuracy stays near 0 while the training loss falls.",),
+    setup="net = NeuralNetClassifier(model, criterion=nn.CrossEntropyLoss, callbacks=[SanityCallback()])\n"
+    "net.set_params(train_split=lambda rows, y: [torch.utils.data.Subset(rows, part) for part in parts])\n"
+    "parts = range(30), range(30, 40)",
+    failing="net.fit(x, y.sort().values)",
+    fixed="net.fit(x, y)",
+    quiet_for="Validation without a class loss, as in retrieval; a class that one split lacks; sorted rows; labels "
+    "that are renumbered as they are loaded.",
 )
 
 

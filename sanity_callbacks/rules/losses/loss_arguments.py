@@ -21,7 +21,7 @@ from sanity_callbacks.ops.losses import (
 )
 from sanity_callbacks.ops.probes import fails_in_backward
 from sanity_callbacks.ops.values import dtype_name
-from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, register
 from sanity_callbacks.rules.common.label_advice import either
 from sanity_callbacks.rules.common.wording import (
     ENCODE_NAMES,
@@ -35,65 +35,57 @@ from sanity_callbacks.rules.common.wording import (
 from sanity_callbacks.step.findings import IfTrained
 
 TARGET_DTYPE = register(
-    Rule(
-        "target-dtype",
-        "The target has a dtype that the loss cannot take.",
-        "Class labels are floats, int32, booleans or strings, where int64 is needed; binary cross-entropy gets "
-        "integers, where floats are needed; or a regression target has a dtype that fails only in backward.",
-        (
-            "\"nll_loss_forward_reduce_cuda_kernel_2d_index\" not implemented for 'Float'",
-            "expected scalar type Long but found Float",
-            "expected target dtype to be Long or Byte, but got Float",
-            "result type Float can't be cast to the desired output type Long",
-            "Found dtype Double but expected Float",
-        ),
-        setup="y = y.float()",
-        failing="F.cross_entropy(model(x), y)",
-        fixed="F.cross_entropy(model(x), y.long())",
-        quiet_for="Whatever torch accepts: uint8 labels, soft labels, float64 into MSE.",
-    )
+    "target-dtype",
+    "The target has a dtype that the loss cannot take.",
+    "Class labels are floats, int32, booleans or strings, where int64 is needed; binary cross-entropy gets "
+    "integers, where floats are needed; or a regression target has a dtype that fails only in backward.",
+    (
+        "\"nll_loss_forward_reduce_cuda_kernel_2d_index\" not implemented for 'Float'",
+        "expected scalar type Long but found Float",
+        "expected target dtype to be Long or Byte, but got Float",
+        "result type Float can't be cast to the desired output type Long",
+        "Found dtype Double but expected Float",
+    ),
+    setup="y = y.float()",
+    failing="F.cross_entropy(model(x), y)",
+    fixed="F.cross_entropy(model(x), y.long())",
+    quiet_for="Whatever torch accepts: uint8 labels, soft labels, float64 into MSE.",
 )
 PREDICTION_DTYPE = register(
-    Rule(
-        "prediction-dtype",
-        "The prediction given to a loss is not a floating-point tensor.",
-        "The scores were cast to long, replaced by their argmax, or are still inside the model's tuple.",
-        (
-            "\"host_softmax\" not implemented for 'Long'",
-            "\"log_softmax_lastdim_kernel_impl\" not implemented for 'Long'",
-            "cross_entropy_loss(): argument 'input' (position 1) must be Tensor, not tuple",
-        ),
-        failing="F.cross_entropy(model(x).long(), y)",
-        fixed="F.cross_entropy(model(x), y)",
-    )
+    "prediction-dtype",
+    "The prediction given to a loss is not a floating-point tensor.",
+    "The scores were cast to long, replaced by their argmax, or are still inside the model's tuple.",
+    (
+        "\"host_softmax\" not implemented for 'Long'",
+        "\"log_softmax_lastdim_kernel_impl\" not implemented for 'Long'",
+        "cross_entropy_loss(): argument 'input' (position 1) must be Tensor, not tuple",
+    ),
+    failing="F.cross_entropy(model(x).long(), y)",
+    fixed="F.cross_entropy(model(x), y)",
 )
 SWAPPED_ARGUMENTS = register(
-    Rule(
-        "swapped-arguments",
-        "The loss got (target, prediction).",
-        "torch's losses take the prediction first; scikit-learn's and Keras's take the target first. Where both are "
-        "floats of one shape, the swap raises nothing.",
-        ("\"host_softmax\" not implemented for 'Long'", "0D or 1D target tensor expected, multi-target not supported"),
-        failing="F.cross_entropy(y, model(x))",
-        fixed="F.cross_entropy(model(x), y)",
-        quiet_for="Symmetric losses, and soft targets that come from a teacher.",
-    )
+    "swapped-arguments",
+    "The loss got (target, prediction).",
+    "torch's losses take the prediction first; scikit-learn's and Keras's take the target first. Where both are "
+    "floats of one shape, the swap raises nothing.",
+    ("\"host_softmax\" not implemented for 'Long'", "0D or 1D target tensor expected, multi-target not supported"),
+    failing="F.cross_entropy(y, model(x))",
+    fixed="F.cross_entropy(model(x), y)",
+    quiet_for="Symmetric losses, and soft targets that come from a teacher.",
 )
 ONE_HOT_TARGET = register(
-    Rule(
-        "one-hot-target",
-        "The target holds one-hot rows, where class indices are needed.",
-        "Cross-entropy reads integers as class indices, one for each row. skorch's default split needs indices too.",
-        (
-            "Expected floating point type for target with class probabilities, got Long",
-            "0D or 1D target tensor expected, multi-target not supported",
-            "Stratified CV requires explicitly passing a suitable y.",
-        ),
-        setup="y = F.one_hot(y, 4)",
-        failing="F.cross_entropy(model(x), y)",
-        fixed="F.cross_entropy(model(x), y.argmax(1))",
-        quiet_for="Float one-hot rows into cross-entropy, which reads them as probabilities.",
-    )
+    "one-hot-target",
+    "The target holds one-hot rows, where class indices are needed.",
+    "Cross-entropy reads integers as class indices, one for each row. skorch's default split needs indices too.",
+    (
+        "Expected floating point type for target with class probabilities, got Long",
+        "0D or 1D target tensor expected, multi-target not supported",
+        "Stratified CV requires explicitly passing a suitable y.",
+    ),
+    setup="y = F.one_hot(y, 4)",
+    failing="F.cross_entropy(model(x), y)",
+    fixed="F.cross_entropy(model(x), y.argmax(1))",
+    quiet_for="Float one-hot rows into cross-entropy, which reads them as probabilities.",
 )
 
 _FOLLOW_FROM_A_SWAP = (

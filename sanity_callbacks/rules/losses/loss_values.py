@@ -16,37 +16,33 @@ from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops.losses import LOSSES
-from sanity_callbacks.plugin import Crash, Finding, Rule, Step, on_crash, register
+from sanity_callbacks.plugin import Crash, Finding, Step, on_crash, register
 from sanity_callbacks.rules.common.contents import contents, keys_of
 from sanity_callbacks.rules.common.update_wording import listed
 
 LOSS_NOT_SCALAR = register(
-    Rule(
-        "loss-not-scalar",
-        "The loss has several elements.",
-        'A loss with `reduction="none"`, one that is written by hand, or one that DataParallel has gathered from its '
-        "replicas is backpropagated without a `mean()`.",
-        ("grad can be implicitly created only for scalar outputs",),
-        failing='F.cross_entropy(model(x), y, reduction="none").backward()',
-        fixed='F.cross_entropy(model(x), y, reduction="none").mean().backward()',
-    )
+    "loss-not-scalar",
+    "The loss has several elements.",
+    'A loss with `reduction="none"`, one that is written by hand, or one that DataParallel has gathered from its '
+    "replicas is backpropagated without a `mean()`.",
+    ("grad can be implicitly created only for scalar outputs",),
+    failing='F.cross_entropy(model(x), y, reduction="none").backward()',
+    fixed='F.cross_entropy(model(x), y, reduction="none").mean().backward()',
 )
 MISSING_LOSS = register(
-    Rule(
-        "missing-loss",
-        "The step's loss is None or absent.",
-        "The model has no head, or it gets its labels under a key that it does not take, and so returns no loss. The "
-        "code also covers a function that forgets to return the loss.",
-        (
-            "'NoneType' object has no attribute 'backward'",
-            "'BaseModelOutput' object has no attribute 'loss'",
-            "The model did not return a loss from the inputs",
-            "forward() got an unexpected keyword argument 'labels'",
-        ),
-        setup='output = {"logits": model(x)}',
-        failing='output["loss"].backward()',
-        fixed='F.cross_entropy(output["logits"], y).backward()',
-    )
+    "missing-loss",
+    "The step's loss is None or absent.",
+    "The model has no head, or it gets its labels under a key that it does not take, and so returns no loss. The "
+    "code also covers a function that forgets to return the loss.",
+    (
+        "'NoneType' object has no attribute 'backward'",
+        "'BaseModelOutput' object has no attribute 'loss'",
+        "The model did not return a loss from the inputs",
+        "forward() got an unexpected keyword argument 'labels'",
+    ),
+    setup='output = {"logits": model(x)}',
+    failing='output["loss"].backward()',
+    fixed='F.cross_entropy(output["logits"], y).backward()',
 )
 
 _LABEL_KEY = re.compile(r"labels?(_ids)?|targets?|y|\w+_(labels?|tags)")

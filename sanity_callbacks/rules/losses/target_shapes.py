@@ -11,30 +11,28 @@ from sanity_callbacks.ops import values
 from sanity_callbacks.ops.heads import LOG_SOFTMAXES, SIGMOIDS, head_of
 from sanity_callbacks.ops.losses import CLASS_LOSSES, LOSSES, REGRESSION_LOSSES, Loss
 from sanity_callbacks.ops.probes import fails_in_backward
-from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, register
 from sanity_callbacks.report import Severity
 from sanity_callbacks.rules.common.label_advice import either, widen_head
 from sanity_callbacks.rules.common.wording import MATCH_SHAPES, edit_at, target_name
 from sanity_callbacks.step.findings import IfTrained
 
 TARGET_SHAPE = register(
-    Rule(
-        "target-shape",
-        "The target and the prediction do not line up.",
-        "Labels have shape (N, 1), the class dimension comes last, or the batch sizes differ. (N, 1) against (N,) "
-        "raises nothing in a regression loss: it compares every row with every other.",
-        (
-            "0D or 1D target tensor expected, multi-target not supported",
-            "Expected target size [8, 4], got [8, 7]",
-            "Expected input batch_size (16) to match target batch_size (8)",
-            "Target size (torch.Size([8])) must be the same as input size (torch.Size([8, 1]))",
-            "Using a target size (torch.Size([8])) that is different to the input size (torch.Size([8, 1]))",
-        ),
-        setup="y = y.view(-1, 1)",
-        failing="F.cross_entropy(model(x), y)",
-        fixed="F.cross_entropy(model(x), y.squeeze(1))",
-        quiet_for="A target that is broadcast on purpose, such as one value for all rows.",
-    )
+    "target-shape",
+    "The target and the prediction do not line up.",
+    "Labels have shape (N, 1), the class dimension comes last, or the batch sizes differ. (N, 1) against (N,) "
+    "raises nothing in a regression loss: it compares every row with every other.",
+    (
+        "0D or 1D target tensor expected, multi-target not supported",
+        "Expected target size [8, 4], got [8, 7]",
+        "Expected input batch_size (16) to match target batch_size (8)",
+        "Target size (torch.Size([8])) must be the same as input size (torch.Size([8, 1]))",
+        "Using a target size (torch.Size([8])) that is different to the input size (torch.Size([8, 1]))",
+    ),
+    setup="y = y.view(-1, 1)",
+    failing="F.cross_entropy(model(x), y)",
+    fixed="F.cross_entropy(model(x), y.squeeze(1))",
+    quiet_for="A target that is broadcast on purpose, such as one value for all rows.",
 )
 
 _MOVE_CLASSES = "if the classes come last, move them to dimension 1: `logits.movedim(-1, 1)`"

@@ -8,26 +8,24 @@ from torch import Tensor
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.losses import BINARY_LOSSES, CROSS_ENTROPIES, SIGNED_LOSSES, Loss
 from sanity_callbacks.ops.values import Span
-from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, register
 from sanity_callbacks.report import Severity
 from sanity_callbacks.rules.common.tracing import non_finite
 from sanity_callbacks.rules.common.wording import target_name
 
 TARGET_RANGE = register(
-    Rule(
-        "target-range",
-        "The target's values are outside what the loss is defined for.",
-        "Binary targets are outside [0, 1], as masks of 0 and 255 are; class probabilities are negative or do not sum "
-        "to 1; a margin loss gets 0 where it needs -1. Most losses accept these, and then fall without limit.",
-        (
-            "all elements of target should be between 0 and 1",
-            "Assertion `target_val >= zero && target_val <= one` failed",
-        ),
-        setup="mask = 255.0 * F.one_hot(y, 4)",
-        failing="F.binary_cross_entropy_with_logits(model(x), mask)",
-        fixed="F.binary_cross_entropy_with_logits(model(x), mask / 255)",
-        quiet_for='`reduction="none"` and zero weights, which mask entries out; rounding; rows of all zeros.',
-    )
+    "target-range",
+    "The target's values are outside what the loss is defined for.",
+    "Binary targets are outside [0, 1], as masks of 0 and 255 are; class probabilities are negative or do not sum "
+    "to 1; a margin loss gets 0 where it needs -1. Most losses accept these, and then fall without limit.",
+    (
+        "all elements of target should be between 0 and 1",
+        "Assertion `target_val >= zero && target_val <= one` failed",
+    ),
+    setup="mask = 255.0 * F.one_hot(y, 4)",
+    failing="F.binary_cross_entropy_with_logits(model(x), mask)",
+    fixed="F.binary_cross_entropy_with_logits(model(x), mask / 255)",
+    quiet_for='`reduction="none"` and zero weights, which mask entries out; rounding; rows of all zeros.',
 )
 
 _REWEIGHTINGS = ("mul", "masked_fill", "where", "scatter", "eq")  # after which rows need not sum to 1

@@ -15,7 +15,7 @@ from sanity_callbacks.observe.origins import BATCH, MOVES, OUTSIDE, PARAMETER, O
 from sanity_callbacks.ops import placement
 from sanity_callbacks.ops.losses import LOSSES
 from sanity_callbacks.ops.placement import Placed
-from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, register
 from sanity_callbacks.rehearsal import GPU, Rehearsal, on_rehearsal
 from sanity_callbacks.rules.common.wording import BUILD_ONCE, REGISTER_LAYERS
 
@@ -23,68 +23,60 @@ _TWO_DEVICES = "Expected all tensors to be on the same device, but found at leas
 _ON_DEVICE = "model.to(device)\nx, y = x.to(device), y.to(device)"
 
 MODEL_DEVICE = register(
-    Rule(
-        "model-device",
-        "A layer is not on the device of the data that reaches it.",
-        "The input was moved and the layer was not. A `self.device` attribute moves nothing by itself.",
-        (
-            _TWO_DEVICES,
-            "Expected object of device type cuda but got device type cpu for argument #1 'self' in call to "
-            "_th_index_select",
-            "Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor) should be the same",
-        ),
-        failing="F.cross_entropy(model(x.to(device)), y.to(device))",
-        fixed="model.to(device)\nF.cross_entropy(model(x.to(device)), y.to(device))",
-        quiet_for="Models that are split over devices, sharded or offloaded on purpose.",
-    )
+    "model-device",
+    "A layer is not on the device of the data that reaches it.",
+    "The input was moved and the layer was not. A `self.device` attribute moves nothing by itself.",
+    (
+        _TWO_DEVICES,
+        "Expected object of device type cuda but got device type cpu for argument #1 'self' in call to "
+        "_th_index_select",
+        "Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor) should be the same",
+    ),
+    failing="F.cross_entropy(model(x.to(device)), y.to(device))",
+    fixed="model.to(device)\nF.cross_entropy(model(x.to(device)), y.to(device))",
+    quiet_for="Models that are split over devices, sharded or offloaded on purpose.",
 )
 INPUT_DEVICE = register(
-    Rule(
-        "input-device",
-        "A tensor from the batch was not moved.",
-        "Lightning cannot see into a plain object that has no `to` method. skorch moves what it gives to `forward`, "
-        "and hands `get_loss` the batch as it was loaded.",
-        (_TWO_DEVICES, "Input type (torch.FloatTensor) and weight type (torch.cuda.FloatTensor) should be the same"),
-        setup="model.to(device)",
-        failing="model(x)",
-        fixed="model(x.to(device))",
-        quiet_for="Lengths, indices, and anything that the step moves itself.",
-    )
+    "input-device",
+    "A tensor from the batch was not moved.",
+    "Lightning cannot see into a plain object that has no `to` method. skorch moves what it gives to `forward`, "
+    "and hands `get_loss` the batch as it was loaded.",
+    (_TWO_DEVICES, "Input type (torch.FloatTensor) and weight type (torch.cuda.FloatTensor) should be the same"),
+    setup="model.to(device)",
+    failing="model(x)",
+    fixed="model(x.to(device))",
+    quiet_for="Lengths, indices, and anything that the step moves itself.",
 )
 TARGET_DEVICE = register(
-    Rule(
-        "target-device",
-        "The loss's target is not on the prediction's device.",
-        "The target was rebuilt in the step, or never came through the loader. `torch.LongTensor(...)` and "
-        "`torch.from_numpy` always give a tensor on the CPU.",
-        (_TWO_DEVICES, "Expected object of device type cuda but got device type cpu for argument #2 'target'"),
-        setup=_ON_DEVICE,
-        failing="F.cross_entropy(model(x), torch.LongTensor(y.tolist()))",
-        fixed="F.cross_entropy(model(x), torch.tensor(y.tolist(), device=x.device))",
-        quiet_for="CTC, which takes its targets on the host.",
-    )
+    "target-device",
+    "The loss's target is not on the prediction's device.",
+    "The target was rebuilt in the step, or never came through the loader. `torch.LongTensor(...)` and "
+    "`torch.from_numpy` always give a tensor on the CPU.",
+    (_TWO_DEVICES, "Expected object of device type cuda but got device type cpu for argument #2 'target'"),
+    setup=_ON_DEVICE,
+    failing="F.cross_entropy(model(x), torch.LongTensor(y.tolist()))",
+    fixed="F.cross_entropy(model(x), torch.tensor(y.tolist(), device=x.device))",
+    quiet_for="CTC, which takes its targets on the host.",
 )
 TENSOR_DEVICE = register(
-    Rule(
-        "tensor-device",
-        "Some other tensor was left behind.",
-        "Class weights, a hidden state, a mask, a plain attribute or a metric's state is on another device than the "
-        "data. Only parameters and registered buffers move with a model. The code also covers `.numpy()` on a device "
-        "tensor, sequence lengths that were moved although packing reads them on the host, and a device that the "
-        "process does not have.",
-        (
-            _TWO_DEVICES,
-            "Input and hidden tensors are not at the same device",
-            "Encountered different devices in metric calculation",
-            "can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu()",
-            "'lengths' argument should be a 1D CPU int64 tensor",
-            "CUDA error: invalid device ordinal",
-        ),
-        setup=_ON_DEVICE,
-        failing="model(x + torch.randn(x.shape))",
-        fixed="model(x + torch.randn(x.shape, device=x.device))",
-        quiet_for="0-dim host scalars that an elementwise call only reads, and host indices.",
-    )
+    "tensor-device",
+    "Some other tensor was left behind.",
+    "Class weights, a hidden state, a mask, a plain attribute or a metric's state is on another device than the "
+    "data. Only parameters and registered buffers move with a model. The code also covers `.numpy()` on a device "
+    "tensor, sequence lengths that were moved although packing reads them on the host, and a device that the "
+    "process does not have.",
+    (
+        _TWO_DEVICES,
+        "Input and hidden tensors are not at the same device",
+        "Encountered different devices in metric calculation",
+        "can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu()",
+        "'lengths' argument should be a 1D CPU int64 tensor",
+        "CUDA error: invalid device ordinal",
+    ),
+    setup=_ON_DEVICE,
+    failing="model(x + torch.randn(x.shape))",
+    fixed="model(x + torch.randn(x.shape, device=x.device))",
+    quiet_for="0-dim host scalars that an elementwise call only reads, and host indices.",
 )
 
 UNREGISTERED_MODULE = "unregistered-module"

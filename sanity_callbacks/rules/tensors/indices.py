@@ -12,28 +12,26 @@ from sanity_callbacks.observe.origins import BATCH, SAME_VALUES, Origin, ancestr
 from sanity_callbacks.ops import bounds, cuts, lookups, values
 from sanity_callbacks.ops.lookups import BRACKETS, INDEXING, Lookup
 from sanity_callbacks.ops.values import Outliers, dtype_name
-from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, register
 from sanity_callbacks.rules.common.label_advice import Limits
 from sanity_callbacks.rules.common.wording import MAKE_ROOM, disagreement, edit_at, out_of_range
 
 INDEX_RANGE = register(
-    Rule(
-        "index-range",
-        "An id is outside an embedding table or another indexed tensor.",
-        "The tokenizer gained tokens and the table did not, a padding value was used as an id, or a sequence is longer "
-        "than the position table.",
-        (
-            "IndexError: index out of range in self",
-            "CUDA error: device-side assert triggered",
-            "Assertion `srcIndex < srcSelectDimSize` failed",
-            "index 51 is out of bounds for dimension 0 with size 50",
-            "The size of tensor a (600) must match the size of tensor b (512) at non-singleton dimension 1",
-        ),
-        setup="ids = torch.tensor([3, 51])",
-        failing="nn.Embedding(50, 8)(ids)",
-        fixed="nn.Embedding(52, 8)(ids)",
-        quiet_for="Negative indices where torch counts them from the end.",
-    )
+    "index-range",
+    "An id is outside an embedding table or another indexed tensor.",
+    "The tokenizer gained tokens and the table did not, a padding value was used as an id, or a sequence is longer "
+    "than the position table.",
+    (
+        "IndexError: index out of range in self",
+        "CUDA error: device-side assert triggered",
+        "Assertion `srcIndex < srcSelectDimSize` failed",
+        "index 51 is out of bounds for dimension 0 with size 50",
+        "The size of tensor a (600) must match the size of tensor b (512) at non-singleton dimension 1",
+    ),
+    setup="ids = torch.tensor([3, 51])",
+    failing="nn.Embedding(50, 8)(ids)",
+    fixed="nn.Embedding(52, 8)(ids)",
+    quiet_for="Negative indices where torch counts them from the end.",
 )
 
 

@@ -15,29 +15,27 @@ from sanity_callbacks.ops.dtypes import first_of_dtype, rarity_of
 from sanity_callbacks.ops.lookups import INDEXING
 from sanity_callbacks.ops.losses import CLASS_LOSSES, LOSSES
 from sanity_callbacks.ops.values import dtype_name, is_integer, is_whole
-from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, register
 from sanity_callbacks.rules.common.contents import keys_of
 from sanity_callbacks.rules.common.layers import ATTENTION, LAYER_CALLS, PRODUCTS, subject_of, weight_of
 from sanity_callbacks.rules.common.wording import edit_at, is_in_a_pipeline
 
 INPUT_DTYPE = register(
-    Rule(
-        "input-dtype",
-        "A layer gets a dtype that it cannot take.",
-        "float64 from NumPy or pandas, uint8 images or int64 features meet float32 weights, or floats go into an "
-        "embedding. In a scikit-learn Pipeline, a step before the net may turn float32 into float64. The code also "
-        "covers float64 class weights.",
-        (
-            "mat1 and mat2 must have the same dtype, but got Double and Float",
-            "expected scalar type Float but found Double",
-            "Input type (unsigned char) and bias type (float) should be the same",
-            "Expected tensor for argument #1 'indices' to have one of the following scalar types: Long, Int",
-        ),
-        setup="x = x.double()",
-        failing="model(x)",
-        fixed="model(x.float())",
-        quiet_for="Whatever autocast reconciles, and casts made in `forward`.",
-    )
+    "input-dtype",
+    "A layer gets a dtype that it cannot take.",
+    "float64 from NumPy or pandas, uint8 images or int64 features meet float32 weights, or floats go into an "
+    "embedding. In a scikit-learn Pipeline, a step before the net may turn float32 into float64. The code also "
+    "covers float64 class weights.",
+    (
+        "mat1 and mat2 must have the same dtype, but got Double and Float",
+        "expected scalar type Float but found Double",
+        "Input type (unsigned char) and bias type (float) should be the same",
+        "Expected tensor for argument #1 'indices' to have one of the following scalar types: Long, Int",
+    ),
+    setup="x = x.double()",
+    failing="model(x)",
+    fixed="model(x.float())",
+    quiet_for="Whatever autocast reconciles, and casts made in `forward`.",
 )
 
 _CASTING_STEP = '`FunctionTransformer(operator.methodcaller("astype", np.{}))`'  # for sparse matrices too

@@ -12,30 +12,28 @@ from sanity_callbacks.introspect.names import HeldAs
 from sanity_callbacks.observe.ops import CONVOLUTIONS, FORWARD, NORMS
 from sanity_callbacks.observe.origins import CASTS, COPIES, MOVES, Origin
 from sanity_callbacks.ops.values import is_integer
-from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, register
 from sanity_callbacks.rules.common.layers import LAYER_CALLS, PRODUCTS, earlier_use, subject_of, weight_of
 from sanity_callbacks.rules.common.operands import finding_at, fit_advice, torch_says
 from sanity_callbacks.rules.common.wording import before_training
 
 INPUT_SHAPE = register(
-    Rule(
-        "input-shape",
-        "A layer's input does not fit it.",
-        "The number of features or channels differs from the layer's, the channels come last, or a dimension is "
-        "missing. The code also covers batch norm that has to train on batches of one row; if only the last batch is "
-        "so small, that is `last-batch`.",
-        (
-            "mat1 and mat2 shapes cannot be multiplied",
-            "Given groups=1, weight of size [4, 3, 3, 3], expected input[8, 10, 10, 3] to have 3 channels",
-            "input.size(-1) must be equal to input_size",
-            "running_mean should contain 6 elements not 8",
-            "Given normalized_shape=[8], expected input with shape [*, 8]",
-            "expected 4D input (got 3D input)",
-        ),
-        setup="x = x.view(-1, 2, 3)",
-        failing="model(x)",
-        fixed="model(x.flatten(1))",
-    )
+    "input-shape",
+    "A layer's input does not fit it.",
+    "The number of features or channels differs from the layer's, the channels come last, or a dimension is "
+    "missing. The code also covers batch norm that has to train on batches of one row; if only the last batch is "
+    "so small, that is `last-batch`.",
+    (
+        "mat1 and mat2 shapes cannot be multiplied",
+        "Given groups=1, weight of size [4, 3, 3, 3], expected input[8, 10, 10, 3] to have 3 channels",
+        "input.size(-1) must be equal to input_size",
+        "running_mean should contain 6 elements not 8",
+        "Given normalized_shape=[8], expected input with shape [*, 8]",
+        "expected 4D input (got 3D input)",
+    ),
+    setup="x = x.view(-1, 2, 3)",
+    failing="model(x)",
+    fixed="model(x.flatten(1))",
 )
 
 _SHAPE_WORDS = ("shape", "size", "dimension", "channel", "d input", "elements", "features", "dims")

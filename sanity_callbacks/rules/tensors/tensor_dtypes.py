@@ -11,24 +11,22 @@ from sanity_callbacks.introspect.error_text import DTYPE_WORDS
 from sanity_callbacks.observe.origins import BATCH
 from sanity_callbacks.ops.dtypes import first_of_dtype, rarity_of
 from sanity_callbacks.ops.values import dtype_name
-from sanity_callbacks.plugin import Call, Crash, Finding, Kind, Rule, Step, When, on_call, on_crash, register
+from sanity_callbacks.plugin import Call, Crash, Finding, Kind, Step, When, on_call, on_crash, register
 from sanity_callbacks.rules.common.operands import Described, failed_in, finding_at, operands_of, torch_says
 
 TENSOR_DTYPE = register(
-    Rule(
-        "tensor-dtype",
-        "Dtypes clash outside a layer or a loss.",
-        "A product, an assignment or an optimizer gets two dtypes, floats are used as indices, or a call has no kernel "
-        "for the dtype. The finding names the odd operand, and where it took on that dtype.",
-        (
-            "Index put requires the source and destination dtypes match",
-            "tensors used as indices must be long, int, byte or bool tensors",
-            "mean(): could not infer output dtype",
-            "value cannot be converted to type at::Half without overflow",
-        ),
-        failing="model(x)[y.float()]",
-        fixed="model(x)[y]",
-    )
+    "tensor-dtype",
+    "Dtypes clash outside a layer or a loss.",
+    "A product, an assignment or an optimizer gets two dtypes, floats are used as indices, or a call has no kernel "
+    "for the dtype. The finding names the odd operand, and where it took on that dtype.",
+    (
+        "Index put requires the source and destination dtypes match",
+        "tensors used as indices must be long, int, byte or bool tensors",
+        "mean(): could not infer output dtype",
+        "value cannot be converted to type at::Half without overflow",
+    ),
+    failing="model(x)[y.float()]",
+    fixed="model(x)[y]",
 )
 
 _WORDS = (*DTYPE_WORDS, "used as indices", "scalartype", "without overflow", "bool tensor", "boolean", "longtensor")

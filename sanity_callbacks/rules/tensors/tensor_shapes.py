@@ -15,7 +15,7 @@ from sanity_callbacks.introspect.error_text import DTYPE_WORDS, SHAPE_WORDS
 from sanity_callbacks.introspect.expressions import parent_of
 from sanity_callbacks.observe.ops import FORWARD
 from sanity_callbacks.observe.origins import BATCH, CASTS, MOVES
-from sanity_callbacks.plugin import Call, Crash, Finding, Kind, Rule, Step, on_crash, register
+from sanity_callbacks.plugin import Call, Crash, Finding, Kind, Step, on_crash, register
 from sanity_callbacks.render import counted
 from sanity_callbacks.rules.common.layers import earlier_use
 from sanity_callbacks.rules.common.operands import (
@@ -31,20 +31,18 @@ from sanity_callbacks.rules.common.operands import (
 from sanity_callbacks.rules.common.wording import before_training
 
 TENSOR_SHAPE = register(
-    Rule(
-        "tensor-shape",
-        "Shapes do not fit outside a layer.",
-        "A `view`, `reshape`, `cat`, `stack`, product, index or broadcast fails, or a shape is unpacked into the wrong "
-        "number of names. The finding gives the dimension that disagrees, and each operand's name, shape and source.",
-        (
-            "shape '[-1, 400]' is invalid for input of size 6272",
-            "Sizes of tensors must match except in dimension 1",
-            "The size of tensor a (4) must match the size of tensor b (6) at non-singleton dimension 1",
-            "too many indices for tensor of dimension 1",
-        ),
-        failing="torch.cat([model(x), x])",
-        fixed="torch.cat([model(x), x], dim=1)",
-    )
+    "tensor-shape",
+    "Shapes do not fit outside a layer.",
+    "A `view`, `reshape`, `cat`, `stack`, product, index or broadcast fails, or a shape is unpacked into the wrong "
+    "number of names. The finding gives the dimension that disagrees, and each operand's name, shape and source.",
+    (
+        "shape '[-1, 400]' is invalid for input of size 6272",
+        "Sizes of tensors must match except in dimension 1",
+        "The size of tensor a (4) must match the size of tensor b (6) at non-singleton dimension 1",
+        "too many indices for tensor of dimension 1",
+    ),
+    failing="torch.cat([model(x), x])",
+    fixed="torch.cat([model(x), x], dim=1)",
 )
 
 _JOINS = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack"})

@@ -12,21 +12,19 @@ from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.origins import OUTSIDE, Origin, ancestry
 from sanity_callbacks.ops.optimizers import optimized, optimized_anywhere
-from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, on_step, register
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, on_step, register
 
 DETACHED_LOSS = register(
-    Rule(
-        "detached-loss",
-        "The training loss has no path back to the parameters.",
-        "An argmax, a comparison, `.detach()`, `.item()`, `torch.no_grad()` or a rebuilt tensor cuts the graph. "
-        "Setting `requires_grad=True` on the result hides torch's error, and the model then never learns. The same "
-        "goes for a loss behind `round`, `floor`, `ceil`, `trunc` or `sign`, whose gradient is always zero.",
-        ("element 0 of tensors does not require grad and does not have a grad_fn",),
-        failing="F.l1_loss(model(x).argmax(1).float(), y.float()).backward()",
-        fixed="F.cross_entropy(model(x), y).backward()",
-        quiet_for="Losses that are only logged, gradient caching, straight-through estimators, a zero that stands for "
-        "a skipped batch.",
-    )
+    "detached-loss",
+    "The training loss has no path back to the parameters.",
+    "An argmax, a comparison, `.detach()`, `.item()`, `torch.no_grad()` or a rebuilt tensor cuts the graph. "
+    "Setting `requires_grad=True` on the result hides torch's error, and the model then never learns. The same "
+    "goes for a loss behind `round`, `floor`, `ceil`, `trunc` or `sign`, whose gradient is always zero.",
+    ("element 0 of tensors does not require grad and does not have a grad_fn",),
+    failing="F.l1_loss(model(x).argmax(1).float(), y.float()).backward()",
+    fixed="F.cross_entropy(model(x), y).backward()",
+    quiet_for="Losses that are only logged, gradient caching, straight-through estimators, a zero that stands for "
+    "a skipped batch.",
 )
 
 _USE_RAW_OUTPUT = "compute the loss from the model's raw output, with torch calls that have a gradient"

@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops.optimizers import optimized_anywhere
-from sanity_callbacks.plugin import Finding, Rule, Step, register
+from sanity_callbacks.plugin import Finding, Step, register
 from sanity_callbacks.rules.common.update_wording import (
     MOVE_ZERO_GRAD,
     REBUILD_OPTIMIZER,
@@ -20,33 +20,29 @@ from sanity_callbacks.rules.common.update_wording import (
 from sanity_callbacks.update.view import OptimizerRecord, Update, Updates, on_updates
 
 NO_UPDATE = register(
-    Rule(
-        "no-update",
-        "An optimizer steps, and none of its parameters has a gradient.",
-        "The gradients are cleared between `backward` and `step`, every parameter is frozen, the loss is cut off from "
-        "this optimizer's part of the model, or another optimizer was meant to step. The run finishes, and those "
-        "weights never move. Under a gradient scaler the run ends there, and the finding is an error.",
-        ("The loss stays where it began.", "No inf checks were recorded for this optimizer."),
-        setup="optimizer = torch.optim.SGD(model.parameters(), lr=0.1)",
-        failing="F.cross_entropy(model(x), y).backward()\noptimizer.zero_grad()\noptimizer.step()",
-        fixed="optimizer.zero_grad()\nF.cross_entropy(model(x), y).backward()\noptimizer.step()",
-        quiet_for="A placeholder optimizer while something else updates the model, a rate of 0 in warm-up, "
-        "accumulation, a loss of 0, and several steps of a critic to one of the generator.",
-    )
+    "no-update",
+    "An optimizer steps, and none of its parameters has a gradient.",
+    "The gradients are cleared between `backward` and `step`, every parameter is frozen, the loss is cut off from "
+    "this optimizer's part of the model, or another optimizer was meant to step. The run finishes, and those "
+    "weights never move. Under a gradient scaler the run ends there, and the finding is an error.",
+    ("The loss stays where it began.", "No inf checks were recorded for this optimizer."),
+    setup="optimizer = torch.optim.SGD(model.parameters(), lr=0.1)",
+    failing="F.cross_entropy(model(x), y).backward()\noptimizer.zero_grad()\noptimizer.step()",
+    fixed="optimizer.zero_grad()\nF.cross_entropy(model(x), y).backward()\noptimizer.step()",
+    quiet_for="A placeholder optimizer while something else updates the model, a rate of 0 in warm-up, "
+    "accumulation, a loss of 0, and several steps of a critic to one of the generator.",
 )
 UNOPTIMIZED_PARAMETER = register(
-    Rule(
-        "unoptimized-parameter",
-        "The optimizer holds none of the parameters that get gradients.",
-        "It was given copies of the weights, or it was built for another model, or before the model was built again "
-        "or loaded. The run finishes, and the model never changes.",
-        ("The loss stays where it began.",),
-        setup="trained, earlier = model, nn.Linear(6, 4)",
-        failing="F.cross_entropy(model(x), y).backward()\ntorch.optim.SGD(earlier.parameters(), lr=0.1).step()",
-        fixed="F.cross_entropy(model(x), y).backward()\ntorch.optim.SGD(trained.parameters(), lr=0.1).step()",
-        quiet_for="Master copies that are handed the gradients. Layers that are left out of an optimizer which trains "
-        "others are counted in the report, with no finding.",
-    )
+    "unoptimized-parameter",
+    "The optimizer holds none of the parameters that get gradients.",
+    "It was given copies of the weights, or it was built for another model, or before the model was built again "
+    "or loaded. The run finishes, and the model never changes.",
+    ("The loss stays where it began.",),
+    setup="trained, earlier = model, nn.Linear(6, 4)",
+    failing="F.cross_entropy(model(x), y).backward()\ntorch.optim.SGD(earlier.parameters(), lr=0.1).step()",
+    fixed="F.cross_entropy(model(x), y).backward()\ntorch.optim.SGD(trained.parameters(), lr=0.1).step()",
+    quiet_for="Master copies that are handed the gradients. Layers that are left out of an optimizer which trains "
+    "others are counted in the report, with no finding.",
 )
 
 

@@ -14,24 +14,22 @@ from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.origins import PARAMETER, SAME_VALUES, Edit, ancestry
 from sanity_callbacks.ops.optimizers import optimized
-from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, register
 from sanity_callbacks.rules.common.operands import operands_of
 
 INPLACE_EDIT = register(
-    Rule(
-        "inplace-edit",
-        "Something that backward needs was overwritten.",
-        "`+=`, an assignment to a slice, a method that ends in `_` or `inplace=True` edits a tensor that autograd has "
-        "saved, or an optimizer steps between a forward pass and its backward. The finding names the line that made "
-        "the tensor and the one that overwrote it, without `detect_anomaly`.",
-        (
-            "one of the variables needed for gradient computation has been modified by an inplace operation",
-            "a leaf Variable that requires grad is being used in an in-place operation",
-            "is a view and is being modified inplace",
-        ),
-        failing="scores = model(x).relu()\nscores += 1\nF.cross_entropy(scores, y).backward()",
-        fixed="scores = model(x).relu()\nscores = scores + 1\nF.cross_entropy(scores, y).backward()",
-    )
+    "inplace-edit",
+    "Something that backward needs was overwritten.",
+    "`+=`, an assignment to a slice, a method that ends in `_` or `inplace=True` edits a tensor that autograd has "
+    "saved, or an optimizer steps between a forward pass and its backward. The finding names the line that made "
+    "the tensor and the one that overwrote it, without `detect_anomaly`.",
+    (
+        "one of the variables needed for gradient computation has been modified by an inplace operation",
+        "a leaf Variable that requires grad is being used in an in-place operation",
+        "is a view and is being modified inplace",
+    ),
+    failing="scores = model(x).relu()\nscores += 1\nF.cross_entropy(scores, y).backward()",
+    fixed="scores = model(x).relu()\nscores = scores + 1\nF.cross_entropy(scores, y).backward()",
 )
 
 _VIEWS = SAME_VALUES | {"getitem", "narrow", "select", "chunk", "split", "unbind"}

@@ -13,28 +13,26 @@ from sanity_callbacks.introspect import source, torch_internals
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops.gradients import Stamp, stamp
-from sanity_callbacks.plugin import Call, Crash, Finding, Rule, Step, When, on_call, on_crash, on_step, register
+from sanity_callbacks.plugin import Call, Crash, Finding, Step, When, on_call, on_crash, on_step, register
 from sanity_callbacks.rules.common.update_wording import listed
 from sanity_callbacks.update.modes import ModeSwitches, Switch
 from sanity_callbacks.update.view import Updates, on_updates, parameters_in
 
 WRONG_MODE = register(
-    Rule(
-        "wrong-mode",
-        "Dropout, batch norm or a recurrent layer runs in the wrong mode.",
-        "In evaluation, batch norm updates its statistics from the held-out rows, or dropout makes the scores random: "
-        "`train()` was called, `eval()` was not, or `F.dropout` was not told the mode. Or a training step calls "
-        "`eval()` and trains on without switching back. On CUDA that is an error for a recurrent layer.",
-        (
-            "Validation scores change from one run over the same rows to the next.",
-            "cudnn RNN backward can only be called in training mode",
-        ),
-        setup="model.thin = nn.Dropout(0.5)",
-        failing="model.eval()\nF.cross_entropy(model(F.dropout(x, 0.5)), y)",
-        fixed="model.eval()\nF.cross_entropy(model(model.thin(x)), y)",
-        quiet_for="Monte Carlo dropout, frozen batch norm, pseudo-labels made in eval mode, adaptation at test time, "
-        "and detectors that need train mode for their loss.",
-    )
+    "wrong-mode",
+    "Dropout, batch norm or a recurrent layer runs in the wrong mode.",
+    "In evaluation, batch norm updates its statistics from the held-out rows, or dropout makes the scores random: "
+    "`train()` was called, `eval()` was not, or `F.dropout` was not told the mode. Or a training step calls "
+    "`eval()` and trains on without switching back. On CUDA that is an error for a recurrent layer.",
+    (
+        "Validation scores change from one run over the same rows to the next.",
+        "cudnn RNN backward can only be called in training mode",
+    ),
+    setup="model.thin = nn.Dropout(0.5)",
+    failing="model.eval()\nF.cross_entropy(model(F.dropout(x, 0.5)), y)",
+    fixed="model.eval()\nF.cross_entropy(model(model.thin(x)), y)",
+    quiet_for="Monte Carlo dropout, frozen batch norm, pseudo-labels made in eval mode, adaptation at test time, "
+    "and detectors that need train mode for their loss.",
 )
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")

@@ -7,22 +7,20 @@ from torch import Tensor, nn
 from sanity_callbacks.introspect.names import HeldAs
 from sanity_callbacks.observe.origins import OUTSIDE, Origin
 from sanity_callbacks.ops.optimizers import optimized, optimized_anywhere
-from sanity_callbacks.plugin import Finding, Rule, Step, When, on_step, register
+from sanity_callbacks.plugin import Finding, Step, When, on_step, register
 from sanity_callbacks.rules.common.wording import BUILD_ONCE, REGISTER_LAYERS
 
 UNREGISTERED_MODULE = register(
-    Rule(
-        "unregistered-module",
-        "A layer runs, but is never moved, trained or saved.",
-        "The layer sits in a plain list or dict, or is built inside `forward`, so the model does not know of it. On "
-        "a GPU that is an error. On the CPU the run goes through and the layer keeps its random weights: a warning. "
-        "`nn.Parameter(...).to(device)` also gets a warning: the move gives a plain tensor, which is never trained.",
-        ("Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor) should be the same",),
-        setup="stage = nn.Linear(6, 6)",
-        failing="model.stages = [stage]\nF.cross_entropy(model(model.stages[0](x)), y).backward()",
-        fixed="model.stages = nn.ModuleList([stage])\nF.cross_entropy(model(model.stages[0](x)), y).backward()",
-        quiet_for="Layers that are stateless, frozen or in eval mode, EMA copies, and layers that some optimizer owns.",
-    )
+    "unregistered-module",
+    "A layer runs, but is never moved, trained or saved.",
+    "The layer sits in a plain list or dict, or is built inside `forward`, so the model does not know of it. On "
+    "a GPU that is an error. On the CPU the run goes through and the layer keeps its random weights: a warning. "
+    "`nn.Parameter(...).to(device)` also gets a warning: the move gives a plain tensor, which is never trained.",
+    ("Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor) should be the same",),
+    setup="stage = nn.Linear(6, 6)",
+    failing="model.stages = [stage]\nF.cross_entropy(model(model.stages[0](x)), y).backward()",
+    fixed="model.stages = nn.ModuleList([stage])\nF.cross_entropy(model(model.stages[0](x)), y).backward()",
+    quiet_for="Layers that are stateless, frozen or in eval mode, EMA copies, and layers that some optimizer owns.",
 )
 
 

@@ -3,25 +3,23 @@
 from collections.abc import Iterator
 
 from sanity_callbacks.observe.origins import ancestry
-from sanity_callbacks.plugin import Finding, Rule, Step, register
+from sanity_callbacks.plugin import Finding, Step, register
 from sanity_callbacks.rules.common.update_wording import layers, optimizer_name, part
 from sanity_callbacks.update.view import Backward, Update, Updates, on_updates
 
 STALE_GRADIENT = register(
-    Rule(
-        "stale-gradient",
-        "A step applies a gradient that is left over from an earlier one.",
-        "`backward` adds to `.grad`. With no `zero_grad` between two steps, the second applies the first's gradient "
-        "again. In a GAN the generator's loss also leaves gradients in the critic, which must be cleared before the "
-        "critic's own backward.",
-        ("The loss swings or grows after a few steps.",),
-        setup="optimizer = torch.optim.SGD(model.parameters(), lr=0.1)",
-        failing="for _ in range(2):\n    F.cross_entropy(model(x), y).backward()\n    optimizer.step()",
-        fixed="for _ in range(2):\n    optimizer.zero_grad()\n    F.cross_entropy(model(x), y).backward()\n"
-        "    optimizer.step()",
-        quiet_for="Accumulation by hand, gradients that are zeroed, scaled or replaced by hand, optimizers with "
-        "different periods, and an optimizer that a layer steps in its own `forward`.",
-    )
+    "stale-gradient",
+    "A step applies a gradient that is left over from an earlier one.",
+    "`backward` adds to `.grad`. With no `zero_grad` between two steps, the second applies the first's gradient "
+    "again. In a GAN the generator's loss also leaves gradients in the critic, which must be cleared before the "
+    "critic's own backward.",
+    ("The loss swings or grows after a few steps.",),
+    setup="optimizer = torch.optim.SGD(model.parameters(), lr=0.1)",
+    failing="for _ in range(2):\n    F.cross_entropy(model(x), y).backward()\n    optimizer.step()",
+    fixed="for _ in range(2):\n    optimizer.zero_grad()\n    F.cross_entropy(model(x), y).backward()\n"
+    "    optimizer.step()",
+    quiet_for="Accumulation by hand, gradients that are zeroed, scaled or replaced by hand, optimizers with "
+    "different periods, and an optimizer that a layer steps in its own `forward`.",
 )
 
 

@@ -12,20 +12,18 @@ from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.introspect.names import HeldAs, Holder
 from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.origins import Origin, ancestry
-from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, register
 
 STALE_GRAPH = register(
-    Rule(
-        "stale-graph",
-        "Backward reaches a graph that has been freed.",
-        "A state or a running sum is carried into the next step without `detach()`, a tensor was computed once from "
-        "parameters and kept, the dataset's rows have a graph, or two losses go backward through one forward pass. "
-        "`retain_graph=True` cures only the last of these.",
-        ("Trying to backward through the graph a second time",),
-        setup="state = model(x).tanh()\nstate.sum().backward()",
-        failing="F.cross_entropy(model(x) + state, y).backward()",
-        fixed="F.cross_entropy(model(x) + state.detach(), y).backward()",
-    )
+    "stale-graph",
+    "Backward reaches a graph that has been freed.",
+    "A state or a running sum is carried into the next step without `detach()`, a tensor was computed once from "
+    "parameters and kept, the dataset's rows have a graph, or two losses go backward through one forward pass. "
+    "`retain_graph=True` cures only the last of these.",
+    ("Trying to backward through the graph a second time",),
+    setup="state = model(x).tanh()\nstate.sum().backward()",
+    failing="F.cross_entropy(model(x) + state, y).backward()",
+    fixed="F.cross_entropy(model(x) + state.detach(), y).backward()",
 )
 
 _ALREADY_FREED = "backward through the graph a second time"

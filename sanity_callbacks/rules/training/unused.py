@@ -6,29 +6,27 @@ from dataclasses import dataclass, field
 from sanity_callbacks.introspect import source
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops.optimizers import parameters_of_all_optimizers
-from sanity_callbacks.plugin import Call, Finding, Rule, Step, When, on_call, register
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, register
 from sanity_callbacks.rules.common.update_wording import layers
 from sanity_callbacks.step.record import SeenLoss
 from sanity_callbacks.update.view import Updates, on_updates
 
 UNUSED_PARAMETER = register(
-    Rule(
-        "unused-parameter",
-        "A trainable layer gets no gradient.",
-        "The layer feeds a loss that is left out of the one that is backpropagated, or it runs in a reentrant "
-        "checkpoint whose inputs need no gradient. The run finishes and the layer keeps its first weights: a "
-        "warning. DistributedDataParallel waits for a gradient of every trainable parameter, so there any parameter "
-        "without one ends the run in the next batch, and the finding names them.",
-        (
-            "Expected to have finished reduction in the prior iteration before starting a new one.",
-            "It looks like your LightningModule has parameters that were not used in producing the loss",
-            "None of the inputs have requires_grad=True. Gradients will be None",
-        ),
-        setup="model.side = nn.Linear(6, 1)",
-        failing="side_loss = F.mse_loss(model.side(x), x[:, :1])\nF.cross_entropy(model(x), y).backward()",
-        fixed="side_loss = F.mse_loss(model.side(x), x[:, :1])\n(F.cross_entropy(model(x), y) + side_loss).backward()",
-        quiet_for="Poolers, old heads, experts that no row chose, LayerDrop, and adapters that start at zero.",
-    )
+    "unused-parameter",
+    "A trainable layer gets no gradient.",
+    "The layer feeds a loss that is left out of the one that is backpropagated, or it runs in a reentrant "
+    "checkpoint whose inputs need no gradient. The run finishes and the layer keeps its first weights: a "
+    "warning. DistributedDataParallel waits for a gradient of every trainable parameter, so there any parameter "
+    "without one ends the run in the next batch, and the finding names them.",
+    (
+        "Expected to have finished reduction in the prior iteration before starting a new one.",
+        "It looks like your LightningModule has parameters that were not used in producing the loss",
+        "None of the inputs have requires_grad=True. Gradients will be None",
+    ),
+    setup="model.side = nn.Linear(6, 1)",
+    failing="side_loss = F.mse_loss(model.side(x), x[:, :1])\nF.cross_entropy(model(x), y).backward()",
+    fixed="side_loss = F.mse_loss(model.side(x), x[:, :1])\n(F.cross_entropy(model(x), y) + side_loss).backward()",
+    quiet_for="Poolers, old heads, experts that no row chose, LayerDrop, and adapters that start at zero.",
 )
 
 
