@@ -1,4 +1,4 @@
-"""Handwritten digits in Lightning: labels that count from 1, the message, and the mended run."""
+"""Handwritten digits in Lightning: labels that count from 1, the message, and the fixed run."""
 
 import logging
 import warnings

@@ -1,4 +1,4 @@
-"""Handwritten digits in a plain loop: gradients that are never cleared, the warning, and the mended run."""
+"""Handwritten digits in a plain loop: gradients that are never cleared, the warning, and the fixed run."""
 
 import torch
 import torch.nn.functional as F

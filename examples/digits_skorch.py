@@ -1,4 +1,4 @@
-"""Handwritten digits in skorch: float labels, the message, and the mended run."""
+"""Handwritten digits in skorch: float labels, the message, and the fixed run."""
 
 import numpy as np
 import torch

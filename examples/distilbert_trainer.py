@@ -1,4 +1,4 @@
-"""distilbert under Hugging Face's Trainer: three classes for a head of two, the message, and the mended run."""
+"""distilbert under Hugging Face's Trainer: three classes for a head of two, the message, and the fixed run."""
 
 import tempfile
 

@@ -1,4 +1,4 @@
-"""Handwritten digits in Lightning: one file with a bad label, the crash that it causes later, and the mended run."""
+"""Handwritten digits in Lightning: one file with a bad label, the crash that it causes later, and the fixed run."""
 
 import logging
 import tempfile

@@ -1,4 +1,4 @@
-"""A model that trains on a CPU and would crash on a GPU, the warning that foresees it, and the mended model."""
+"""A model that trains on a CPU and would crash on a GPU, the warning that foresees it, and the fixed model."""
 
 import warnings
 

@@ -237,7 +237,7 @@ class Rehearsal(Follower):
             return GPU if self._saw_everything or isinstance(holder.value, nn.Parameter) else None
         owner = holder.module
         is_direct = owner is not None and holder.name.count(".") == 1
-        return None if not self._saw_everything or (is_direct and owner and _moves_itself(owner)) else HOST
+        return None if not self._saw_everything or (is_direct and owner is not None and _moves_itself(owner)) else HOST
 
     def _enter(self, tensor: Tensor, origin: Origin) -> None:
         """Place a tensor that no observed call made: `from_numpy` and the legacy constructors reach no mode."""

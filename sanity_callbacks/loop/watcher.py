@@ -115,7 +115,7 @@ class Watcher(LoopEvents):
         stage = VALIDATION if is_evaluating else TRAIN if training.was_seen else None
         info = StepInfo(training.roots, stage, optimizers=self._optimizers)
         info.epoch = epoch_at(error)
-        current = session.batches_in_hand()
+        current = session.current_batches()
         feeding = [pair for pair in current if stage != TRAIN or training.has_dataset_of(pair[0])]
         for loader, number in feeding[:1]:
             ahead = self._hooks.batches_ahead + self._prefetching.is_one_ahead(loader)

@@ -94,7 +94,9 @@ class UpdateHooks:
         self.is_in_backward = False
 
     def listen_to(self, hooks: Hook) -> None:
-        self._hooks, self._thread = hooks, _this_thread() if hooks else None
+        earlier, self._hooks, self._thread = self._hooks, hooks, _this_thread() if hooks else None
+        if hooks and hooks == earlier:
+            return
         try:
             for hook, patch in self._patches:
                 patch.set_installed(hook in hooks)

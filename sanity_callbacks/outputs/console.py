@@ -8,7 +8,8 @@ from dataclasses import replace
 from sanity_callbacks import render
 from sanity_callbacks.outputs import progress_bars
 from sanity_callbacks.outputs.repeats import PRINTED_SUMMARIES, SummaryKey
-from sanity_callbacks.report import Finding, Report, SanityWarning, summary_with_remarks
+from sanity_callbacks.report import Finding, Report, SanityWarning
+from sanity_callbacks.report.summary_line import summary_with_remarks
 
 
 class Output:

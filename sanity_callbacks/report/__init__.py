@@ -3,22 +3,11 @@
 from typing import Any
 
 from sanity_callbacks.report import html, table, tracebacks
-from sanity_callbacks.report.contents import FORMAT_VERSION, Contents
+from sanity_callbacks.report.contents import Contents
 from sanity_callbacks.report.finding import Finding, Severity, Skipped
-from sanity_callbacks.report.summary_line import summary, summary_with_remarks
+from sanity_callbacks.report.summary_line import summary_with_remarks
 
-__all__ = [
-    "BUG_IN",
-    "FORMAT_VERSION",
-    "Finding",
-    "Report",
-    "SanityError",
-    "SanityWarning",
-    "Severity",
-    "Skipped",
-    "summary",
-    "summary_with_remarks",
-]
+__all__ = ["BUG_IN", "Finding", "Report", "SanityError", "SanityWarning", "Severity", "Skipped"]
 
 BUG_IN = "a bug in"  # opens the reason of a check that crashed
 

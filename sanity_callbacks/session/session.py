@@ -225,7 +225,7 @@ class Session:
         """Call when a loader starts that may be the one to train on."""
         self._crashes.expect_training()
 
-    def batches_in_hand(self) -> list[tuple[Any, int]]:
+    def current_batches(self) -> list[tuple[Any, int]]:
         """Each loader that is in the middle of a pass, with the number of its latest batch. The newest comes first."""
         passes = reversed(list(self._loaders.latest.items()))
         return [(loader, number) for loader, latest in passes if (number := latest.latest_served) is not None]

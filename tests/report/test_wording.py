@@ -6,9 +6,10 @@ from html.parser import HTMLParser
 import pytest
 
 from sanity_callbacks import Finding, Report
-from sanity_callbacks.report import Skipped, summary
+from sanity_callbacks.report import Skipped
 from sanity_callbacks.report.contents import FirstStep
 from sanity_callbacks.report.facts import LossFacts, ModelFacts, TensorFacts
+from sanity_callbacks.report.summary_line import summary
 
 STEP = FirstStep(
     "train",

@@ -62,7 +62,7 @@ def follow_gradient(step: Step) -> Iterator[Finding]:
 
 
 @on_step(When.END, codes=DETACHED_LOSS)
-def flag_loose_ends(step: Step) -> Iterator[Finding]:
+def flag_unreached_parameters(step: Step) -> Iterator[Finding]:
     """Flag a loss that reaches no parameter. Until the step ends, its gradient may still be passed on by hand."""
     is_passed_on = step.record.uses.asks_for_other_gradients
     paths = step.state(_Paths)

@@ -93,7 +93,7 @@ def note_comparison(step: Step, call: Call) -> None:
 
 
 @on_step(When.END, codes=WRONG_MODE, is_fallback=True)
-def flag_live_evaluation(step: Step) -> Iterator[Finding]:
+def flag_evaluation_in_train_mode(step: Step) -> Iterator[Finding]:
     uses = step.state(_Uses)
     active = [use for use in uses.calls if use.is_active]
     if not active or not _is_evaluation(step, uses) or not step.origins.is_complete:
