@@ -1,6 +1,7 @@
 """Works out which call or layer raised the exception that ended a step."""
 
 import ast
+from dataclasses import replace
 from itertools import takewhile
 from types import FrameType
 
@@ -10,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from sanity_callbacks.authors import PACKAGE, comes_from, is_users, module_of
 from sanity_callbacks.crash import failed_load
 from sanity_callbacks.introspect.expressions import expression_at
-from sanity_callbacks.introspect.sites import Site, entries_of, frames_of, locate_in, traceback_lines
+from sanity_callbacks.introspect.sites import Site, entries_of, frames_of, locate_in, traceback_lines, variables
 from sanity_callbacks.introspect.torch_internals import MODULE_CALL_CODE
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.observer import BLIND_SPOT_CODE, OBSERVE_CODE
@@ -36,9 +37,8 @@ def failed_call(error: BaseException) -> Call | None:
     call: Call | None = next((f.f_locals.get("call") for f in frames if f.f_code is OBSERVE_CODE), None)
     if call is None and (cause := reworded_cause(error)) and is_operator(underlying := failed_call(cause)):
         return underlying
-    if call := call or _unobserved_call(frames, lines):
-        call.error = error
-    return call
+    call = call or _unobserved_call(frames, lines)
+    return call and replace(call, error=error)  # a copy, or the error would hold itself through the observer's frame
 
 
 def is_operator(call: Call | None) -> bool:
@@ -47,7 +47,7 @@ def is_operator(call: Call | None) -> bool:
 
 
 def _unobserved_call(frames: list[FrameType], lines: dict[FrameType, int]) -> Call | None:
-    if isinstance(tensor := frames[0].f_locals.get("self"), Tensor):  # a tensor subclass's own method
+    if isinstance(tensor := variables(frames[0]).get("self"), Tensor):  # a tensor subclass's own method
         method = frames[0].f_code.co_name
         return Call(Op(method, method, ("input",)), (tensor,), {}, locate_in(frames[1:], lines), frames[1])
     site = locate_in(frames, lines)

@@ -160,3 +160,39 @@ def test_a_host_batch_that_would_hold_more_than_its_values_is_copied(adapter, si
     with mock.patch.object(torch.Tensor, "is_pinned", lambda tensor: kind == "pinned"):
         assert crashed(job, adapter, "sim:0").codes == ["label-range"]
     assert max(most_alive) <= 1  # the loop's own variable
+
+
+@pytest.mark.parametrize("failing_batch", [0, 2])
+@pytest.mark.parametrize(
+    "fail", [lambda out: out.new_empty(2**60), lambda out: out.histc(bins=0)], ids=["memory", "other"]
+)
+def test_a_failed_step_is_freed_with_its_error(adapter, fail, failing_batch):
+    """A loop that retries with a smaller batch needs that memory back at once."""
+
+    def left_by_a_run(callbacks):
+        outputs = []
+
+        def loss(out, y):
+            outputs.append(weakref.ref(out))
+            if len(outputs) > failing_batch:
+                fail(out)
+            return F.cross_entropy(out, y)
+
+        with contextlib.suppress(RuntimeError):
+            Job(mlp(), *table(), loss).fit(adapter, callbacks)
+        assert len(outputs) == failing_batch + 1
+        return outputs[-1]() is not None
+
+    assert left_by_a_run([callback_for(adapter)]) == left_by_a_run([])
+
+
+def test_a_function_that_catches_an_out_of_memory_error_can_free_its_tensors():
+    (model, optimizer), batches = learner(), loader(*table())
+    with contextlib.suppress(RuntimeError), watch():
+        for index, (x, y) in enumerate(batches):
+            out = model(x)
+            out.new_empty(2**60 * (index == 2))
+            update(optimizer, F.cross_entropy(out, y))
+    held = references(out=out)
+    del out
+    assert (index, alive(held)) == (2, [])
