@@ -1,7 +1,9 @@
 """A team's own rules: by import and by entry point, under every adapter."""
 
+import functools
 import re
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -142,7 +144,8 @@ def test_a_broken_entry_point_is_listed_and_the_run_goes_on():
 @pytest.mark.parametrize(
     ("body", "text"),
     [
-        ("1 / 0", "ZeroDivisionError"),
+        ("1 / 0", "<string>:3: ZeroDivisionError"),
+        ("yield step.finding('acme/test', None, 'oops', notes=[1.5])", "must be strings"),
         ("yield 'oops'", "must yield `step.finding"),
         ("yield step.finding('label-range', None, 'oops')", "one of its codes"),
         ("yield step.finding('acme/test', None, 'oops', severity='info')", "a known severity"),
@@ -152,7 +155,7 @@ def test_a_bug_in_a_check_is_its_authors(code, monkeypatch, body, text):
     monkeypatch.delenv("SANITY_CALLBACKS_RAISE_BUGS")
     load(f"from sanity_callbacks.plugin import *\n@on_step(When.START, codes={code!r})\ndef odd(step): {body}")
     outcome = audited(pictures(1), "loop")
-    assert outcome.codes == [] and outcome.skipped.startswith("odd (a bug in acme_rules: ") and text in outcome.skipped
+    assert outcome.codes == [] and outcome.skipped.startswith("odd (a bug in ") and text in outcome.skipped
 
 
 def test_a_wrong_declaration_says_what_is_wrong(code):
@@ -162,10 +165,17 @@ def test_a_wrong_declaration_says_what_is_wrong(code):
         load("from sanity_callbacks.plugin import *\nregister('acme/test', 'Another.')")
     with pytest.raises(ValueError, match="`register` a rule"):
         on_step(When.START, codes="acme/typo")(lambda step: ())
-    with pytest.raises(ValueError, match="use `on_call`"):
+    with pytest.raises(ValueError, match="`on_step` takes When"):
         on_step(When.AFTER, codes=code)
-    with pytest.raises(ValueError, match="use `on_step`"):
-        on_call(When.START, codes=code)
+    for wrong in (When.START, "linear"):
+        with pytest.raises(ValueError, match="`on_call` takes When"):
+            on_call(wrong, codes=code)
+    for name in ("add_", "+", "Linear", "F.linear", [F.linear]):
+        with pytest.raises(ValueError, match="no call is named"):
+            on_call(When.AFTER, name, codes=code)(lambda step, call: ())
+    for decorator in (on_step(When.START, codes=code), on_crash(codes=code)):
+        with pytest.raises(TypeError, match="must be a function, not a partial"):
+            decorator(functools.partial(print))
 
 
 def test_a_cell_that_runs_again_replaces_its_rule():
@@ -279,3 +289,51 @@ def test_the_phases_of_a_plain_loop(code):
         with pytest.raises((RuntimeError, ZeroDivisionError)), watch():
             work()
     assert seen == list(works)
+
+
+def test_checks_of_one_name_on_two_lines_both_run(code):
+    seen = []
+    on_step(When.START, codes=code)(lambda step: seen.append("start"))
+    on_step(When.END, codes=code)(lambda step: seen.append("end"))
+    audited_block(lambda: None)
+    assert seen == ["start", "end"]
+
+
+@pytest.mark.parametrize("when", [When.BEFORE, When.AFTER])
+def test_a_remark_stays_a_remark_and_changes_no_other_finding(adapter, code, when):
+    def loss(out, y):
+        F.mse_loss(out[:, :1], y.float())  # it is only logged, so it is a warning
+        out.tanh()
+        return F.cross_entropy(out, y)
+
+    on_call(when, "tanh", codes=code)(lambda step, call: step.finding(code, call.site, "seen", "", "a note", "remark"))
+    outcome = audited(Job(mlp(), *table(), loss), adapter)
+    assert (outcome.error, outcome.finding.code, outcome.finding.severity) == (None, "target-shape", "warning")
+    assert [(remark.code, remark.notes) for remark in outcome.report.remarks] == [(code, ("a note",))]
+
+
+@pytest.mark.parametrize("failing_batch", [0, 3])
+@pytest.mark.parametrize(("fault", "codes"), [(lambda out: out.view(7), ["tensor-shape"]), (lambda out: {}[1], [])])
+def test_a_remark_on_a_crash_is_shown_beside_the_diagnosis(adapter, code, fault, codes, failing_batch):
+    on_crash(codes=code)(lambda step, crash: [step.finding(code, None, "ask the team", severity="remark")])
+    batches, callback = iter(range(99)), callback_for(adapter)
+    job = Job(mlp(), *table(), lambda out, y: F.cross_entropy(fault(out) if next(batches) == failing_batch else out, y))
+    with pytest.raises(RuntimeError if codes else KeyError, match=r"remark\[acme/test]: ask the team"):
+        job.fit(adapter, [callback])
+    assert callback.report.codes == codes
+
+
+def test_what_a_check_keeps_is_freed_after_the_second_update(adapter, code):
+    kept, is_alive = [], []
+
+    @on_call(When.AFTER, "relu", codes=code)
+    def keep(step, call):
+        step.state(list).append(copy := call.result.clone())
+        kept.append(weakref.ref(copy))
+
+    def loss(out, y):
+        is_alive.append(kept[0]() is not None)
+        return F.cross_entropy(out, y)
+
+    audited(Job(mlp(), *table(), loss), adapter)
+    assert (is_alive[0], is_alive[-1]) == (True, False)

@@ -16,6 +16,7 @@ from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.ops.values import dtype_name
 from sanity_callbacks.report import Finding
+from sanity_callbacks.step.findings import any_error
 from sanity_callbacks.step.registry import Codes, When, adding_check
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
@@ -37,22 +38,28 @@ def diagnose(step: Step, crash: Crash, reporter: Reporter, terms: Sequence[Term]
     """Find the cause: the rules' findings, else a breach of the first step's `terms`, else the fallbacks' findings."""
     due, call = reporter.due(CRASHED, step, crash), crash.call
     if call and crash.kind in MISTAKES:
-        due += [
-            pair for when in (When.FAILED, When.GUARD) for pair in reporter.due(when, step, call, subject=call.name)
-        ]
+        for when in (When.FAILED, When.GUARD):
+            due += reporter.due(when, step, call, subject=call.name)
     findings = reporter.findings(due, has_error=True)  # which leaves out the fallbacks
     tensors = {leaf.path: leaf.value for leaf in leaves(step.batch, "", kinds=(Tensor,))}
     tested = ((term, tensors.get(term.route.field.path)) for term in terms if term.requirement.need in _SIGNS)
     breaches = list(late_batches.breaches(tested, "this batch"))
     for breach, _ in breaches:
-        if not findings and breach.requirement.is_enforced and crash.mentions(*_SIGNS[breach.requirement.need][1]):
-            findings = findings_of(step, breach, reporter)
-    findings = findings or reporter.findings([pair for pair in due if pair[0].is_fallback])
+        if not any_error(findings) and _has_failed_on(breach, crash):
+            findings += findings_of(step, breach, reporter)
+    findings += reporter.findings([pair for pair in due if pair[0].is_fallback], any_error(findings))
     if not crash.was_audited:
         return [replace(found, notes=(*found.notes, *_evidence(step, crash, found, breaches))) for found in findings]
-    if not findings and call and call.name != "backward" and any(tensor.ndim for _, tensor in call.operands):
-        crash.raised.add_note(_operands_note(step, call))
+    if not any_error(findings):  # the error stays, and no summary follows it
+        for remark in (finding for finding in findings if finding.severity == "remark"):
+            crash.raised.add_note(str(remark))
+        if call and call.name != "backward" and any(tensor.ndim for _, tensor in call.operands):
+            crash.raised.add_note(_operands_note(step, call))
     return findings
+
+
+def _has_failed_on(breach: Breach, crash: Crash) -> bool:
+    return breach.requirement.is_enforced and crash.mentions(*_SIGNS[breach.requirement.need][1])
 
 
 def _operands_note(step: Step, call: Call) -> str:

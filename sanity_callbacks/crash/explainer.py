@@ -22,7 +22,6 @@ from sanity_callbacks.introspect.names import Names
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.loader_watch import LoaderWatch, rows_in_order
 from sanity_callbacks.observe.observer import Observer
-from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.report import Finding, SanityError
 from sanity_callbacks.step.adapter import Adapter, StepInfo
 from sanity_callbacks.step.followers import Follower
@@ -66,7 +65,7 @@ class CrashExplainer(Follower):
     def step_failed(self, step: Step, error: BaseException) -> list[Finding]:
         if _is_left_to_the_run(error):
             return []
-        step.count_check()
+        step.checks += 1
         with self._contained():
             crash = Crash(error, failures.failed_call(error), step, True, partial(self._served, step.info))
             return diagnose(step, crash, self._reporter)
@@ -88,7 +87,7 @@ class CrashExplainer(Follower):
             if not isinstance(error, SanityError):
                 self._reporter.crashed(error, [], step.info)
 
-    def explain(self, error: BaseException, info: StepInfo) -> None:
+    def explain(self, error: BaseException, info: StepInfo, may_be_caught: bool) -> None:
         """Add each finding to an error that has ended the run, as a note, unless an audited step has explained it."""
         is_explained = any(isinstance(cause, SanityError) or cause is self._explained for cause in _causes(error))
         if is_explained or _has_a_finding(error) or not isinstance(error, Exception) or error.__traceback__ is None:
@@ -104,12 +103,11 @@ class CrashExplainer(Follower):
             findings = [] if refusal else self._findings(step, crash)
         for first in self._baselines.values():
             first.record.release_tensors()
-        if self._reporter.publish(refusal, info):
-            raise SanityError(self._reporter.report) from error
+        self._reporter.publish(refusal, info, cause=error)
         findings = self._reporter.revise(findings)
         for finding in findings:
             error.add_note(str(replace(finding, rank=self._reporter.report.rank)))
-        if findings or fault_of_the_device(error) is not Kind.OUT_OF_MEMORY:  # from which a run may recover
+        if findings or not (may_be_caught or device_errors.is_out_of_memory(error)):  # a script may try again
             self._reporter.crashed(error, findings, replace(info, stage=None, batch_index=None))
 
     @contextmanager
@@ -167,7 +165,7 @@ class CrashExplainer(Follower):
 
     def _history(self, info: StepInfo) -> History:
         first = self._baseline(info)
-        known = History(earlier_calls=self._earlier_calls)
+        known = History(baselines=self._baselines.values())
         if first:
             known.first_batch, known.nodes_of_first_step = first.batch, first.nodes
             known.is_still_first_step = first.is_about(info)
@@ -175,9 +173,6 @@ class CrashExplainer(Follower):
         if known.is_of_this_loader and (facts := self._reporter.report.first_step) and facts.stage == info.stage:
             known.counted_from_zero = frozenset(loss.classes for loss in facts.losses if loss.classes and loss.low == 0)
         return known
-
-    def _earlier_calls(self) -> Iterator[Origin]:
-        return (origin for first in self._baselines.values() for origin in first.origins)
 
     def _served(self, info: StepInfo) -> Served | None:
         """The batch's rows and loader, if exactly one loader has lately drawn a batch of its number and size."""

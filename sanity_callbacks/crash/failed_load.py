@@ -96,10 +96,10 @@ def _wrap_with_description(wrap: Callable[..., None], wrapper: Any, /, *args: An
 def _described(error: BaseException) -> FailedLoad | None:
     lines = {entry.tb_frame: entry.tb_lineno for entry in reversed([*sites.entries_of(error.__traceback__)])}
     frames = list(lines)
-    at = next((at for at, frame in reversed(list(enumerate(frames))) if _is_fetch(frame)), None)
-    if at is None:  # the sampler has raised, or a worker's set-up
+    fetches = [at for at, frame in enumerate(frames) if _is_torchs_loader(frame) and frame.f_code.co_name == "fetch"]
+    if not fetches:  # the sampler has raised, or a worker's set-up
         return None
-    fetch, inside = sites.variables(frames[at]), frames[:at]
+    fetch, inside = sites.variables(frames[fetches[-1]]), frames[: fetches[-1]]
     dataset, collate, collates_rows = loader_internals.settings_of_fetcher(fetch["self"])
     has_rows = collates_rows and not isinstance(dataset, IterableDataset)
     loaded = fetch.get("data")
@@ -115,10 +115,6 @@ def _described(error: BaseException) -> FailedLoad | None:
     elif not is_loaded and load.rows:
         load.bad_row = _row_in_frames(dataset, load.rows, inside)
     return load
-
-
-def _is_fetch(frame: FrameType) -> bool:
-    return _is_torchs_loader(frame) and frame.f_code.co_name == "fetch"
 
 
 def _is_collation(collate: Any, inside: list[FrameType]) -> bool:

@@ -1,6 +1,6 @@
 """What a run has shown before the step that fails: its first steps, and the rows that the loader has drawn."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -65,7 +65,7 @@ class History:
     # Autograd numbers its nodes. These are the first number of this step, if known, and the first step's range.
     first_node: int | None = None
     nodes_of_first_step: range = range(0)
-    earlier_calls: Callable[[], Iterable[Origin]] = tuple  # the results of the first step of each loader
+    baselines: Collection["Baseline"] = ()  # one for each loader
     counted_from_zero: frozenset[int] = frozenset()  # the class counts of the losses that have had a label 0
     has_gradients_off: bool = False  # globally: they are still off once the error has left every `no_grad` block
     is_still_first_step: bool = False  # the framework is running its backward or its update

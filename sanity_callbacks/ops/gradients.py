@@ -56,10 +56,6 @@ def not_finite(tensors: Mapping[_Key, Tensor], norms: Mapping[_Key, float]) -> l
     """The keys of the tensors that hold NaN or inf. An infinite norm is no proof, since the squares may overflow."""
     found = []
     for key, norm in norms.items():
-        if math.isnan(norm) or (math.isinf(norm) and not all(map(math.isfinite, _ends(tensors[key])))):
+        if math.isnan(norm) or (math.isinf(norm) and values.span(real_values(tensors[key])).has_nan_or_inf):
             found.append(key)
     return found
-
-
-def _ends(tensor: Tensor) -> values.Span:
-    return values.span(real_values(tensor))

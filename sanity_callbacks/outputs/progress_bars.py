@@ -13,13 +13,13 @@ _STREAM_ERRORS = (OSError, ValueError, AttributeError)  # of one that is closed,
 def cleared() -> Iterator[None]:
     """Get the bars out of the block's way. tqdm's lock is not used: making one fixes multiprocessing's start method."""
     with ExitStack() as stack:
-        if tqdm := getattr(sys.modules.get("tqdm.std"), "tqdm", None):
-            with suppress(*_STREAM_ERRORS, RuntimeError):  # the last if another thread has just opened a bar
-                stack.enter_context(tqdm.external_write_mode(nolock=True))
+        tqdm: Any = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+        with suppress(*_STREAM_ERRORS, RuntimeError):  # the last if another thread has just opened a bar
+            if streams := [bar.fp for bar in getattr(tqdm, "_instances", ()) if hasattr(bar, "sp")]:
+                stack.enter_context(tqdm.external_write_mode(streams[0], nolock=True))
                 stack.callback(sys.stdout.flush)
-                bar = next((bar for bar in tqdm._instances if hasattr(bar, "sp")), None)
-                if bar is not None and not bar.fp.isatty():  # in a log file, a carriage return begins no line
-                    print(file=bar.fp, flush=True)
+                if not streams[0].isatty():  # in a log file, a carriage return begins no line
+                    print(file=streams[0], flush=True)
         with _logging_through_rich():
             yield
         with suppress(*_STREAM_ERRORS):

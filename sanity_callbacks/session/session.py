@@ -3,7 +3,9 @@
 import os
 import sys
 import threading
+import weakref
 from collections import Counter
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
@@ -70,7 +72,7 @@ class Session:
         if settings.scan_labels:
             self._followers.append(StoredData(reporter, self._suspects, self._loaders, may_load=channel is not None))
         self._task = task
-        self._latest_step: StepAudit | None = None
+        self._latest_step: Callable[[], StepAudit | None] = lambda: None  # weak, since it holds what checks keep
         self._owes_summary = False
         self._audited: Counter[tuple[str | None, int]] = Counter()
         self._rehearsal: Rehearsal | None = None
@@ -147,7 +149,8 @@ class Session:
 
     def step(self, info: StepInfo) -> StepAudit:
         """The audit of a step, which begins with its `open` or its `with` block."""
-        audit = self._latest_step = self.possible_step(info)
+        audit = self.possible_step(info)
+        self._latest_step = weakref.ref(audit)
         self.count(info)
         return audit
 
@@ -178,13 +181,12 @@ class Session:
 
     def end(self, error: BaseException | None = None) -> None:
         """End the run, and any step that is still open. A run that goes on after all may use the session again."""
-        step, self._latest_step = self._latest_step, None
         try:
-            if step:
+            if step := self._latest_step():
                 step.close(error)
             if error is not None:
                 self._updates.abandon()
-                self._crashes.explain(error, self._adapter.failed_step(error))
+                self._crashes.explain(error, self._adapter.failed_step(error), may_be_caught=self._task == "audit")
                 self._nan_watch.close(has_failed=True, is_whole_step=False)
             elif self._task != "audit":
                 self.summarize()

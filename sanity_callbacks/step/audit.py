@@ -132,7 +132,7 @@ class StepAudit(Listener):
                 hook(follower)
 
     def _release(self) -> None:
-        self._is_open = False
+        self._is_open, self._followers = False, ()  # a follower may hold this audit
         self.step.record.release_tensors()
         self.step.info = replace(self.step.info, batch=None, inputs=None, data=(None, None))
         self._latest_loss = None  # a traceback holds this object
@@ -153,8 +153,8 @@ class StepAudit(Listener):
         due = self._due(When.BEFORE, call)
         if (guards := self._due(When.GUARD, call)) and self._may_assert(call):
             due += guards
-        if found := self._run(due):
-            self._publish([*self._release_rest(), *(entry.finding for entry in found)])
+        findings = [entry.finding for entry in self._run(due)]
+        self._publish([*self._release_rest(), *findings] if any_error(findings) else findings)
 
     def after(self, call: Call) -> None:
         step = self.step
@@ -176,7 +176,7 @@ class StepAudit(Listener):
         """Raise a SanityError in place of the error that ended the step, if a follower finds its cause."""
         followers = () if isinstance(error, SanityError) or self._has_raised else self._followers
         findings = [finding for follower in followers for finding in follower.step_failed(self.step, error)]
-        self._publish([*self._release_rest(), *findings], may_raise=bool(findings), cause=error)
+        self._publish([*self._release_rest(), *findings], may_raise=any_error(findings), cause=error)
 
     def _judge_loss(self, objective: Objective) -> None:
         step = self.step
@@ -186,7 +186,7 @@ class StepAudit(Listener):
         findings = self._held.release_behind(objective.origin, objective.trained)
         self._has_error |= any_error(findings if objective.trained else [*findings, *self._held.findings])
         step.objective = objective
-        step.count_check()
+        step.checks += 1
         found = self._reporter.run_checks(self._reporter.due(When.LOSS, step), self._has_error)
         step.objective = None
         findings += [entry.finding for entry in found if entry.kind is not ErrorIfApplied]
@@ -222,9 +222,11 @@ class StepAudit(Listener):
         self._observer.names.refresh()
         self._flush()
         self._has_error |= any_error(findings)
-        if self._reporter.publish(findings, self.step.info, may_raise):
+        try:
+            self._reporter.publish(findings, self.step.info, may_raise, cause)
+        except SanityError:
             self._has_raised = True
-            raise SanityError(self._reporter.report) from cause
+            raise
 
     def _flush(self) -> None:
         step, observer, reporter = self.step, self._observer, self._reporter

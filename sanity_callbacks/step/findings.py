@@ -39,6 +39,8 @@ def finding_in(given: object, codes: frozenset[str]) -> Finding:
     finding = given.finding if isinstance(given, IfTrained | ErrorIfApplied) else given
     if not isinstance(finding, Finding) or finding.code not in codes or finding.severity not in get_args(Severity):
         raise BadFindingError("a check must yield `step.finding(...)`, with one of its codes and a known severity")
+    if not all(isinstance(text, str) for text in (finding.message, finding.help, *finding.notes)):
+        raise BadFindingError("a finding's message, help and notes must be strings")
     return finding
 
 
@@ -73,7 +75,7 @@ class HeldFindings:
         """Remove the other findings and return all but `IfTrained` ones, as warnings if another loss was trained."""
         rest = [found.finding for found, _ in self._held if found.kind is not IfTrained]
         self._held = []
-        return [replace(finding, severity="warning") for finding in rest] if has_trained else rest
+        return [replace(one, severity="warning") if has_trained and one.severity == "error" else one for one in rest]
 
 
 def cause_of(finding: Finding) -> tuple[str, str, str]:

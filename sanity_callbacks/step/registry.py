@@ -73,10 +73,11 @@ class Check:
         return comes_from(self.function, PACKAGE)
 
     def replaces(self, earlier: "Check") -> bool:
-        """Whether this check redefines the earlier one. Checks that one factory makes share their code, and do not."""
-        new, old = (inspect.unwrap(check.function) for check in (self, earlier))
-        is_same_name = (new.__module__, new.__qualname__) == (old.__module__, old.__qualname__)
-        return is_same_name and self.codes == earlier.codes and new.__code__ is not old.__code__
+        """Whether this check redefines the earlier one, as a cell that runs again does. A factory's checks do not."""
+        new, old = (inspect.unwrap(check.function).__code__ for check in (self, earlier))
+        is_same_name = (module_of(self.function), new.co_qualname) == (module_of(earlier.function), old.co_qualname)
+        is_beside_it = new.co_filename == old.co_filename and new.co_firstlineno != old.co_firstlineno
+        return is_same_name and self.codes == earlier.codes and new is not old and not is_beside_it
 
 
 _OF_STEPS = (When.START, When.LOSS, When.END)
@@ -91,15 +92,15 @@ def on_call(
     when: When, names: Iterable[str] = (), *, codes: Codes, hides: Codes = (), is_fallback: bool = False
 ) -> Callable[[_CallCheck], _CallCheck]:
     """Register `check(step, call)` for the torch calls with these names, or for all."""
-    if when in _OF_STEPS:
-        raise ValueError(f"When.{when.name} is a moment of a step: use `on_step`")
+    if when not in set(When).difference(_OF_STEPS):
+        raise ValueError(f"`on_call` takes When.BEFORE, GUARD, AFTER or FAILED first; got {when!r}")
     return adding_check(when, codes, names, hides, is_fallback)
 
 
 def on_step(when: When, *, codes: Codes, is_fallback: bool = False) -> Callable[[_StepCheck], _StepCheck]:
     """Register `check(step)` for the start, the loss or the end of each audited step."""
     if when not in _OF_STEPS:
-        raise ValueError(f"When.{when.name} is a moment of a call: use `on_call`")
+        raise ValueError(f"`on_step` takes When.START, LOSS or END first; got {when!r}")
     return adding_check(when, codes, is_fallback=is_fallback)
 
 
@@ -111,10 +112,7 @@ def adding_check(
     def add(function: Any) -> Any:
         check = Check(function, moment, _as_set(subjects), _as_set(codes), _as_set(hides), is_fallback)
         if not check.is_built_in:
-            if unknown := [code for code in check.codes if code not in RULES or "/" not in code]:
-                raise ValueError(
-                    f"`{function.__name__}` has the code {unknown[0]!r}: `register` a rule of your own first"
-                )
+            _validate(check)
             CHECKS[:] = [earlier for earlier in CHECKS if not check.replaces(earlier)]
         CHECKS.append(check)
         checks_for.cache_clear()
@@ -122,6 +120,16 @@ def adding_check(
         return function
 
     return add
+
+
+def _validate(check: Check) -> None:
+    """Refuse a team's check that could never run as its author means it to."""
+    if not hasattr(inspect.unwrap(check.function), "__code__"):
+        raise TypeError(f"a check must be a function, not a {type(inspect.unwrap(check.function)).__name__}")
+    if unknown := [code for code in check.codes if code not in RULES or "/" not in code]:
+        raise ValueError(f"a check has the code {unknown[0]!r}: `register` a rule of your own first")
+    if misspelt := [name for name in check.subjects if not re.fullmatch(r"[a-z\d_]*[a-z\d]", str(name))]:
+        raise ValueError(f"no call is named {misspelt[0]!r}: use torch's bare name, such as 'linear' or 'add'")
 
 
 def _as_set(given: Iterable[Any]) -> frozenset[Any]:

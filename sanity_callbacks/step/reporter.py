@@ -16,11 +16,13 @@ from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.best_effort import STRICT_VARIABLE
 from sanity_callbacks.introspect.device_errors import is_device_error, is_out_of_memory
 from sanity_callbacks.introspect.error_text import quoted
+from sanity_callbacks.introspect.sites import entries_of
 from sanity_callbacks.introspect.source import ignored_codes
 from sanity_callbacks.ops.values import UnreadableError
 from sanity_callbacks.outputs import short_tracebacks
 from sanity_callbacks.outputs.console import Output
 from sanity_callbacks.outputs.report_file import new_run_id
+from sanity_callbacks.render import place
 from sanity_callbacks.report import BUG_IN, Finding, Report, SanityError, Skipped
 from sanity_callbacks.report.contents import FirstStep
 from sanity_callbacks.report.facts import ModelFacts, Run
@@ -94,7 +96,8 @@ class Reporter:
             if check.is_fallback and (has_error or any_error(entry.finding for entry in found)):
                 continue
             with self.containing(check.function.__name__, PACKAGE if check.is_built_in else module_of(check.function)):
-                for given in check.function(*arguments) or ():
+                result = check.function(*arguments)
+                for given in [result] if isinstance(result, Finding) else result or ():
                     finding = finding_in(given, check.codes)
                     if finding.code in (*self.settings.ignore, *ignored_codes(finding.source or "")):
                         ignored.append(finding)
@@ -128,7 +131,9 @@ class Reporter:
         elif os.environ.get(STRICT_VARIABLE):
             raise error
         else:
-            self.skip(what, f"{BUG_IN} {author}: {error if isinstance(error, BadFindingError) else quoted(error)}")
+            entries = [entry for entry in entries_of(error.__traceback__) if module_of(entry.tb_frame) == author]
+            where = place(entries[-1].tb_frame.f_code.co_filename, entries[-1].tb_lineno) if entries else author
+            self.skip(what, f"{BUG_IN} {where}: {error if isinstance(error, BadFindingError) else quoted(error)}")
 
     @contextmanager
     def containing(self, what: str, author: str = PACKAGE) -> Iterator[None]:
@@ -146,10 +151,12 @@ class Reporter:
             for output in self._outputs:
                 output.complained(self.report, text)
 
-    def publish(self, findings: Sequence[Finding], info: StepInfo, may_raise: bool = True) -> bool:
-        """Add the findings to the report. True if the caller has to raise a SanityError."""
+    def publish(
+        self, findings: Sequence[Finding], info: StepInfo, may_raise: bool = True, cause: BaseException | None = None
+    ) -> None:
+        """Add the findings to the report, and raise a SanityError if one is as severe as `fail_on`."""
         if not findings:
-            return False
+            return
         findings = self.revise(findings)
         new = self._add(findings, info)
         is_fatal = may_raise and any(finding.severity in _RAISING[self.settings.fail_on] for finding in findings)
@@ -157,8 +164,9 @@ class Reporter:
             output.found(self.report, new, is_fatal)
         if may_raise and not is_fatal and self._summarized is not None:
             self.summarize()
-        self.errors_raised += is_fatal
-        return is_fatal
+        if is_fatal:
+            self.errors_raised += 1
+            raise SanityError(self.report) from cause
 
     def retract(self, entry: Finding | Skipped) -> bool:
         """Remove the entry from the report. False if it was not there."""

@@ -27,7 +27,7 @@ _State = TypeVar("_State")
 
 @dataclass
 class Step:
-    """A check's view of a step. A check reads it, and writes only to its own `state`, `skip` and `complain`."""
+    """A check's view of a step. A check reads it, and writes only to its own `state`, `skip` and `complaints`."""
 
     settings: Settings
     adapter: Adapter
@@ -37,8 +37,8 @@ class Step:
     has_trained: bool = False  # earlier in this run
     is_first: bool = False  # of its loader
     objective: Objective | None = None  # the latest, while the LOSS checks run
-    complaints: list[str] = field(default_factory=list)
-    checks: int = 0
+    complaints: list[str] = field(default_factory=list)  # of options that do not fit this run
+    checks: int = 0  # of things other than calls
     states: dict[type, Any] = field(default_factory=dict)
 
     @property
@@ -80,14 +80,6 @@ class Step:
             self.states[kind] = kind()
         state: _State = self.states[kind]
         return state
-
-    def complain(self, text: str) -> None:
-        """Warn that an option does not fit this run."""
-        self.complaints.append(text)
-
-    def count_check(self) -> None:
-        """Count a check of something other than a call, for the summary."""
-        self.checks += 1
 
     def loss(self, call: Call) -> Loss | None:
         return loss_of(self.origins, call)
@@ -150,7 +142,7 @@ class Step:
         if site is None or site == Site():
             past_the_check = next((frame for frame in outward(sys._getframe(1)) if comes_from(frame, PACKAGE)), None)
             site = locate(past_the_check)._replace(layer_ref=None, library_frame=None)
-        all_notes = [note for note in notes if note]
+        all_notes = [note for note in ([notes] if isinstance(notes, str) else notes) if note]
         if site.library_frame and site.is_in_a_library:
             all_notes.append(
                 f"the call is in {site}: `{source.line_text(site.library_frame.file, site.library_frame.line)}`"

@@ -74,7 +74,7 @@ class LoaderScan:
         # A label that also indexes a table of class weights is better named as a label.
         for question in sorted(questions, key=lambda asked: _is_plain_indexing(asked.term.requirement)):
             term, query = question
-            self._step.count_check()
+            self._step.checks += 1
             self._note_gaps(question)
             if self._info.stage == self._step.info.stage:
                 comparisons[query.wanted.path] = partial(first_batch.is_as_stored, term, query.columns, first_rows)
@@ -87,7 +87,7 @@ class LoaderScan:
         for requirement in requirements:
             route = routes.route_to(self._step.origins, requirement.tensor) if requirement.need is Need.ROWS else None
             if route and (path := self._own_path(route.field.path)) is not None:
-                self._step.count_check()
+                self._step.checks += 1
                 if found := judge.lone_last_row(Term(requirement, route), path):
                     yield found
                     break

@@ -10,7 +10,7 @@ from sanity_callbacks.contract.requirements import Need
 from sanity_callbacks.observe.loader_watch import LoaderWatch
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.optimizers import is_scaled
-from sanity_callbacks.report import Finding, SanityError, Skipped
+from sanity_callbacks.report import Finding, Skipped
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.record import Objective
@@ -161,8 +161,8 @@ class Suspects(Follower):
         with self._reporter.containing(_TASK):
             has_arrived = isinstance(labels, Tensor) and suspect.group.label in labels.flatten().tolist()
         self._withdraw([suspect])
-        if has_arrived and self._reporter.publish([suspect.finding], info):
-            raise SanityError(self._reporter.report)
+        if has_arrived:
+            self._reporter.publish([suspect.finding], info)
 
     def _confirmed(self, findings: Sequence[Finding]) -> list[Finding]:
         """Return the findings, each merged with the prediction that it confirms, which leaves the report."""

@@ -22,7 +22,6 @@ from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.observe.origins import PARAMETER
 from sanity_callbacks.observe.update_hooks import Hook, OptimizerCall, UpdateHooks, UpdateListener
 from sanity_callbacks.ops.optimizers import is_skipped_by_scaler, optimized_anywhere
-from sanity_callbacks.report import SanityError
 from sanity_callbacks.step.findings import any_error
 from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.record import Objective
@@ -275,8 +274,7 @@ class UpdateAudit(Follower, UpdateListener):
         step.names.refresh()
         # All other findings are about several batches.
         info = step.info if moment == NON_FINITE_UPDATE else replace(step.info, batch_index=None)
-        if reporter.publish(findings, info, may_raise):
-            raise SanityError(reporter.report)
+        reporter.publish(findings, info, may_raise)
 
     def _leave(self) -> None:
         audit, self._audit, self._is_step_open = self._audit, None, False

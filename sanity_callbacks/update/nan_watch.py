@@ -14,7 +14,7 @@ from sanity_callbacks.introspect.weak import WeakList
 from sanity_callbacks.observe.update_hooks import Hook, OptimizerCall, UpdateHooks, UpdateListener
 from sanity_callbacks.ops.gradients import norms_of, not_finite
 from sanity_callbacks.ops.optimizers import applies_as_given, gradients_of, parameters_of
-from sanity_callbacks.report import Finding, SanityError
+from sanity_callbacks.report import Finding
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.reporter import Reporter
@@ -159,8 +159,8 @@ class NanWatch(Follower, UpdateListener):
         self._listen()
         if held.if_harmless and not is_harmful:
             held.if_harmless()
-        elif self._reporter.publish([replace(held.finding, severity="error" if is_harmful else "warning")], held.info):
-            raise SanityError(self._reporter.report)
+        else:
+            self._reporter.publish([replace(held.finding, severity="error" if is_harmful else "warning")], held.info)
 
 
 def _not_finite(tensors: dict[int, Tensor]) -> list[int]:

@@ -65,3 +65,16 @@ def test_a_rank_that_writes_after_the_verdict_ends_and_leaves_no_folder():
     """
     assert python(script(late_rank), timeout=30).returncode == 0
     assert not Path("reports").exists()
+
+
+def test_an_error_that_the_script_catches_around_an_audit_block_is_no_failure():
+    catching = """
+        import contextlib, sanity_callbacks, torch
+        model = torch.nn.Linear(2, 2)
+        for error in (StopIteration(), RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED")):
+            with contextlib.suppress(type(error)), sanity_callbacks.audit(model):
+                model(torch.ones(2))
+                raise error
+    """
+    done = python("-m", "sanity_callbacks", "check", script(catching))
+    assert done.returncode == 0, done.stdout

@@ -18,6 +18,7 @@ from sanity_callbacks.observe.loader_watch import BATCHES_FETCHED_AHEAD
 from sanity_callbacks.ops import values
 from sanity_callbacks.report import Finding
 from sanity_callbacks.step.adapter import StepInfo
+from sanity_callbacks.step.findings import any_error
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
 
@@ -96,7 +97,7 @@ def _by_elimination(
     suspects = asserting.suspects(step.record, cleared)
     if len(cleared) == len(enforced) and len(suspects) == 1:
         crash.asserted = suspects[0]
-    if findings := diagnose(step, crash, reporter):
+    if any_error(findings := diagnose(step, crash, reporter)):
         return findings
     calls = "; ".join(map(step.made_by, (suspects or asserting.calls(step.record))[:_MOST_CALLS_NAMED]))
     lines = [
@@ -106,7 +107,7 @@ def _by_elimination(
         (rerun := step.rerun_advice("checks every batch before its kernels")) and f"  to name it, {rerun}",
     ]
     crash.raised.add_note("\n".join(map(render.printable, filter(None, lines))))
-    return []
+    return findings
 
 
 def _what_was_seen(term: Term, results: list[TestedBatch]) -> str:

@@ -38,7 +38,7 @@ def earlier_use(step: Step, call: Call) -> Origin | None:
     """The result of a matching call by the same layer that has succeeded in this run."""
     layer = call.site.layer
     is_torchs = comes_from(type(layer), "torch")
-    for origin in chain(step.record.all_origins(), step.state(History).earlier_calls()):
+    for origin in chain(step.record.all_origins(), *(first.origins for first in step.state(History).baselines)):
         if origin.parents and origin.site.layer is layer and (is_torchs or origin.site[:2] == call.site[:2]):
             uses_a_weight = any(parent.op is PARAMETER for parent in origin.parents)
             if origin.op.name == call.name or (call.name == FORWARD and uses_a_weight):

@@ -42,7 +42,7 @@ def check_declared_labels(step: Step) -> Iterator[Finding]:
     if not values.is_whole(tensor):
         step.skip("the declared labels", f"{name} holds fractions, not class indices")
         return
-    step.count_check()
+    step.checks += 1
     step.state(_Declared).was_checked = True
     ignore_index = step.settings.ignore_index
     # One logit stands for two classes.
@@ -115,7 +115,7 @@ def _find_labels(step: Step) -> tuple[Tensor, str] | None:
         if step.stage != "predict":
             step.skip("`target`", error.args[0])
         if step.may_train:
-            step.complain(f"option 'target' is {path!r}, but {error.args[0]}")
+            step.complaints.append(f"option 'target' is {path!r}, but {error.args[0]}")
         return None
 
 
