@@ -41,7 +41,7 @@ def test_the_rules_page_is_current():
     assert (ROOT / "docs/rules.md").read_text() == rules_page.manual(), "run `make docs`"
 
 
-@pytest.mark.parametrize("code", RULES)
+@pytest.mark.parametrize("code", [code for code in RULES if code != "unshared-gradient"])  # test_ddp.py runs that one
 def test_each_rules_example(code):
     rule = RULES[code]
     if "device" in code and ACCELERATOR is None:
@@ -55,7 +55,7 @@ def test_each_rules_example(code):
             with audit(names["model"], (names["x"], names["y"]), enabled="net" not in names) as report:
                 exec(text, names)
         report = names["net"].callbacks[0].report if "net" in names else report
-        assert [finding.code for finding in report.findings] == expected
+        assert [finding.code for finding in (*report.findings, *report.remarks)] == expected
 
 
 def test_the_configuration_page_gives_every_option_once():

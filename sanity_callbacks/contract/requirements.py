@@ -60,6 +60,7 @@ class Interval(NamedTuple):
 
 
 FINITE = Interval()
+DECLARED = "num_classes"  # the label of a requirement that comes from the options, and from no call
 
 
 @dataclass(eq=False)

@@ -25,6 +25,10 @@ class Contract:
         self.by_need: defaultdict[Need, list[Requirement]] = defaultdict(list)
         self._finite_for: dict[tuple[tuple[Origin, ...], bool], list[Requirement]] = {}
 
+    def add(self, requirement: Requirement) -> None:
+        self.of_calls.append(requirement)
+        self.by_need[requirement.need].append(requirement)
+
     def requirements(self, record: StepRecord) -> list[Requirement]:
         """What the calls enforce, in their order, and then what has to be finite for the losses so far."""
         found = list(self.of_calls)

@@ -12,7 +12,7 @@ from sanity_callbacks.introspect.sites import frames_of_step
 from sanity_callbacks.introspect.source import words_of
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import EMBEDDINGS, Op
-from sanity_callbacks.observe.origins import Origin, Origins
+from sanity_callbacks.observe.origins import Field, Origin, Origins
 from sanity_callbacks.ops import lookups
 from sanity_callbacks.ops.lookups import Lookup
 from sanity_callbacks.ops.losses import BINARY_LOSSES, CLASS_LOSSES, LOSSES, Loss, loss_of
@@ -121,8 +121,7 @@ class ContractWriter(Follower):
         if is_about_size:  # the user's code may count a list in the batch, while a library's takes tensors
             users = (frame.f_code for frame in frames if is_users(frame))
             requirement.size_readers = (*self._uses.size_readers, *users)
-        self._contract.of_calls.append(requirement)
-        self._contract.by_need[need].append(requirement)
+        self._contract.add(requirement)
         return requirement
 
 
@@ -140,5 +139,9 @@ def holds_labels(origins: Origins, contract: Contract, call: Call, lookup: Looku
         return True
     field = origins.field_of(index)
     is_last_of_pair = field is not None and field.path == (1,) and len(origins.fields) == 2
-    is_label_field = field is not None and (is_last_of_pair or any(map(_LABEL_WORD.fullmatch, words_of(field.name))))
+    is_label_field = field is not None and (is_last_of_pair or has_a_label_name(field))
     return is_label_field and (lookup.indexed.ndim == 1 or lookup.dim == lookup.indexed.ndim - 1)
+
+
+def has_a_label_name(field: Field) -> bool:
+    return any(map(_LABEL_WORD.fullmatch, words_of(field.name)))

@@ -12,14 +12,15 @@ from typing import Any
 
 from sanity_callbacks.authors import Author, author_of, is_users, module_of
 from sanity_callbacks.introspect.best_effort import best_effort
-from sanity_callbacks.introspect.expressions import Scope, syntax_of
-from sanity_callbacks.introspect.sites import FrameKey, frames_of_step, variables
+from sanity_callbacks.introspect.expressions import Scope, syntax_of, syntax_of_file
+from sanity_callbacks.introspect.sites import FrameKey, frames_of_step, outward, variables
 from sanity_callbacks.introspect.source import spans
 
 _NAN_WORD = re.compile(r"is_?(nan|inf|finite)|nan_to_num_?")
 _LAST_BATCH_WORD = re.compile(r"is_last_batch|num_training_batches|end_of_dataloader")
 _ERRORS = (IndexError, RuntimeError, ValueError)  # what a bad value makes torch raise
 _JUMPS = (ast.Return, ast.Continue, ast.Break)
+_SETS_A_RATE = re.compile(r"(?<!opt)(?<!optim)(?<!optimizer)(?<!scaler)\.step(_update)?$|(^|[._])(lr|learning_rate)$")
 
 
 @best_effort(True)
@@ -218,3 +219,21 @@ def touches_argument(method: Any, position: int, name: str) -> bool:
 
 def may_return_minus_one(hook: Any) -> bool:
     return -1 in getattr(getattr(hook, "__code__", None), "co_consts", ())
+
+
+@best_effort(True)
+def may_set_a_rate(frame: FrameType, anywhere_in_file: bool) -> bool:
+    """Whether a running function of the user's sets a learning rate, or steps something besides its optimizer.
+
+    For a whole file, handing a scheduler to a function counts too, and so does a file with no source.
+    """
+    for code in (caller.f_code for caller in outward(frame) if is_users(caller)):
+        nodes = list(ast.walk(syntax_of_file(code.co_filename) if anywhere_in_file else syntax_of(code) or ast.Pass()))
+        calls = [(ast.unparse(node.func), node) for node in nodes if isinstance(node, ast.Call)]
+        stored = (node.slice for node in nodes if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
+        if any(getattr(key, "value", None) == "lr" for key in stored) or any(_SETS_A_RATE.search(n) for n, _ in calls):
+            return True
+        given = (part for name, call in calls if not name.endswith("prepare") for part in (*call.args, *call.keywords))
+        if anywhere_in_file and (not calls or any(ast.unparse(part).endswith("scheduler") for part in given)):
+            return True
+    return False

@@ -15,13 +15,14 @@ from torch import nn
 from sanity_callbacks.authors import is_users
 from sanity_callbacks.config.options import rule_code
 from sanity_callbacks.introspect.best_effort import best_effort
-from sanity_callbacks.introspect.expressions import syntax_of_file
+from sanity_callbacks.introspect.expressions import syntax_of, syntax_of_file
 from sanity_callbacks.introspect.sites import Site
 
 _IGNORE_COMMENT = re.compile(r"#\s*sanity:\s*ignore\s*\[([^]]*)]", re.IGNORECASE)
 _UNOBSERVED_CONSTRUCTOR = re.compile(r"(from_numpy|Tensor)\(")
 _DEVICE_WORD = re.compile(r"(n|use|num|multi|on|is)?(devices?|cuda|gpus?|mps|cpu)")
 _LOGGING = re.compile(r"^[\w.]*\b(log\w*|print|info|debug|add_scalar|set_postfix)\(")
+_REGULARIZER = re.compile(r"drop|checkpoint|cache|jitter", re.IGNORECASE)
 _MOVE = re.compile(r"\.(to|cuda|cpu|type_as|type)\(|device=")
 
 
@@ -168,10 +169,28 @@ def _names_in(node: ast.AST) -> set[str]:
 @best_effort(True)
 def branches_on_training(module: nn.Module) -> bool:
     """Whether the module's `forward` branches on `self.training`, as opposed to passing it to a dropout."""
+    return bool(_training_tests(module))
+
+
+@best_effort(True)
+def computes_otherwise_in_training(module: nn.Module) -> bool:
+    """Whether it has such a branch for more than dropout or checkpointing, as a detector has for its loss."""
+    for code, line in [] if "Drop" in type(module).__name__ else _training_tests(module):
+        nodes = ast.walk(syntax_of(code) or ast.parse(""))
+        statements = [node for node in nodes if isinstance(node, ast.stmt) and spans(node, line)]
+        text = ast.unparse(max(statements, key=lambda node: node.lineno)) if statements else ""
+        if "loss" in text.lower() or not _REGULARIZER.search(text):
+            return True
+    return False
+
+
+def _training_tests(module: nn.Module) -> list[tuple[CodeType, int]]:
+    """The code and the lines at which the module's `forward` tests `self.training`."""
+    found = []
     for code in _code_behind(module, "forward"):
         instructions = dis.get_instructions(code) if "training" in code.co_names else ()
         for load, following in itertools.pairwise(one for one in instructions if one.opname != "EXTENDED_ARG"):
             is_test = any(word in following.opname for word in ("JUMP", "TO_BOOL", "UNARY_NOT", "COPY"))
             if load.argval == "training" and load.opname == "LOAD_ATTR" and is_test:
-                return True
-    return False
+                found.append((code, (load.positions and load.positions.lineno) or 0))
+    return found

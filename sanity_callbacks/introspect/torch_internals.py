@@ -181,3 +181,31 @@ def is_an_accelerator_in_use() -> bool:
     """Whether an accelerator is initialised. `is_available` would start a driver that a forked worker cannot use."""
     backends = (vars(torch).get(name) for name in ("cuda", "xpu", torch._C._get_privateuse1_backend_name()))
     return any(getattr(backend, "is_initialized", bool)() for backend in backends)
+
+
+def whole_size(parameter: Tensor) -> int:
+    """The parameter's number of elements. Under DeepSpeed's stage 3 it is empty between its uses."""
+    return int(vars(parameter).get("ds_numel", parameter.numel()))
+
+
+def is_in_a_custom_forward() -> bool:
+    """Whether an autograd Function's `forward` is running. Only that and inference mode turn forward-mode AD off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def collectives() -> list[tuple[Any, str]]:
+    """The callables, by owner and name, through which `torch.distributed`'s functions send tensors."""
+    kinds = ("reduce", "gather", "scatter", "broadcast", "alltoall", "send", "recv")
+    group, functional = torch.distributed.ProcessGroup, sys.modules.get("torch.distributed._functional_collectives")
+    methods = [(group, name) for name in vars(group) if any(kind in name for kind in kinds)]
+    return methods + [(functional, name) for name in ("all_reduce", "all_reduce_coalesced") if functional]
+
+
+def arming_of_a_reducer() -> tuple[Any, str]:
+    """The owner and name of the method by which a DDP wrapper's forward pass has the next backward pass reduced."""
+    return vars(torch.distributed)["Reducer"], "prepare_for_backward"
+
+
+def reducer_of(wrapper: nn.Module) -> Any:
+    """A DDP wrapper's reducer. None if hooks in Python do its work."""
+    return None if vars(wrapper).get("_use_python_reducer") else vars(wrapper).get("reducer")

@@ -145,6 +145,7 @@ class LightningRun(Adapter):
             scales_gradients=_scales_gradients(trainer.precision_plugin),
             may_pass_gradients_on=any(overrides(module, hook) for hook in gradient_hooks),
             is_compiled=is_compiled and not settings.eager_audit,
+            is_resumed=trainer.global_step > 0,
             transfer=Transfer.DONE if is_moved_whole else Transfer.UNKNOWN,
         )
 

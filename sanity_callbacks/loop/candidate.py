@@ -1,27 +1,48 @@
-"""A stretch of a plain loop that is audited on a guess, and shows as it runs whether it is a step."""
+"""A stretch of a plain loop that is audited on a guess, and shows as it runs whether it is a step.
 
-from collections import Counter
+A training step is the work that an update depends on. An evaluation step is a pass that no update depends on, and that
+the loop has set apart: by eval mode, or by a loader of its own. Anything else is a side pass, and is dropped.
+"""
+
 from collections.abc import Callable, Hashable, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.containers import children, leaves
+from sanity_callbacks.introspect.graph_internals import nodes_behind, nodes_made, number_of
 from sanity_callbacks.introspect.weak import WeakList, weak_batch
 from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.batch_variables import BatchVariables
 from sanity_callbacks.loop.hooks import LoaderPass
+from sanity_callbacks.loop.stack import ModelCall
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.ops import Op
-from sanity_callbacks.observe.origins import CASTS, MOVES, Origin, ancestry
+from sanity_callbacks.observe.origins import CASTS, MOVES, Field, Origin, ancestry
 from sanity_callbacks.session.session import Session
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.followers import Follower
 
+TRAIN, VALIDATION = "train", "validation"
+
 _MOST_INNER_ITERATIONS = 6  # on one batch, such as a critic's five before its generator's turn
+_MOST_INPUT_ROUNDS = 100  # of an attack
 _MOST_NAMED = 16  # models, since each takes a search of the user's variables
+
+
+class State(Enum):
+    """What a stretch has shown so far. It only moves down this list, except as `ROUND` says."""
+
+    WAITING = auto()  # its batch was fetched ahead, and the loop still works on earlier ones
+    UNPROVED = auto()  # it may yet be a step of either kind, or none
+    EVALUATION = auto()  # a trained model has run in it with no gradient
+    ROUND = auto()  # its backward passes have served an input, as an attack's do; the next one leads to TRAINING again
+    TRAINING = auto()  # a backward pass has run; the loop's return to a call that led to it begins the next step
+    UPDATED = auto()  # an optimizer has stepped
 
 
 class Batch(NamedTuple):
@@ -49,8 +70,9 @@ def _with_parts(batch: Batch, replacement: Callable[[Any, Any], Any]) -> Batch:
 
 
 def is_learning(model: nn.Module) -> bool:
-    """Whether autograd would record a call of this model for a backward pass."""
-    return torch.is_grad_enabled() and any(weight.requires_grad for weight in nn.Module.parameters(model))
+    """Whether a backward pass could give gradients to this model for a call of it now."""
+    has_backward = torch.is_grad_enabled() or torch_internals.is_in_a_custom_forward()  # as with an adjoint solver
+    return has_backward and any(weight.requires_grad for weight in nn.Module.parameters(model))
 
 
 class Candidate(Follower):
@@ -60,20 +82,23 @@ class Candidate(Follower):
         """`reason` identifies the event that opened the audit."""
         self.info, self.batches, self.reason = info, batches, reason
         self.opened_at = stack.place()
-        self.is_counted = False
+        self.state = State.UNPROVED
         self.is_for_a_suspect = False
-        self._fetches_to_wait: int | None = None  # while the loop still works on batches that came before its own
+        self.awaited: WeakList[Optimizer] | None = None  # if it was opened for optimizers that start late
+        self._fetches_to_wait = 0
         self.variables = BatchVariables(type(info.batch), batches[0].address if len(batches) == 1 else 0)
         self.learners: WeakList[nn.Module] = WeakList()  # the models that ran with gradients
-        self.has_run_in_train_mode = False
+        self.calls: set[ModelCall] = set()
+        self.own_calls: set[ModelCall] = set()  # those that were given its batch, and are part of its training
         self._session = session
         self._errors_before = session.errors_raised
         self._findings_before = len(session.report.findings)
         self._layers: WeakList[nn.Module] = WeakList()
-        self._main_name: str | None = None
-        self._calls: set[tuple[int, stack.Place]] = set()
-        self._calls_before_backward: set[tuple[int, stack.Place]] = set()
-        self._backwards: Counter[stack.Place] = Counter()
+        self._calls_on_the_batch: set[ModelCall] = set()
+        self._calls_before_backward: set[ModelCall] = set()
+        self._backwards: list[stack.Place] = []
+        self._input_rounds = 0
+        self._inputs: list[tuple[int, list[Field]]] = []  # of calls with gradients, after how many autograd nodes
         self._audit = session.possible_step(info, self)
         self._record = self._audit.step.record
 
@@ -86,30 +111,49 @@ class Candidate(Follower):
         finally:
             self.info.batch = self.info.inputs = None  # the loop may let go of either long before the step ends
 
-    def count(self) -> None:
-        """Count this candidate as a real step, once."""
-        if not self.is_counted:
-            self.is_counted = True
-            self._session.count(self.info)
-
-    def mark_for_suspect(self, fetches_before_use: int) -> None:
-        self.is_for_a_suspect, self._fetches_to_wait = True, fetches_before_use or None
+    @property
+    def is_counted(self) -> bool:
+        return self.state not in (State.WAITING, State.UNPROVED)
 
     @property
     def is_waiting(self) -> bool:
-        return self._fetches_to_wait is not None
+        return self.state is State.WAITING
+
+    def count(self) -> None:
+        """Count this candidate as a real step, once."""
+        if not self.is_counted:
+            self.state = State.TRAINING if self.info.stage == TRAIN else State.EVALUATION
+            self._session.count(self.info)
+
+    def mark_for_suspect(self, fetches_before_use: int) -> None:
+        self.is_for_a_suspect, self._fetches_to_wait = True, fetches_before_use
+        self.state = State.WAITING if fetches_before_use else self.state
 
     def waits_through_a_fetch(self) -> bool:
-        if not self._fetches_to_wait:
+        if not (self.is_waiting and self._fetches_to_wait):
             return False
         self._fetches_to_wait -= 1
         return True
 
     def waits_through_a_call(self, inputs: Any) -> bool:
         """Whether the audit still waits for its batch after this call. It stops once a model gets part of it."""
-        if self.is_waiting and (self.is_too_long or any(origin.fields for origin in self._origins_in(inputs))):
-            self._fetches_to_wait = None
+        if self.is_waiting and (self.is_too_long or self._is_of_the_batch(inputs)):
+            self.state = State.UNPROVED
         return self.is_waiting
+
+    def stage_shown(self, has_trained: bool, has_missed_a_backward: bool) -> str | None:
+        """The stage of the step that this has been, now that it is over. None if it was a side pass."""
+        stage = self.info.stage
+        if self.is_counted or self.has_findings:
+            return stage
+        if self.is_waiting:
+            return None
+        if stage == TRAIN and any(loss.result.grad for loss in self._record.losses):
+            return TRAIN if has_missed_a_backward else None  # as where the losses of several batches are summed first
+        # A model may only be probed, or make features. A loss shows that it is evaluated.
+        is_set_apart = not any(call.is_training for call in self.calls) or (has_trained and bool(self.batches))
+        is_evaluated = self.has_loss and self.has_called_a_model and is_set_apart
+        return VALIDATION if is_evaluated and (stage == VALIDATION or not has_trained) else None
 
     def close(self, error: BaseException | None = None) -> None:
         self.count()
@@ -125,15 +169,17 @@ class Candidate(Follower):
 
     @property
     def has_called_a_model(self) -> bool:
-        return bool(self._calls)
+        return bool(self.calls)
 
     @property
     def has_loss(self) -> bool:
         return bool(self._record.losses)
 
     @property
-    def has_loss_with_gradient(self) -> bool:
-        return any(loss.result.grad for loss in self._record.losses)
+    def has_untrained_loss(self) -> bool:
+        """Whether a model in train mode has given a loss with a graph, which no backward pass has followed."""
+        has_a_graph = any(loss.result.grad for loss in self._record.losses)
+        return has_a_graph and not self.is_counted and any(call.is_training for call in self.calls)
 
     @property
     def has_findings(self) -> bool:
@@ -174,6 +220,9 @@ class Candidate(Follower):
                     return _with_parts(batch, lambda _, part: part if part is None else moved.get(id(part), part))
         return None
 
+    def _is_of_the_batch(self, inputs: Any) -> bool:
+        return any(origin.fields for origin in self._origins_in(inputs))
+
     def _origins_in(self, inputs: Any) -> list[Origin]:
         with torch_internals.Untracked():
             return [self._record.origins.of(leaf.value) for leaf in leaves(inputs, "", kinds=(Tensor,))]
@@ -184,26 +233,50 @@ class Candidate(Follower):
         is_new = bool(built) and model not in self._layers
         return is_new and any(id(layer) in built for layer in nn.Module.modules(model))
 
-    def starts_iteration(self, model: nn.Module, place: stack.Place) -> bool:
+    def is_ended_by(self, model: nn.Module, call: ModelCall, has_missed_a_backward: bool) -> bool:
         """Whether this call begins another step. A cell or a decoder is called from one place many times in one."""
-        call = id(model), place
-        if call not in self._calls:
-            return False
-        if self.info.stage == "train" and not self._backwards:
-            return self.is_too_long
+        is_repeat = call in self.calls
+        if self.info.stage != TRAIN:
+            return is_repeat and (self.is_too_long or not self.awaits_a_fetch)
+        if self.state is State.UNPROVED:
+            return is_repeat and self.is_too_long and not has_missed_a_backward
+        if self.state is State.UPDATED and self.awaited is not None:
+            return True
         if self.awaits_a_fetch:
-            return self.is_too_long and self.info.stage != "train"
-        return self.info.stage != "train" or call in self._calls_before_backward
+            return False
+        is_evaluation = not (call.is_training or call.has_gradients) and model in self.learners
+        if self.state is State.ROUND:
+            return is_repeat and self.is_too_long
+        return is_evaluation or call in self._calls_before_backward
 
-    def note_call(self, called: nn.Module, place: stack.Place) -> None:
-        if not self._calls:
+    def note_call(self, called: nn.Module, call: ModelCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self.calls:
             self.variables.learn(self._record.origins)
-        self._calls.add((id(called), place))
-        self.has_run_in_train_mode |= called.training
+        if call not in self.calls:
+            self.calls.add(call)
+            if self._is_of_the_batch((args, kwargs)):
+                (self.own_calls if self.is_counted and self.awaits_a_fetch else self._calls_on_the_batch).add(call)
+            if not (self.batches or self.is_counted) and len(self._inputs) < _MOST_NAMED and is_learning(called):
+                self._inputs.append((nodes_made(), self._as_fields(args, kwargs) if len(self.calls) > 1 else []))
         if called not in self._layers:
             self._add_model(called)
         if called not in self.learners and is_learning(called):
             self.learners.extend([called])
+
+    def _as_fields(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Field]:
+        with torch_internals.Untracked():
+            named = stack.named_inputs(args, kwargs).items()
+            given = (leaf for name, value in named for leaf in leaves(value, name, kinds=(Tensor,)))
+            return [Field(leaf.name, leaf.path, (), self._record.origins.of(leaf.value)) for leaf in given]
+
+    def _choose_inputs(self, losses: Any) -> None:
+        """With no loader, the batch is what the first call behind the loss was given. Earlier calls may only act."""
+        inputs, self._inputs = self._inputs, []
+        if any(fields for _, fields in inputs):
+            with torch_internals.Untracked():
+                first = min(map(number_of, nodes_behind(loss.grad_fn for loss in tensors_in(losses))), default=0)
+            if chosen := next((fields for start, fields in reversed(inputs) if start <= first), None):
+                self._audit.set_inputs(chosen)
 
     def _add_model(self, called: nn.Module) -> None:
         roots = self.info.roots
@@ -212,30 +285,57 @@ class Candidate(Follower):
         self._layers.extend((called, *nn.Module.modules(model)))
         if is_known:
             return
-        if self._main_name is None and (is_learning(model) or self.info.stage != "train"):
-            self._main_name, name = name, ""  # the main model's layers go by their own names
-        elif self._main_name and "" in roots and is_learning(model):  # of two that learn, neither is the main one
-            roots[self._main_name] = roots.pop("")
+        if not self.info.main_name and (is_learning(model) or self.info.stage != TRAIN):
+            self.info.main_name, name = name, ""  # the main model's layers go by their own names
+        elif self.info.main_name and "" in roots and is_learning(model):  # of two that learn, neither is the main one
+            roots[self.info.main_name] = roots.pop("")
         self._audit.add_model(f"{name} {len(roots) + 1}" if name in roots else name, model)
 
+    def note_earlier_backward(self) -> None:
+        """Note the backward pass at whose end this stretch has opened, for want of any other sign."""
+        self._backwards.append(stack.place())
+
     def note_backward(self) -> None:
-        self._backwards[stack.place()] += 1
-        self._calls_before_backward |= self._calls
+        self.count()
+        self.state = State.TRAINING if self.state is State.ROUND else self.state
+        self._backwards.append(stack.place())
+        self._calls_before_backward |= self.calls
+        self.own_calls |= self._calls_on_the_batch
+
+    def note_optimizer_step(self, optimizer: Optimizer) -> None:
+        has_closure = isinstance(optimizer, torch.optim.LBFGS)  # which has yet to run
+        is_without_backward = self.state is State.UNPROVED and not has_closure and (self.learners or self.has_loss)
+        if is_without_backward or self.state is State.ROUND:
+            self.note_backward()
+        is_awaited = self.awaited is None or any(one.param_groups is optimizer.param_groups for one in self.awaited)
+        if self.state is State.TRAINING and is_awaited:
+            self.state = State.UPDATED
 
     @property
     def reached_backward_limit(self) -> bool:
         """Whether one line has called `backward` too often for one step. Some loops show iterations no other way."""
-        most = _MOST_INNER_ITERATIONS if self._calls or self.awaits_a_fetch else 2
-        return max(self._backwards.values(), default=0) >= most
+        most = _MOST_INNER_ITERATIONS if self.calls or self.awaits_a_fetch else 2
+        return bool(self._backwards) and self._backwards.count(self._backwards[-1]) >= most
 
     def wants(self, op: Op) -> bool:
-        return op.name in ("backward", "grad") and op.label != ".grad"
+        return op.name in ("backward", "grad")
 
     def before(self, call: Call) -> None:
         """Count the step when `torch.autograd.backward` or `grad` trains. A gradient of an input alone does not."""
+        if self.info.stage != TRAIN or self.is_waiting:
+            return
         asked_for = tensors_in((call.args, list(call.kwargs.values())))
-        trains = call.name == "backward" or any(isinstance(tensor, nn.Parameter) for tensor in asked_for)
-        if trains and self.info.stage == "train" and not self.is_waiting:
-            self.count()
+        has_a_parameter = any(isinstance(tensor, nn.Parameter) for tensor in asked_for)
+        if call.op.label == ".grad":
+            if not has_a_parameter:
+                self._note_input_round()
+        elif call.name == "backward" or has_a_parameter:
+            self._choose_inputs(call.args[:1])
             if not self._backwards or call.name == "grad":
                 self.note_backward()
+
+    def _note_input_round(self) -> None:
+        """Take back the latest backward pass, since the loop reads the gradient that it gave to an input."""
+        if self.state is State.TRAINING and self.learners and self._input_rounds < _MOST_INPUT_ROUNDS:
+            self.state, self._input_rounds = State.ROUND, self._input_rounds + 1
+            del self._backwards[-1:]

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from enum import Flag, auto
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
@@ -27,13 +28,14 @@ class LoopHook(Flag):
     NONE = 0
     LOADERS = auto()  # a pass over a loader starts
     EVAL = auto()  # `model.eval()`
+    NO_GRAD = auto()  # `torch.no_grad()` or `inference_mode()`
     BATCHES = auto()
     MODELS = auto()
     BACKWARD = auto()
     STEPS = auto()  # of optimizers
     OPTIMIZERS = auto()  # one is built
     UPDATES = BACKWARD | STEPS
-    ALL = LOADERS | EVAL | BATCHES | MODELS | UPDATES | OPTIMIZERS
+    ALL = LOADERS | EVAL | BATCHES | MODELS | UPDATES | OPTIMIZERS  # but NO_GRAD, which only wakes the watcher
 
 
 _HOOKS = {LoopHook.BACKWARD: Hook.BACKWARD, LoopHook.STEPS: Hook.STEP, LoopHook.OPTIMIZERS: Hook.BUILD}
@@ -52,8 +54,8 @@ class LoopEvents(UpdateListener):
     def loader_starts(self, loader: Any) -> None:
         pass
 
-    def eval_called(self) -> None:
-        pass
+    def evaluation_may_follow(self, sign: LoopHook) -> None:
+        """Called for `EVAL` and `NO_GRAD`."""
 
     def before_fetch(self, loader_pass: LoaderPass) -> None:
         pass
@@ -85,12 +87,16 @@ class LoopHooks:
         self._passes: WeakKeyDictionary[Any, LoaderPass] = WeakKeyDictionary()  # by iterator
         # `for batch in DataLoader(...)` lets go of the loader at once. All that it holds, its iterator holds too.
         self._loaders: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-        self._patches = {
-            LoopHook.LOADERS: Patch(DataLoader, "__iter__", self._iterate),
-            LoopHook.EVAL: Patch(nn.Module, "eval", self._eval),
-            LoopHook.BATCHES: Patch(loader_internals.BASE_ITERATOR, "__next__", self._fetch),
-            LoopHook.MODELS: Patch(nn.Module, "__call__", self._call),
-        }
+        self._patches = [
+            (LoopHook.LOADERS, Patch(DataLoader, "__iter__", self._iterate)),
+            (LoopHook.EVAL, Patch(nn.Module, "eval", partial(self._note_sign, LoopHook.EVAL))),
+            (LoopHook.BATCHES, Patch(loader_internals.BASE_ITERATOR, "__next__", self._fetch)),
+            (LoopHook.MODELS, Patch(nn.Module, "__call__", self._call)),
+            *(
+                (LoopHook.NO_GRAD, Patch(owner, "__new__", partial(self._note_sign, LoopHook.NO_GRAD)))
+                for owner in internals.GRADIENT_SWITCHES
+            ),
+        ]
         self._updates = UpdateHooks(events, lambda given: self._is_the_loops_call() and not _is_on_meta(given), Tensor)
 
     def listen_to(self, wanted: LoopHook) -> None:
@@ -102,7 +108,7 @@ class LoopHooks:
         self._loaders.clear()
 
     def _install(self, hooks: LoopHook) -> None:
-        for hook, patch in self._patches.items():
+        for hook, patch in self._patches:
             patch.set_installed(hook in hooks)
         if LoopHook.MODELS in self._installed:
             internals.unpatch_compiler(_MODULE_CALL)
@@ -135,10 +141,10 @@ class LoopHooks:
                 self._loaders[iterator] = loader
         return iterator
 
-    def _eval(self, set_eval: Callable[..., Any], model: nn.Module) -> Any:
+    def _note_sign(self, sign: LoopHook, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_the_loops_call():
-            self._events.eval_called()
-        return set_eval(model)
+            self._events.evaluation_may_follow(sign)
+        return original(*args, **kwargs)
 
     def _fetch(self, fetch: Callable[..., Any], iterator: Any) -> Any:
         if not self._is_the_loops_call():

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -12,6 +13,9 @@ from sanity_callbacks.authors import PACKAGE, comes_from, module_of
 from sanity_callbacks.introspect.sites import outward, variables
 
 NO_BATCH = object()
+# The owners of the `__new__` behind each use of `no_grad` and `inference_mode`, as a block or as a decorator.
+# The first is a private base class: TorchScript compiles whatever `no_grad` itself holds.
+GRADIENT_SWITCHES = torch.no_grad.__mro__[1], torch.inference_mode
 
 
 def yielded_batch(fetched: Any, frame: FrameType) -> Any:

@@ -3,13 +3,13 @@
 from collections.abc import MutableMapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from sanity_callbacks.introspect.weak import WeakList
-from sanity_callbacks.loop.candidate import Candidate, is_learning
+from sanity_callbacks.loop.candidate import TRAIN, VALIDATION, Candidate, is_learning
+from sanity_callbacks.loop.stack import ModelCall
 from sanity_callbacks.observe.loader_watch import Pass
-
-TRAIN, VALIDATION = "train", "validation"
 
 
 class Training:
@@ -22,10 +22,20 @@ class Training:
         self.loaders: WeakList[Any] = WeakList(batch.loader_pass.loader() for batch in (step.batches if step else ()))
         self._datasets = {id(loader.dataset) for loader in self.loaders}  # a script may make a loader for each epoch
         self._learners: WeakList[nn.Module] = step.learners if step else WeakList()
+        self.calls: set[ModelCall] = set(step.calls) if step else set()
+        self.own_calls: set[ModelCall] = (
+            set(step.own_calls) if step else set()
+        )  # in later steps too, they are no evaluation
 
     @property
     def is_in_eval_mode(self) -> bool:
         return bool(self._learners) and not any(model.training for model in self._learners)
+
+    def add(self, late: Candidate) -> None:
+        """Take in the step of an optimizer that has started later than the first."""
+        self._learners.extend(late.learners)
+        self.calls |= late.calls
+        self.own_calls |= late.own_calls
 
     def has_dataset_of(self, loader_pass: Pass) -> bool:
         return loader_pass.dataset_id in self._datasets
@@ -42,7 +52,7 @@ class Training:
             return TRAIN
         if not self.was_seen:
             return VALIDATION
-        return None if model.training or self.is_helper(model) else VALIDATION
+        return None if self.is_helper(model) or (model.training and torch.is_grad_enabled()) else VALIDATION
 
 
 def _shares_module(model: nn.Module, layer: nn.Module) -> bool:

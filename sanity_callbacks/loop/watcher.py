@@ -1,11 +1,10 @@
 """Finds the first training step and the first evaluation step of a loop that announces neither.
 
-An audit opens when a loader gives a batch or a model is called. It counts as training once a backward pass or an
-optimizer runs, and ends with the next batch, or the next iteration. An audit with no such sign is dropped.
+A `Candidate` opens when a loader gives a batch or a model is called, and its `State` says what it has shown. The
+`Search` says what to listen to while none is open, and the `Training` what is known from the step that was found.
 """
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from types import FrameType
@@ -21,20 +20,19 @@ from sanity_callbacks.introspect.weak import WeakList, weak_batch
 from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.adapter import PlainLoop, WatchedLoop
 from sanity_callbacks.loop.batch_variables import BatchVariables, epoch_at
-from sanity_callbacks.loop.candidate import Batch, Candidate, whole_batch
+from sanity_callbacks.loop.candidate import TRAIN, VALIDATION, Batch, Candidate, whole_batch
 from sanity_callbacks.loop.deferred_error import DeferredError
 from sanity_callbacks.loop.hooks import LoaderPass, LoopEvents, LoopHook, LoopHooks
 from sanity_callbacks.loop.prefetching import Prefetching
-from sanity_callbacks.loop.search_budget import SearchBudget
+from sanity_callbacks.loop.search import Search
 from sanity_callbacks.loop.shortening import Shortener
-from sanity_callbacks.loop.training import TRAIN, VALIDATION, Training
+from sanity_callbacks.loop.training import Training
 from sanity_callbacks.ops.optimizers import optimized
 from sanity_callbacks.report import SanityError
+from sanity_callbacks.report.finding import FIRST_UPDATE
 from sanity_callbacks.session.precedence import waiting_watchers
 from sanity_callbacks.session.session import Session
 from sanity_callbacks.step.adapter import Adapter, StepInfo
-
-_MOST_TRIES = 3  # for each trigger, which is then no longer taken for a sign of a step
 
 
 class Watcher(LoopEvents):
@@ -45,15 +43,12 @@ class Watcher(LoopEvents):
         self.adapter = WatchedLoop(self._shorten, lambda: self.is_in_training_step)
         self._hooks = LoopHooks(self, thread)
         self.session: Session | None = None
-        self.is_over = self._is_paused = False
+        self.is_over = self._is_paused = self._has_left_a_loss = False
         self._step: Candidate | None = None
         self._shortener: Shortener | None = None
         self._deferred: DeferredError | None = None
-        self._budget = SearchBudget()
-        self._prefetching = Prefetching()
-        self._tries: Counter[Hashable] = Counter()
-        self._has_missed_a_backward = False
-        self._sign_of_evaluation = LoopHook.NONE  # the signs seen since the training step
+        self._search, self._prefetching = Search(), Prefetching()
+        self._late: WeakList[Optimizer] = WeakList()  # the optimizers that took no part in the training step
         self._optimizers: WeakList[Optimizer] = WeakList()
         self._variables: dict[str | None, BatchVariables] = {}  # by stage
         self._training = Training()
@@ -114,6 +109,8 @@ class Watcher(LoopEvents):
     def _close_last_step(self, session: Session, error: BaseException | None) -> None:
         if error is None:
             self._end_step()
+            if self._has_left_a_loss and not session.audited(TRAIN):
+                session.skip(FIRST_UPDATE, "the loop computes a loss in train mode, and no backward pass follows")
         elif step := self._step:
             self._step, self.adapter.latest_step = None, step.info
             step.close(error)
@@ -151,6 +148,7 @@ class Watcher(LoopEvents):
             self._step = None
             step.drop()
         if may_train:
+            self._has_left_a_loss = False  # it was a trial of the model
             if self.session and not self.session.report.batches:
                 self.session.skip("the loop", "a callback or an inner block audits it")
             self.end()
@@ -167,22 +165,24 @@ class Watcher(LoopEvents):
         self._end_step()
         self._note_sign_of_training(LoopHook.LOADERS)
         if (session := self.started()) and loader not in self._training.loaders:
-            self._expect_evaluation(LoopHook.LOADERS)
+            self.evaluation_may_follow(LoopHook.LOADERS)
             if not session.audited(TRAIN):
                 session.expect_training()
 
     def optimizer_built(self, optimizer: Optimizer, site: Site) -> None:
         self._note_sign_of_training(LoopHook.OPTIMIZERS)
 
-    def eval_called(self) -> None:
-        self._expect_evaluation(LoopHook.EVAL)
+    def evaluation_may_follow(self, sign: LoopHook) -> None:
+        if self._training.was_seen or (self._step is not None and self._step.is_counted):
+            self._search.expect_evaluation(sign)
+            self._adjust_hooks()
 
     def before_fetch(self, loader_pass: LoaderPass) -> None:
         if step := self._step:
             is_from_the_same = step.has_batch_from(loader_pass)
             if is_from_the_same and step.waits_through_a_fetch():
                 return
-            if is_from_the_same and not self._is_a_step(step) and self.session:
+            if is_from_the_same and not self._stage_shown(step) and self.session:
                 self.session.batch_left_out()
                 self._prefetching.note_passed_over(step)
                 # A loop may skip many batches, or fetch a whole window, before it trains.
@@ -236,28 +236,40 @@ class Watcher(LoopEvents):
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._step and self._step.waits_through_a_call((args, kwargs)):
             return
-        place, stage = stack.place(), self._training.stage_of_call(model)
+        call = stack.call_of(model)
         if (source := self._prefetching.earlier_source(self._step, (args, kwargs))) and self._step:
             self._reopen(self._step, self._step.info.stage, [source])
         if step := self._step:
-            has_begun_to_train = step.info.stage == VALIDATION and stage == TRAIN
-            has_begun_to_evaluate = step.info.stage == TRAIN and self._evaluates_after(step, model)
-            if not step.is_counted and (step.has_seen_built(model) or (has_begun_to_train and not step.has_loss)):
-                self._reopen(step, stage or step.info.stage, [] if step.has_called_a_model else step.batches)
-            elif has_begun_to_train or has_begun_to_evaluate or self._starts_iteration(step, model, place):
-                self._end_step()
-                stage = self._training.stage_of_call(model)
+            self._end_step_if_over(step, model, call)
         if self._deferred and self._deferred.at_model(model):
             self._raise()
-        if self._step is None and stage:
-            self._try(stage, (id(model), place), [], lambda: stack.named_inputs(args, kwargs))
+        if self._step is None:
+            self._try_at_call(model, call, lambda: stack.named_inputs(args, kwargs))
         if step := self._step:
-            step.note_call(model, place)
+            step.note_call(model, call, args, kwargs)
             training = self._training
             is_evaluated = step.info.stage == VALIDATION and training.was_seen and not training.is_helper(model)
-            if is_evaluated and not torch.is_grad_enabled():  # with gradients, a backward pass may yet follow
+            # With gradients, a backward pass may yet follow.
+            if is_evaluated and not call.has_gradients and (step.batches or not call.is_training):
                 step.count()
         self._spend_budget()
+
+    def _end_step_if_over(self, step: Candidate, model: nn.Module, call: stack.ModelCall) -> None:
+        stage = self._training.stage_of_call(model)
+        has_begun_to_train = step.info.stage == VALIDATION and stage == TRAIN
+        if not step.is_counted and (step.has_seen_built(model) or (has_begun_to_train and not step.has_loss)):
+            self._reopen(step, stage or step.info.stage, [] if step.has_called_a_model else step.batches)
+        elif has_begun_to_train or step.is_ended_by(model, call, self._search.has_missed_a_backward):
+            self._end_step()
+
+    def _try_at_call(self, model: nn.Module, call: stack.ModelCall, inputs: Callable[[], dict[str, Any]]) -> None:
+        is_known, trigger = call in self._training.own_calls, (call.model, call.place)
+        stage = TRAIN if is_known else self._training.stage_of_call(model)
+        if stage == TRAIN and self._late and not self._wants(TRAIN) and call not in self._training.calls:
+            if self._search.may_try(trigger):
+                self._open(TRAIN, trigger, [], inputs(), is_late=True)
+        elif stage:
+            self._try(stage, trigger, [], inputs)
 
     def function_called(self) -> None:
         self._spend_budget()
@@ -274,7 +286,6 @@ class Watcher(LoopEvents):
         if step and step.is_waiting:
             return
         if step and step.info.stage == TRAIN:
-            step.count()
             step.note_backward()
         elif step and not step.is_counted:
             self._drop(step)
@@ -283,15 +294,12 @@ class Watcher(LoopEvents):
 
     def after_backward(self) -> None:
         if self._step is None and self._wants(TRAIN):
-            has_no_other_sign = not self._tries
-            self._has_missed_a_backward = True
-            if looks_again := self._budget.note_missed_update(LoopHook.BACKWARD):
-                self._tries.clear()
+            opens_here = self._search.note_missed_backward()
             self._adjust_hooks()
-            if looks_again and has_no_other_sign:  # the model is no module, and there is no loader
+            if opens_here:
                 self._try(TRAIN, stack.place(), [])
             if self._step:
-                self._step.note_backward()
+                self._step.note_earlier_backward()
         elif self._step and self._step.reached_backward_limit:
             self._end_step()
 
@@ -299,21 +307,11 @@ class Watcher(LoopEvents):
         step = self._step if self._step and self._step.info.stage == TRAIN else None
         if step or self._wants(TRAIN):
             self._optimizers.extend([optimizer])
-        if self._budget.has_run_out:
-            self._budget.note_missed_update(LoopHook.STEPS)
+        if self._search.budget.has_run_out:
+            self._search.budget.note_missed_update(LoopHook.STEPS)
             self._adjust_hooks()
-        has_closure = isinstance(optimizer, torch.optim.LBFGS)  # which has yet to run
-        if step and not (step.is_counted or step.is_waiting or has_closure) and (step.learners or step.has_loss):
-            step.count()
-            step.note_backward()
-
-    def _starts_iteration(self, step: Candidate, model: nn.Module, place: stack.Place) -> bool:
-        is_waiting_for_backward = step.info.stage == TRAIN and not step.is_counted and self._has_missed_a_backward
-        return step.starts_iteration(model, place) and not is_waiting_for_backward
-
-    def _evaluates_after(self, step: Candidate, model: nn.Module) -> bool:
-        is_inference = not (model.training or torch.is_grad_enabled())
-        return step.is_counted and not step.awaits_a_fetch and is_inference and model in step.learners
+        if step:
+            step.note_optimizer_step(optimizer)
 
     def _wants(self, stage: str) -> bool:
         return not self.is_over and (self.session is None or self.session.wants(stage))
@@ -325,20 +323,29 @@ class Watcher(LoopEvents):
         if not self._wants(stage):
             if stage == TRAIN:
                 self._give_up_evaluation()
-        elif self._tries[reason] < _MOST_TRIES:
+        elif self._search.may_try(reason):
             self._open(stage, reason, batches, inputs() if inputs else None)
 
-    def _open(self, stage: str, reason: Hashable, batches: Sequence[Batch], inputs: dict[str, Any] | None) -> None:
+    def _open(
+        self,
+        stage: str,
+        reason: Hashable,
+        batches: Sequence[Batch],
+        inputs: dict[str, Any] | None,
+        is_late: bool = False,
+    ) -> None:
         if not (session := self.started()):
             return
-        index = session.audited(stage) if self._wants(stage) else batches[0].number
+        index = None if is_late else session.audited(stage) if self._wants(stage) else batches[0].number
         info = StepInfo({}, stage, whole_batch(batches), index, inputs=inputs, optimizers=self._optimizers)
         info.is_stage_guessed = True
         self.adapter.feeding = batches
         if session.settings.rehearse_gpu and not torch.cuda.is_available():
             session.begin(StepInfo({}, device=torch.device("cpu")))
         step = Candidate(session, info, batches, reason)
-        if not self._wants(stage):
+        if is_late:
+            step.awaited = self._late
+        elif not self._wants(stage):
             step.mark_for_suspect(self._prefetching.fetches_before_use(batches))
         step.open()
         self._step = step
@@ -354,17 +361,21 @@ class Watcher(LoopEvents):
         step = self._step
         if step is None:
             return
-        if not self._is_a_step(step):
+        if not (stage := self._stage_shown(step)):
             self._drop(step)
             return
-        self._step = None
-        self._variables.setdefault(step.info.stage, step.variables)
-        if step.info.stage == TRAIN:
+        self._step, step.info.stage = None, stage
+        self._variables.setdefault(stage, step.variables)
+        if step.awaited is not None:
+            self._training.add(step)
+        elif stage == TRAIN:
             self._training = Training(step)
         self._close(step)
-        self._tries.clear()
-        if step.info.stage == TRAIN or self._wants(VALIDATION):
-            self._budget = SearchBudget()
+        self._search.step_found()
+        if stage == TRAIN and self.session:
+            self._late = WeakList(self.session.optimizers_yet_to_step())
+        if stage == TRAIN or self._wants(VALIDATION):
+            self._search.renew_budget()
         self._adjust_hooks()
         if self.session and self._training.was_seen and not self._deferred:
             self.session.summarize()
@@ -384,24 +395,16 @@ class Watcher(LoopEvents):
             self._adjust_hooks()
             raise SanityError(self.session.report)
 
-    def _is_a_step(self, step: Candidate) -> bool:
-        if step.is_counted or step.has_findings:
-            return True
-        if step.is_waiting:
-            return False
-        if step.info.stage == TRAIN and step.has_loss_with_gradient:
-            return self._has_missed_a_backward  # as where the losses of several batches are summed first
-        if self._training.was_seen:
-            return step.info.stage == VALIDATION and step.has_called_a_model and step.has_loss
-        # Before any training, a model may only be probed, or make features. A loss shows that it is evaluated.
-        if step.has_loss and step.has_called_a_model and not step.has_run_in_train_mode and self._wants(VALIDATION):
-            step.info.stage = VALIDATION
-            return True
-        return False
+    def _stage_shown(self, step: Candidate) -> str | None:
+        stage = step.stage_shown(self._training.was_seen, self._search.has_missed_a_backward)
+        is_proved = step.is_counted or step.has_findings or self._training.was_seen
+        return stage if stage == TRAIN or is_proved or self._wants(VALIDATION) else None
 
     def _drop(self, step: Candidate, is_a_try: bool = True) -> None:
         self._step = None
-        self._tries[step.reason] += _MOST_TRIES if step.is_too_long else is_a_try
+        if is_a_try or step.is_too_long:
+            self._search.note_failed_try(step.reason, is_final=step.is_too_long)
+        self._has_left_a_loss |= step.has_untrained_loss
         step.drop()
         if self.session:
             self.session.batch_lost()
@@ -409,47 +412,33 @@ class Watcher(LoopEvents):
 
     def _spend_budget(self) -> None:
         if not (self._step and (self._step.is_counted or self._step.is_for_a_suspect)):
-            self._budget.spend()
-        if self._budget.has_run_out:
+            self._search.budget.spend()
+        if self._search.budget.has_run_out:
             self._end_step()
+            self._late = WeakList()
             self._give_up_evaluation()
             if not self._wants(TRAIN):  # the next sign of an evaluation starts afresh
-                self._budget = SearchBudget()
-        elif self._deferred:
+                self._search.renew_budget()
+        elif self._deferred or self._late:
             self._adjust_hooks()
 
     def _note_sign_of_training(self, sign: LoopHook) -> None:
         if self._wants(TRAIN):
-            self._budget.note_sign(sign, may_train=torch.is_grad_enabled())
-            self._adjust_hooks()
-
-    def _expect_evaluation(self, sign: LoopHook) -> None:
-        has_trained = self._training.was_seen or (self._step is not None and self._step.is_counted)
-        if has_trained and self._tries[sign] < _MOST_TRIES:
-            self._sign_of_evaluation |= sign
+            self._search.budget.note_sign(sign, may_train=torch.is_grad_enabled())
             self._adjust_hooks()
 
     def _give_up_evaluation(self) -> None:
-        """Count the current signs of evaluation as false alarms, since no evaluation has followed them."""
-        self._tries.update(self._sign_of_evaluation)
-        self._sign_of_evaluation = LoopHook.NONE
+        self._search.give_up_evaluation()
         self._adjust_hooks()
 
     def _adjust_hooks(self) -> None:
-        """Install the hooks that are needed now. Between training and evaluation, none is on what a step calls."""
-        hooks = LoopHook.NONE
-        is_looking = self._wants(TRAIN) or (self._sign_of_evaluation and self._wants(VALIDATION))
-        if (
-            self._step
-            or (is_looking and not self._budget.has_run_out)
-            or (self._deferred and self._deferred.is_listening)
-        ):
+        if self._late and not (self.session and self.session.needs_more(TRAIN)):
+            self._late = WeakList()
+        if self._step or (self._deferred and self._deferred.is_listening):
             hooks = LoopHook.ALL
-        elif self._wants(TRAIN):
-            hooks = self._budget.signs
-        elif self._wants(VALIDATION):
-            for sign in (LoopHook.LOADERS, LoopHook.EVAL):
-                hooks |= sign if self._tries[sign] < _MOST_TRIES else LoopHook.NONE
+        else:
+            hooks = self._search.hooks(self._wants(TRAIN), self._wants(VALIDATION))
+            hooks |= LoopHook.MODELS if self._late else LoopHook.NONE
         if self.session and self.session.watches_rows:
             hooks |= LoopHook.LOADERS | LoopHook.BATCHES
         self._hooks.listen_to(LoopHook.NONE if self.is_over or self._is_paused else hooks)

@@ -1,16 +1,22 @@
 """Which parameters an optimizer holds, and whether a gradient scaler guards its step."""
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer, Rprop
 
-from sanity_callbacks.authors import SCALER_MODULE, comes_from
+from sanity_callbacks.authors import SCALER_MODULE, comes_from, is_users
 from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect.containers import leaves
+from sanity_callbacks.introspect.sites import outward, variables_in_use
 from sanity_callbacks.introspect.weak import instances_of
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops import values
+
+_MOST_FRAMES = 8
 
 
 def parameters_of(optimizers: Iterable[Any]) -> list[Tensor]:
@@ -62,3 +68,21 @@ def is_scaled(loss: Origin) -> bool:
     """Whether a gradient scaler has scaled the loss, and so will skip a step that overflows."""
     sites = (origin.site for origin in ancestry([loss]))
     return any(site.is_within(SCALER_MODULE) or site.is_within("deepspeed.runtime.fp16") for site in sites)
+
+
+def has_zero_rate(optimizer: Optimizer) -> bool:
+    """Whether every group's rate is 0. A rate that is a tensor is not read, since it may lie on the device."""
+    rates = (group.get("lr") for group in optimizer.param_groups if group["params"])
+    return all(isinstance(rate, int | float) and rate == 0 for rate in rates)
+
+
+def has_a_schedule(optimizer: Optimizer) -> bool:
+    """Whether a scheduler has been built on the optimizer, and has a rate other than 0 to scale."""
+    return any(isinstance(rate := group.get("initial_lr"), Tensor) or rate for group in optimizer.param_groups)
+
+
+def optimizers_in_reach(frame: FrameType | None) -> list[Optimizer]:
+    """The optimizers that the user's running functions hold, directly or in an attribute. It searches no heap."""
+    frames = islice(filter(is_users, outward(frame)), _MOST_FRAMES)
+    held = (value for caller in frames for value in variables_in_use(caller).values())
+    return [leaf.value for value in held for leaf in leaves(value, "", 1, (Optimizer,))]

@@ -98,7 +98,7 @@ def _merged(runs: _Runs, latest: dict[str, Any], others: _Runs) -> dict[str, Any
     """Store the latest run and the others in `runs`, and return the file's new content."""
     key, count_before = latest["run"]["id"], len(runs)
     for run_id, run in (others | {key: latest}).items():
-        runs[run_id] = {name: value for name, value in run.items() if name != "class_counts"}
+        runs[run_id] = {name: value for name, value in run.items() if name not in ("class_counts", "class_names")}
     if len(runs) > count_before:
         _drop_repeats(runs)
     earlier = [stored for other, stored in runs.items() if other != key]

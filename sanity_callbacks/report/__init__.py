@@ -5,12 +5,10 @@ from typing import Any
 from sanity_callbacks.report import html, table, tracebacks
 from sanity_callbacks.report.contents import Contents
 from sanity_callbacks.report.evidence import Evidence
-from sanity_callbacks.report.finding import Finding, Severity, Skipped
+from sanity_callbacks.report.finding import BUG_IN, Finding, Severity, Skipped
 from sanity_callbacks.report.summary_line import summary_with_remarks
 
 __all__ = ["BUG_IN", "Evidence", "Finding", "Report", "SanityError", "SanityWarning", "Severity", "Skipped"]
-
-BUG_IN = "a bug in"  # opens the reason of a check that crashed
 
 Evidence.__module__ = Finding.__module__ = Skipped.__module__ = (
     __name__  # pickles name this module, wherever a class is written

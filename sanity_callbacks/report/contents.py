@@ -14,7 +14,7 @@ from sanity_callbacks.report.facts import (
     number_to_json,
     to_json,
 )
-from sanity_callbacks.report.finding import Finding, Skipped
+from sanity_callbacks.report.finding import BUG_IN, FIRST_UPDATE, Finding, Skipped
 
 FORMAT_VERSION = 1
 
@@ -81,11 +81,17 @@ class Contents:
     run: Run | None = field(default=None, compare=False)
     remarks: list[Finding] = field(default_factory=list)
     evidence: Evidence | None = None  # of a crash that got no finding
+    class_names: dict[int, str] = field(default_factory=dict)  # the model's own, for the classes that were counted
 
     @property
     def codes(self) -> list[str]:
         """The rule codes of the findings, each once."""
         return list(dict.fromkeys(finding.code for finding in self.findings))
+
+    @property
+    def lacks_an_update(self) -> bool:
+        """Whether the run was meant to train, and no update of its weights was seen."""
+        return any(entry.what == FIRST_UPDATE and not entry.why.startswith(BUG_IN) for entry in self.skipped)
 
     @property
     def main_loss_over_the_data(self) -> LossFacts | None:
@@ -117,6 +123,7 @@ class Contents:
             "ignored_rules": list(self.ignored_rules),
             "first_step": self.first_step.to_dict() if self.first_step else None,
             "class_counts": _with_labels_as(str, self.class_counts),
+            "class_names": {str(label): name for label, name in self.class_names.items()},
         }
         return always | {name: value for name, value in unless_empty.items() if value}
 
@@ -134,6 +141,7 @@ class Contents:
             rank=stored["rank"],
             first_step=FirstStep.from_dict(stored["first_step"]) if "first_step" in stored else None,
             class_counts=_with_labels_as(int, stored.get("class_counts", {})),
+            class_names={int(label): name for label, name in stored.get("class_names", {}).items()},
             ignored_findings=stored.get("ignored_findings", {}),
             ignored_rules=stored.get("ignored_rules", []),
             run=from_json(Run, stored["run"]) if "run" in stored else None,

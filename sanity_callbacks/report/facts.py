@@ -49,10 +49,17 @@ class LossFacts(NamedTuple):
     value: float | None = None
     low: float | None = None  # of the class labels that are not ignored
     high: float | None = None
+    mean: float | None = None  # for each label, of a loss that has a chance level and takes no mean itself
+
+    @property
+    def per_label(self) -> float | None:
+        """The value that can be compared with `chance`."""
+        return self.value if self.reduction == "mean" else self.mean
 
 
 _Facts = TypeVar("_Facts", Run, TensorFacts, ModelFacts, LossFacts)
-_MEASURED = ("low", "high", "value")
+_MEASURED = ("low", "high", "value", "mean")
+_LEFT_OUT_IF_NONE = ("id", "mean")
 
 
 def number_to_json(value: float) -> float | str:
@@ -65,7 +72,9 @@ def number_from_json(stored: float | str) -> float:
 
 
 def to_json(facts: _Facts) -> dict[str, Any]:
-    stored = {name: value for name, value in facts._asdict().items() if name != "id" or value}
+    stored = {
+        name: value for name, value in facts._asdict().items() if value is not None or name not in _LEFT_OUT_IF_NONE
+    }
     for name, value in stored.items():
         if isinstance(value, tuple):
             stored[name] = list(value)

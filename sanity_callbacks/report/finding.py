@@ -7,6 +7,9 @@ from sanity_callbacks import render
 
 Severity = Literal["error", "warning", "remark"]
 
+BUG_IN = "a bug in"  # opens the reason of a check that crashed
+FIRST_UPDATE = "the first update"  # is listed as skipped if none was seen
+
 
 @dataclass(frozen=True)
 class Finding:

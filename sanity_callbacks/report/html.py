@@ -28,7 +28,7 @@ def page(report: Contents) -> str:
     parts += [_card(None, _prose(line)) for line in remark_lines(report)]
     parts += map(_section, table.of_first_step(report.first_step))
     if report.class_counts:
-        charts = "".join(_bars(split, counts) for split, counts in report.class_counts.items())
+        charts = "".join(_bars(split, counts, report.class_names) for split, counts in report.class_counts.items())
         parts.append(_titled("class counts", _box("display:flex;flex-wrap:wrap;gap:8px 32px", charts)))
     parts += map(_section, table.of_gaps(report))
     return f'<div class="{_NO_FORMULAS}" style="line-height:1.45;overflow-x:auto">{"".join(parts)}</div>'
@@ -86,14 +86,14 @@ def _section(section: table.Section) -> str:
     return _titled(section.title, _table(map(_text, row) for row in section.rows))
 
 
-def _bars(split: str, counts: Mapping[int, int]) -> str:
+def _bars(split: str, counts: Mapping[int, int], names: Mapping[int, str]) -> str:
     """A bar chart of the class counts. With many classes, it shows only the commonest and the rarest."""
     tallest = max(counts.values(), default=0) or 1
 
     def row(label: int) -> tuple[str, str, str]:
         width = max(1, round(160 * counts[label] / tallest))
         bar = _box(f"width:{width}px;height:1em;margin-top:0.2em;background:{_COLOURS['bar']}", "")
-        return _text(str(label)), bar, f"{counts[label]:,}"
+        return _text(names.get(label, str(label))), bar, f"{counts[label]:,}"
 
     if len(counts) <= _MOST_BARS:
         rows = [row(label) for label in counts]

@@ -24,6 +24,8 @@ def loss_value(value: float) -> str:
 
 def against_chance(loss: LossFacts) -> str:
     """The loss beside its chance level, as in "1.41 (chance 1.39)"."""
+    if loss.chance is not None and loss.mean is not None:
+        return f"{loss_value(loss.mean)} for each label (chance {loss.chance:.2f})"
     value = "" if loss.value is None else loss_value(loss.value)
     if loss.chance is None:
         return value

@@ -63,6 +63,8 @@ def _wordings(report: Contents) -> Iterator[dict[str, str]]:
 def _outcome(report: Contents, step: FirstStep, codes: list[str]) -> str:
     if report.findings:
         outcome = f"{render.counted(len(report.findings), 'finding')} ({', '.join(codes)})"
+    elif report.lacks_an_update:
+        outcome = "no update seen, and nothing else found"
     else:
         outcome = "no findings" if report.batches or report.scanned_rows else render.NOTHING_AUDITED
     if report.evidence:
@@ -78,6 +80,6 @@ def _first_loss(step: FirstStep) -> str:
     loss, is_alone = step.main_loss, len(step.losses) == 1
     if loss and loss.value is None and is_alone:  # the step has reduced it
         loss = loss._replace(value=step.loss)
-    if loss and loss.value is not None and (loss.chance is not None or is_alone or step.loss is None):
+    if loss and (loss.value, loss.mean) != (None, None) and (loss.chance is not None or is_alone or step.loss is None):
         return f"first loss {phrases.against_chance(loss)}"
     return "" if step.loss is None else f"first loss {phrases.loss_value(step.loss)}"

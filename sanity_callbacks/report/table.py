@@ -49,7 +49,8 @@ def class_total(counts: Mapping[int, int]) -> str:
 
 
 def as_text(report: Contents) -> str:
-    counts = [(split, class_total(counts), _class_list(counts)) for split, counts in report.class_counts.items()]
+    splits = report.class_counts.items()
+    counts = [(split, class_total(counts), _class_list(counts, report.class_names)) for split, counts in splits]
     sections = [*of_first_step(report.first_step), Section("class counts", [*counts]), *of_gaps(report)]
     sections = [section for section in sections if section.rows]
     title_width = max((len(section.title) for section in sections), default=0)
@@ -80,7 +81,8 @@ def _parameters(model: ModelFacts) -> str:
 def _loss_rows(step: FirstStep) -> Iterator[tuple[str, ...]]:
     for loss in step.losses:
         yield loss.name, phrases.against_chance(loss), _labels(loss), loss.place
-    shown = [phrases.loss_value(loss.value) for loss in step.losses if loss.value is not None]
+    printed = (loss.value if loss.mean is None else loss.mean for loss in step.losses)
+    shown = [phrases.loss_value(value) for value in printed if value is not None]
     if step.loss is not None and shown != [phrases.loss_value(step.loss)]:
         yield "the step's loss", phrases.loss_value(step.loss), "", ""
 
@@ -90,10 +92,11 @@ def _labels(loss: LossFacts) -> str:
     return ", ".join(filter(None, (phrases.labels_against_classes(loss), ignored)))
 
 
-def _class_list(counts: Mapping[int, int]) -> str:
+def _class_list(counts: Mapping[int, int], names: Mapping[int, str]) -> str:
     if len(counts) <= _MOST_CLASSES_LISTED:
-        return "  ".join(f"{label}: {count:,}" for label, count in counts.items())
+        return "  ".join(f"{names.get(label, label)}: {count:,}" for label, count in counts.items())
     rarest, commonest = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
     if counts[rarest] == counts[commonest]:
         return f"{counts[rarest]:,} of each"
-    return f"from {counts[rarest]:,} of class {rarest} to {counts[commonest]:,} of class {commonest}"
+    ends = (f"{counts[label]:,} of class {names.get(label, label)}" for label in (rarest, commonest))
+    return f"from {' to '.join(ends)}"

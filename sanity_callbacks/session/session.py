@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any, Self
 
 import torch
+from torch.optim import Optimizer
 
 from sanity_callbacks.authors import add_framework
 from sanity_callbacks.config.options import ConfigError, Options
@@ -40,12 +41,13 @@ from sanity_callbacks.step.view import Step
 from sanity_callbacks.stored.audit import StoredData
 from sanity_callbacks.stored.suspects import Suspects
 from sanity_callbacks.update.audit import UpdateAudit
+from sanity_callbacks.update.first_update import FirstUpdateWatch
 from sanity_callbacks.update.nan_watch import NanWatch
+from sanity_callbacks.update.sharing import has_peers
 
 
 def distributed_rank() -> int | None:
-    group = torch.distributed
-    return group.get_rank() if group.is_available() and group.is_initialized() and group.get_world_size() > 1 else None
+    return torch.distributed.get_rank() if has_peers() else None
 
 
 class Session:
@@ -61,7 +63,8 @@ class Session:
         self._loaders = LoaderWatch(describing_worker_loop)
         self._suspects = Suspects(reporter, self._loaders, self._nan_watch)
         self._crashes = CrashExplainer(reporter, adapter, self._loaders)
-        self._updates = UpdateAudit(reporter, lists_optimizers=task == "fit", when_over=self._summarize_if_asked)
+        first_update = FirstUpdateWatch(reporter, self._loaders, is_trial_run=channel is not None)
+        self._updates = UpdateAudit(reporter, first_update, task == "fit", when_over=self._summarize_if_asked)
         self._followers = [
             ContractWriter(),
             FactCollector(reporter),
@@ -212,7 +215,7 @@ class Session:
 
     @property
     def _has_news(self) -> bool:
-        return bool(self.report.batches or self.report.findings or self.report.evidence)
+        return bool(self.report.batches or self.report.findings or self.report.evidence or self.report.lacks_an_update)
 
     def _release(self) -> None:
         FILE_GUARD.release(self)
@@ -246,6 +249,10 @@ class Session:
     def expect_training(self) -> None:
         """Call when a loader starts that may be the one to train on."""
         self._crashes.expect_training()
+
+    def optimizers_yet_to_step(self) -> list[Optimizer]:
+        """Those that the audit of the first updates is still waiting for."""
+        return self._updates.yet_to_step()
 
     def current_batches(self) -> list[tuple[Pass, int]]:
         """Each pass that is under way, with the number of its latest batch. The newest comes first."""

@@ -200,6 +200,7 @@ class _Fit:
             is_compiled=is_compiled and bool(getattr(net, "compile", False)) and not self._session.settings.eager_audit,
             transfer=Transfer.TO_COME if net.device is not None else Transfer.UNKNOWN,
             data=self._data,
+            is_resumed=len(net.history) > 1,
         )
 
 

@@ -39,6 +39,9 @@ class StepInfo:
     scales_gradients: bool = False
     may_pass_gradients_on: bool = False  # by hand, in a hook that runs after the step
     is_compiled: bool = False  # as a whole, loss included
+    is_resumed: bool = False  # the run goes on from earlier training
+    has_replicas: bool = False  # the framework runs the model through a DataParallel of its own
+    main_name: str = ""  # what a plain loop calls the main model
     is_stage_guessed: bool = False  # from what the step does, as in a plain loop
     transfer: Transfer = Transfer.UNKNOWN
     inputs: Mapping[str, Any] | None = None  # where no loader gave a batch: the model's arguments, by the user's names

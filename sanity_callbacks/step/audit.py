@@ -14,16 +14,18 @@ from sanity_callbacks.observe import blind_spots
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.observer import MOST_CALLS, Listener
 from sanity_callbacks.observe.ops import Op
-from sanity_callbacks.observe.origins import ancestry
+from sanity_callbacks.observe.origins import Field, ancestry
 from sanity_callbacks.ops import placement
 from sanity_callbacks.ops.losses import LOSSES
 from sanity_callbacks.report import Finding, SanityError
 from sanity_callbacks.step import registry
+from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.findings import ErrorIfApplied, Found, HeldFindings, any_error
 from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.record import Objective
 from sanity_callbacks.step.registry import When
 from sanity_callbacks.step.reporter import Due, Reporter
+from sanity_callbacks.step.side_passes import SIDE_PASS
 from sanity_callbacks.step.view import Step
 
 _MOST_FIELDS = 10_000
@@ -85,16 +87,22 @@ class StepAudit(Listener):
         self._observer.names.refresh()
         self._notify(lambda follower: follower.model_found(self.step))
 
+    def set_inputs(self, fields: Sequence[Field]) -> None:
+        self._notify(lambda follower: follower.inputs_found(self.step, fields))
+
     def drop(self) -> None:
         """End what has turned out to be no step, and discard the findings that were waiting for a loss."""
         self._observer.detach()
         self._notify(lambda follower: follower.step_dropped(self.step))
         self._reporter.restore_skipped(self._skipped_before)
+        remarks = self._reporter.findings(self._reporter.due(SIDE_PASS, self.step))
         self._release()
+        self._reporter.publish(remarks, StepInfo({}))
 
     def returned(self, loss: Any, trained: bool) -> None:
         """Record what the step has returned. `trained` says that the framework will backpropagate it."""
         self._observer.detach()
+        self.step.record.returned_none = trained and loss is None
         if isinstance(loss, Tensor) and trained:
             self.step.record.returned = self.step.origins.of(loss)
         if isinstance(loss, Tensor) and loss.numel() == 1:
@@ -236,7 +244,7 @@ class StepAudit(Listener):
         observer.seen.clear()
         for kind in observer.unseen:
             reporter.skip(f"{kind} code", _UNSEEN[kind])
-        if any(isinstance(module, nn.DataParallel) and len(module.device_ids) > 1 for module in observer.modules):
+        if step.has_replicas:
             reporter.skip("the replicas of DataParallel", "they run in other threads")
         if not step.origins.is_complete:
             reporter.skip("where tensors came from", f"the step made more than {MOST_CALLS:,} calls")

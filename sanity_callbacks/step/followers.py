@@ -1,6 +1,9 @@
 """The hooks through which an object that outlives a step follows each audited step."""
 
+from collections.abc import Sequence
+
 from sanity_callbacks.observe.observer import Listener
+from sanity_callbacks.observe.origins import Field
 from sanity_callbacks.report import Finding
 from sanity_callbacks.step.record import Objective
 from sanity_callbacks.step.view import Step
@@ -14,6 +17,9 @@ class Follower(Listener):
 
     def model_found(self, step: Step) -> None:
         """Called when the step's roots have gained a model, which is about to run."""
+
+    def inputs_found(self, step: Step, fields: Sequence[Field]) -> None:
+        """Called when a step with no loader turns out to train on other inputs than those of its first call."""
 
     def step_dropped(self, step: Step) -> None:
         """Called in place of `step_ended` when it turns out to have been no step."""

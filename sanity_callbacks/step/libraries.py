@@ -1,11 +1,12 @@
 """Advice and facts that are specific to one library, such as transformers."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
+from sanity_callbacks.introspect.containers import attributes
 from sanity_callbacks.introspect.sites import Site
 
 _WITH_NUM_CLASSES = {"widen-head": "give {head} {count} outputs, as building the model with `num_classes={count}` does"}
@@ -117,3 +118,13 @@ def _transformers_at(site: Site | None, modules: Collection[nn.Module]) -> list[
 PASS_VALUES_ON = frozenset({
     "builtins", "numpy", "torch", "torchvision", "skorch", "datasets", "transformers", "accelerate",
 })  # fmt: skip
+
+
+def label_names(modules: Iterable[nn.Module], classes: int) -> dict[int, str]:
+    """The names in a model's `config.id2label`, if it has one for each class. `LABEL_0` and the like are no names."""
+    for module in modules:
+        names = attributes(vars(module).get("config")).get("id2label")
+        if type(names) is dict and len(names) == classes:
+            given = ((label, name) for label, name in names.items() if type(label) is int and type(name) is str)
+            return {label: name for label, name in given if name != f"LABEL_{label}"}
+    return {}

@@ -29,6 +29,7 @@ class SeenLoss(NamedTuple):
     ignore_index: int | None
     reduction: str
     prediction: Origin
+    target: Origin
     result: Origin
     labels: Tensor | None  # a copy of its class indices
     value: Tensor | None  # if it is one number
@@ -57,6 +58,7 @@ class StepRecord(Listener):
         self.losses: list[SeenLoss] = []
         self.trained_losses: list[Origin] = []
         self.returned: Origin | None = None  # for the framework to backpropagate
+        self.returned_none = False  # where the framework wanted a loss to backpropagate
         self.cleared_at: Site | None = None  # a `zero_grad` since the latest backward, while updates are followed
 
     @property
@@ -101,6 +103,5 @@ class StepRecord(Listener):
             value = None if result.shape else call.result.detach()
         if len(self.losses) >= _MOST_KEPT:
             del self.losses[_MOST_KEPT // 2]  # the first and the latest tell the most
-        self.losses.append(
-            SeenLoss(loss.name, call.site, classes, ignore_index, loss.reduction, loss.predicted, result, labels, value)
-        )
+        described = loss.name, call.site, classes, ignore_index, loss.reduction
+        self.losses.append(SeenLoss(*described, loss.predicted, loss.wanted, result, labels, value))

@@ -45,7 +45,7 @@ class Reporter:
         self._saved: object = None
         self.errors_raised = 0
         self.revise: Callable[[Sequence[Finding]], list[Finding]] = list  # gets findings before they are reported
-        self._summarized: tuple[list[str], set[str]] | None = None  # the codes of findings, and the remarks
+        self._summarized: tuple[object, set[str]] | None = None  # the outcome, and the remarks
         started = datetime.now().astimezone().isoformat(timespec="seconds")
         report.run = Run(started, task, torch=str(torch.__version__), id=new_run_id())
         report.ignored_rules = list(settings.ignore)
@@ -72,10 +72,11 @@ class Reporter:
         name = stage or "audited"
         self.report.batches[name] = self.report.batches.get(name, 0) + 1
 
-    def count_classes(self, split: str, counts: Mapping[int, int]) -> None:
+    def count_classes(self, split: str, counts: Mapping[int, int], names: Mapping[int, str]) -> None:
         """Record how many stored labels each class has. A later call for the same split replaces an earlier one."""
         if counts:
             self.report.class_counts[split] = {int(label): int(count) for label, count in sorted(counts.items())}
+            self.report.class_names |= {int(label): names[label] for label in sorted(counts) if label in names}
 
     def count_parameters(
         self, trainable: int, frozen: int, without_gradient: int | None = None, in_no_optimizer: int | None = None
@@ -173,6 +174,11 @@ class Reporter:
             self.errors_raised += 1
             raise SanityError(self.report) from cause
 
+    def entries_like(self, findings: Sequence[Finding]) -> list[Finding]:
+        """These findings as the report lists them, which is with their stage and rank."""
+        causes = set(map(cause_of, findings))
+        return [entry for entry in (*self.report.findings, *self.report.remarks) if cause_of(entry) in causes]
+
     def retract(self, entry: Finding | Skipped) -> bool:
         """Remove the entry from the report. False if it was not there."""
         listed: list[Any] = self.report.skipped if isinstance(entry, Skipped) else self._list_of(entry)
@@ -230,13 +236,14 @@ class Reporter:
                 output.changed(report)
 
     def summarize(self) -> None:
-        """Print the summary once, and again only if the codes have changed or a remark is new."""
-        codes, remarks = self.report.codes, {remark.message for remark in self.report.remarks}
-        printed_codes, printed_remarks = self._summarized or (None, set())
-        if self.report.batches and (codes != printed_codes or remarks - printed_remarks):
-            self._summarized = codes, remarks | printed_remarks
+        """Print the summary once, and again only if its outcome has changed or a remark is new."""
+        report = self.report
+        outcome, remarks = report.codes or report.lacks_an_update, {remark.message for remark in report.remarks}
+        printed_outcome, printed_remarks = self._summarized or (None, set())
+        if (report.batches or report.lacks_an_update) and (outcome != printed_outcome or remarks - printed_remarks):
+            self._summarized = outcome, remarks | printed_remarks
             for output in self._outputs:
-                output.summarized(self.report)
+                output.summarized(report)
 
     def close(self) -> None:
         if isinstance(error := sys.exception(), SanityError) and error.report is self.report:

@@ -74,6 +74,12 @@ class Step:
     def is_validation_of_a_fit(self) -> bool:
         return self.info.stage == "validation" and bool(self.info.optimizers)
 
+    @property
+    def has_replicas(self) -> bool:
+        """Whether a DataParallel runs the model in other threads."""
+        wrappers = (module for module in self.modules if isinstance(module, nn.DataParallel))
+        return self.info.has_replicas or any(len(wrapper.device_ids) > 1 for wrapper in wrappers)
+
     def state(self, kind: type[_State]) -> _State:
         """The step's one instance of this class, in which a rule keeps state between its checks."""
         if kind not in self.states:

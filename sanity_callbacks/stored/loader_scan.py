@@ -10,9 +10,11 @@ from sanity_callbacks.contract.routes import NoRouteError, Term
 from sanity_callbacks.contract.view import Contract
 from sanity_callbacks.introspect.containers import Path
 from sanity_callbacks.render import split_name
+from sanity_callbacks.step import libraries
 from sanity_callbacks.step.adapter import LoaderInfo
 from sanity_callbacks.step.libraries import PASS_VALUES_ON
 from sanity_callbacks.step.reporter import Reporter
+from sanity_callbacks.step.summary_facts import FirstValues
 from sanity_callbacks.step.view import Step
 from sanity_callbacks.stored import first_batch, search
 from sanity_callbacks.stored.bad_rows import STORED, Question, StoredBreaches, changed_by_loading
@@ -26,6 +28,7 @@ _MOST_BREACHES = 8  # of one loader
 
 # Whether a tensor of the step's own batch came as it is stored, by its path. None if they cannot be compared.
 Comparisons = dict[Path, Callable[[], bool | None]]
+_COUNTED = (Need.CLASSES, Need.PROBABILITIES)  # the second only if they are whole numbers
 
 
 class ScanHistory:
@@ -130,7 +133,7 @@ class LoaderScan:
                 self._history.asked.add(asked)
                 wanted = Wanted(path, first.shape, first.dtype.is_floating_point, requirement.is_target)
                 query = Query(wanted, partial(breaches.rows_outside, requirement, route))
-                query.counts = Counter() if requirement.need is Need.CLASSES and not route.crops else None
+                query.counts = Counter() if requirement.need in _COUNTED and not route.crops else None
                 query.needs_floats = requirement.need is Need.FINITE
                 yield Question(Term(requirement, route), query)
 
@@ -160,10 +163,13 @@ class LoaderScan:
 
     def _note_labels(self, question: Question, first_rows: list[int] | None) -> None:
         term, query = question
-        if self._history.labels or not query.counts:
+        if query.counts and self._info.stage == self._step.stage:
+            self._step.state(FirstValues).stored_counts[term.requirement.tensor.fields] = dict(query.counts)
+        if self._history.labels or not query.counts or term.requirement.need is not Need.CLASSES:
             return
         counts = {label: count for label, count in query.counts.items() if label != term.requirement.allowed.ignore}
-        self._reporter.count_classes(f"{self._info.stage}{self._which_loader}", counts)
+        names = libraries.label_names(self._step.modules, term.requirement.size)
+        self._reporter.count_classes(f"{self._info.stage}{self._which_loader}", counts, names)
         if not query.matches:
             labels = StoredLabels(self._subject, term, self._loader, query, counts, self._history.budget)
             packages = set().union(*(self._loader.packages_that_load(part) for part, _ in query.columns))

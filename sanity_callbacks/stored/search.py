@@ -208,7 +208,7 @@ def _count(block: Block, repeats: Indices | None) -> dict[int, int] | None:
     if not values.size:
         return {}
     least, greatest = float(values.min()), float(values.max())
-    if not greatest - least < _MOST_CLASSES_COUNTED:
+    if not greatest - least < _MOST_CLASSES_COUNTED or (values.dtype.kind == "f" and (values % 1).any()):
         return None
     weights = None if repeats is None else np.repeat(repeats, block.entries_per_row)
     counts = np.bincount(values.astype(np.int64) - int(least), weights)

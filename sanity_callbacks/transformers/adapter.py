@@ -4,8 +4,12 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import TracebackType
 from typing import Any, ClassVar, Self
+
+import torch
+from torch import nn
 
 from sanity_callbacks import render
 from sanity_callbacks.config.options import Options
@@ -50,7 +54,7 @@ class TrainerRun(_Setup):
     def __init__(self, options: Options, trainer: Any, task: str) -> None:
         super().__init__(trainer)
         self._is_fit = task == "fit"
-        self._patches, self._training_step = Patches(), Patches()
+        self._patches, self._training_step, self._foreign_loop = Patches(), Patches(), Patches()
         self._evaluation: Evaluation | None = None
         self._evaluation_sets: dict[str, int] = {}
         self.has_joined_late = False
@@ -64,6 +68,8 @@ class TrainerRun(_Setup):
                 session.begin(self._info(None))
                 if self._is_fit:
                     self._audit_next(session, self._training_step, "training_step", "train", 0)
+                    if internals.has_a_foreign_loop(self._trainer):
+                        self._foreign_loop.add(nn.Module, "__call__", partial(self._audit_forward, session))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -76,6 +82,7 @@ class TrainerRun(_Setup):
         self._patches.add(self._trainer, internals.part_of_the_loop(self._trainer), self._run_part)
 
     def end(self, error: BaseException | None = None) -> None:
+        self._foreign_loop.remove()
         self._training_step.remove()
         self._patches.remove()
         self.running.pop(id(self._trainer), None)
@@ -115,12 +122,17 @@ class TrainerRun(_Setup):
         """Wrap the Trainer's step for as long as the session follows its loader."""
 
         def audited_step(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if stage == "train":
+                self._foreign_loop.remove()
             index = internals.running_batch_index()
             batch = kwargs.get("inputs", args[1] if len(args) > 1 else None)
             try:
                 if not session.batch_begins(stage, batch, index, number):
                     return step(*args, **kwargs)
-                with session.step(self._info(stage, batch, index, number)) as audit:
+                info = self._info(stage, batch, index, number)
+                model = kwargs.get("model", args[0] if args else None)
+                info.has_replicas = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
+                with session.step(info) as audit:
                     output = step(*args, **kwargs)
                     if stage != "train" and isinstance(output, tuple) and output:
                         audit.returned(output[0], trained=False)
@@ -133,6 +145,24 @@ class TrainerRun(_Setup):
 
         if session.follows(stage, number):
             patches.add(self._trainer, method, audited_step)
+
+    def _audit_forward(
+        self, session: Session, call: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Audit the model's first training call, in a loop that another library has put in the Trainer's place."""
+        is_the_model = model is self._trainer.model or model is self._trainer.model_wrapped
+        if not is_the_model or self._evaluation or not torch.is_grad_enabled():
+            return call(model, *args, **kwargs)
+        self._foreign_loop.remove()
+        self._training_step.remove()
+        batch, index = kwargs or (args[0] if len(args) == 1 else args), internals.running_batch_index()
+        session.batch_begins("train", batch, index)
+        why = "the Trainer's loop has been replaced; `target` and `num_classes` check labels that the model gets"
+        session.skip("the step outside the model's `forward`", why)
+        with session.step(self._info("train", batch, index)):
+            output = model(*args, **kwargs)
+        session.summarize()
+        return output
 
     def failed_step(self, error: BaseException) -> StepInfo:
         stage = self._evaluation.stage if self._evaluation else "train"
@@ -157,6 +187,7 @@ class TrainerRun(_Setup):
             device=settings.device,
             optimizers=[optimizer] if self._is_fit and optimizer is not None else (),
             scales_gradients=trainer.accelerator.scaler is not None or (settings.fp16 and trainer.is_deepspeed_enabled),
+            is_resumed=trainer.state.global_step > 0,
             is_compiled=bool(settings.torch_compile) and not is_eager,
         )
 

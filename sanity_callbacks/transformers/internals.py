@@ -1,5 +1,6 @@
 """Every use of the Trainer's private methods and of its stack, so that a new release has one file to break."""
 
+import inspect
 import sys
 from collections.abc import Iterable, Mapping
 from types import FrameType
@@ -42,8 +43,8 @@ def calling_trainer() -> Any:
 
 
 def _variables_of(functions: tuple[str, ...], frames: Iterable[FrameType]) -> dict[str, Any]:
-    """The locals of the innermost frame that runs one of these methods."""
-    return next((variables(frame) for frame in frames if frame.f_code.co_name in functions), {})
+    """The locals of the innermost frame that runs one of these methods, or a library's copy with a prefix."""
+    return next((variables(frame) for frame in frames if frame.f_code.co_name.endswith(functions)), {})
 
 
 def _batch_index(frames: Iterable[FrameType]) -> int | None:
@@ -66,6 +67,13 @@ def failed_batch(error: BaseException) -> tuple[Any, int | None]:
 def has_failed_after_a_step(error: BaseException) -> bool:
     """Whether the Trainer had counted the step already, as when it logs, evaluates or saves."""
     return any(frame.f_code.co_name in _AFTER_A_STEP for frame in frames_of(error))
+
+
+def has_a_foreign_loop(trainer: Any) -> bool:
+    """Whether a subclass or another library has put its own code in the place of the Trainer's loop."""
+    methods = (getattr(type(trainer), name, None) for name in (TRAINING_LOOP, "_run_epoch"))
+    files = {getattr(getattr(inspect.unwrap(one), "__code__", None), "co_filename", None) for one in methods if one}
+    return files != {sys.modules["transformers.trainer"].__file__}
 
 
 def part_of_the_loop(trainer: Any) -> str:

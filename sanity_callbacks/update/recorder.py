@@ -18,7 +18,14 @@ from sanity_callbacks.introspect.sites import Site, locate, outward
 from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.update_hooks import OptimizerCall
 from sanity_callbacks.ops.gradients import Stamp, norms_of, not_finite, stamp
-from sanity_callbacks.ops.optimizers import applies_as_given, gradients_of, is_stock, optimized, parameters_of
+from sanity_callbacks.ops.optimizers import (
+    applies_as_given,
+    gradients_of,
+    has_zero_rate,
+    is_stock,
+    optimized,
+    parameters_of,
+)
 from sanity_callbacks.update.leftovers import Leftover
 from sanity_callbacks.update.view import STEPS_JUDGED, Backward, OptimizerRecord, Round, Update, Updates
 
@@ -47,6 +54,7 @@ class UpdateRecorder:
         self._unfinished: list[OptimizerRecord] = []  # those that may have steps to be judged
         self._has_seen_all_listed: bool | None = None  # None until it is asked, after each new optimizer
         self._outside_the_graph: set[int] = set()  # of the latest backward, among those with a leftover gradient
+        self._discarded: set[int] = set()
         self._round_noted: Round | None = None
         self._had_gradient: set[int] = set()  # straight after the latest backward, once a step has found only zeros
 
@@ -74,6 +82,8 @@ class UpdateRecorder:
         lines = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
         is_one_number = isinstance(losses, Tensor) and losses.numel() == 1
         loss = losses.detach() if is_one_number and not updates.stepped else None
+        if not (updates.stepped or updates.has_discarded):
+            self._note_discard()
         updates.rounds[-1].passes.append(Backward(locate(caller), lines, updates.rounds[-1], loss))
         self.parameters, gradients = set(updates.parameters()), updates.gradients()
         self._stamps = {key: stamp(gradient) for key, gradient in gradients.items()}
@@ -84,6 +94,17 @@ class UpdateRecorder:
             nodes = nodes_behind(loss.grad_fn for loss in tensors_in(losses))
             outside -= {id(getattr(node, "variable", None)) for node in nodes}
         self._outside_the_graph = outside
+
+    def _note_discard(self) -> None:
+        """Note the gradients of earlier passes that are gone, though no optimizer has stepped."""
+        updates, reached = self.updates, self.updates.reached
+        left = {key: gradient for key, gradient in updates.gradients().items() if key in reached} if reached else {}
+        self._discarded |= reached - left.keys()
+        if updates.record.cleared_at:  # which may have set them to zero
+            self._discarded |= {key for key, norm in norms_of(left).items() if not norm}
+        if reached and reached <= self._discarded:
+            updates.has_discarded, updates.discarded_at = True, updates.record.cleared_at
+            updates.note_first_norms()
 
     def after_backward(self) -> None:
         updates, gradients = self.updates, self.updates.gradients()
@@ -112,10 +133,12 @@ class UpdateRecorder:
         is_judged = not call.is_inner and len(record.judged) < STEPS_JUDGED
         update = updates.latest = Update(record, call.site, round, self.step_count, call.is_inner, is_judged)
         gradients = gradients_of(optimizer)
-        update.applied = frozenset(gradients)
+        update.applied, update.has_zero_rate = frozenset(gradients), has_zero_rate(optimizer)
         round.steps.append(update)
         record.steps.append(update)
         _note_gradient_use(update)
+        if len(record.steps) == STEPS_JUDGED and all(step.has_zero_rate for step in updates.steps):
+            updates.note_first_norms()
         self.most_steps = max(self.most_steps, len(record.steps))
         return Pending(update)
 
@@ -151,8 +174,9 @@ class UpdateRecorder:
             not update.is_zero or updates.record.cleared_at or self._had_gradient & held
         ):
             update.is_cleared, update.cleared_at = True, updates.record.cleared_at
-        if update.round.passes and not update.round.optimizers_with_gradients and not updates.first_norms:
-            updates.first_norms = updates.weight_norms(updates.parameters())
+        is_in_vain = bool(update.round.passes) and not update.round.optimizers_with_gradients
+        if is_in_vain or not update.optimizer.has_had_a_gradient:
+            updates.note_first_norms()
 
     def after_update(self, optimizer: Optimizer, pending: Pending) -> None:
         update, updates = pending.update, self.updates

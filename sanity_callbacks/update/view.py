@@ -18,14 +18,16 @@ from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.introspect.weak import WeakList
 from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.ops.gradients import norms_of
-from sanity_callbacks.ops.optimizers import optimized, parameters_of
+from sanity_callbacks.ops.optimizers import is_stock, optimized, parameters_of
 from sanity_callbacks.step.record import StepRecord
 from sanity_callbacks.step.registry import Codes, adding_check
 from sanity_callbacks.update.backward_trace import BackwardTrace
 from sanity_callbacks.update.leftovers import Leftovers
 from sanity_callbacks.update.modes import ModeSwitches
+from sanity_callbacks.update.sharing import GradientSharing
 
-UPDATES_SEEN, NON_FINITE_UPDATE = "updates seen", "non-finite update"  # the moments of this audit
+# The moments of this audit
+UPDATES_SEEN, NON_FINITE_UPDATE, WAITING, ZERO_RATE = "updates seen", "non-finite update", "waiting", "zero rate"
 STEPS_JUDGED = 2  # of each optimizer
 
 
@@ -81,6 +83,7 @@ class Update:
     is_inner: bool
     is_judged: bool
     applied: frozenset[int] = frozenset()  # the parameters with a gradient; none if all of these are zero
+    has_zero_rate: bool = False
     is_zero: bool = False  # there are gradients, and all of them are zero
     is_cleared: bool = False  # the round's backward gave gradients, and they are gone
     cleared_at: Site | None = None
@@ -106,6 +109,7 @@ class Updates:
     def __init__(self, record: StepRecord, modes: ModeSwitches, optimizers: Iterable[Optimizer]) -> None:
         self.modes = modes
         self.optimizers = WeakList(optimizers)  # all of the run's, or none if the adapter cannot list them
+        self.in_reach: WeakList[Optimizer] = WeakList()  # where it cannot: those that the loop's variables hold
         self.rounds = [Round()]
         self.stepped: list[OptimizerRecord] = []
         self.latest: Update | None = None
@@ -113,10 +117,14 @@ class Updates:
         self.ran: dict[int, Origin] = {}  # the parameters that the audited step used
         self.fields: dict[str, weakref.ref[Tensor]] = {}  # the batch's floating-point tensors
         self.edited_by_hand: set[int] = set()
-        self.first_norms: dict[int, float] = {}  # of the weights, when an optimizer first stepped for nothing
+        self.reads_gradients = False  # the user's or a library's code uses those of a backward pass, or of parameters
+        self.has_discarded = False  # each gradient was cleared before any optimizer had stepped
+        self.discarded_at: Site | None = None  # the `zero_grad`, if one did that
+        self.first_norms: dict[int, float] = {}  # of the weights, when a step or a gradient first came to nothing
+        self.sharing = GradientSharing()
         self.has_broken_loss = False  # one that the audited step backpropagated is NaN or infinite
         self.is_cut_short = False  # other optimizers may yet have stepped in the last round
-        self.record = record
+        self.record = self.latest_record = record  # the second is that of a later audited step, once there is one
 
     @property
     def passes(self) -> list[Backward]:
@@ -133,6 +141,38 @@ class Updates:
     @property
     def held(self) -> set[int]:
         return optimized(self.optimizers).union(*(optimizer.held for optimizer in self.stepped))
+
+    @property
+    def steps(self) -> list[Update]:
+        return [update for round in self.rounds for update in round.steps]
+
+    @property
+    def has_updated(self) -> bool:
+        """Whether an optimizer has applied a gradient, at a rate other than 0."""
+        return any(update.applied and not update.has_zero_rate for update in self.steps)
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether an optimizer updates tensors that are not the model's and feed no loss, such as shards or masters."""
+        if foreign := self.applied - self.model().keys():
+            trained = set(self.record.backpropagated())
+            foreign = {key for key in foreign if self.ran.get(key) not in trained}
+        updated = parameters_of(record.reference() for record in self.stepped) if foreign else ()
+        return any(id(tensor) in foreign and tensor.numel() > 1 for tensor in updated)
+
+    def yet_to_step(self) -> list[Optimizer]:
+        """The known optimizers that have not stepped, but for wrappers, which share the groups of one that has."""
+        stepped = [optimizer for record in self.stepped if (optimizer := record.reference()) is not None]
+        held, groups = optimized(stepped), {id(optimizer.param_groups) for optimizer in stepped}
+        waiting = []
+        for optimizer in {id(optimizer): optimizer for optimizer in (*self.optimizers, *self.in_reach)}.values():
+            weights = parameters_of([optimizer])
+            is_own = held.isdisjoint(map(id, weights)) or (
+                optimizer in self.in_reach and is_stock(optimizer) and id(optimizer.param_groups) not in groups
+            )
+            if is_own and any(weight.requires_grad for weight in weights):
+                waiting.append(optimizer)
+        return waiting
 
     @property
     def has_several_optimizers(self) -> bool:
@@ -158,6 +198,23 @@ class Updates:
         known = {key: parameters[key] for key in among if key in parameters}
         return norms_of({key: weight for key, weight in known.items() if weight.requires_grad and not is_lazy(weight)})
 
+    def parameter_counts(self) -> tuple[int, int, int | None, int | None] | None:
+        """The model's trainable and frozen elements, then the trainable ones with no gradient and in no optimizer."""
+        model = {key: parameter for key, parameter in self.model().items() if not is_lazy(parameter)}
+        trainable = {key: torch_internals.whole_size(weight) for key, weight in model.items() if weight.requires_grad}
+        frozen = sum(torch_internals.whole_size(weight) for key, weight in model.items() if key not in trainable)
+        has_copies = self.has_copies  # nothing says which of the model's parameters they stand for
+
+        def outside(keys: set[int]) -> int | None:
+            return None if has_copies else sum(size for key, size in trainable.items() if key not in keys)
+
+        without_gradient = outside(self.reached | self.applied) if self.passes else None
+        in_no_optimizer = outside(held | optimized(self.in_reach)) if (held := self.held) else None
+        return (sum(trainable.values()), frozen, without_gradient, in_no_optimizer) if model else None
+
+    def note_first_norms(self) -> None:
+        self.first_norms = self.first_norms or self.weight_norms(self.parameters())
+
     def have_moved(self, among: set[int]) -> bool:
         """Whether something other than an optimizer's step with a gradient has changed one of these weights."""
         now = self.weight_norms(among.intersection(self.first_norms))
@@ -169,11 +226,25 @@ def parameters_in(modules: Iterable[nn.Module]) -> list[Tensor]:
     return [parameter for module in modules for parameter in torch_internals.own_parameters(module)]
 
 
-def on_updates(*, codes: Codes) -> Callable[[Any], Any]:
+def on_updates(*, codes: Codes, hides: Codes = ()) -> Callable[[Any], Any]:
     """Register `check(step, updates)` for when each optimizer has stepped twice, or the wait for that is over."""
-    return adding_check(UPDATES_SEEN, codes, is_fallback=True)
+    return adding_check(UPDATES_SEEN, codes, hides=hides, is_fallback=True)
 
 
 def on_non_finite_update(*, codes: Codes) -> Callable[[Any], Any]:
     """Register `check(step, updates)` for a step that is certain to make weights NaN or infinite, or has done so."""
     return adding_check(NON_FINITE_UPDATE, codes, is_fallback=True)
+
+
+def on_wait(*, codes: Codes) -> Callable[[Any], Any]:
+    """Register `check(step, updates)` for something that has not happened yet, and may still.
+
+    It runs at each batch of the wait, while the models are alive. A finding keeps the audit waiting, and is reported
+    only if the check still gives it when the wait or the run ends.
+    """
+    return adding_check(WAITING, codes, is_fallback=True)
+
+
+def on_zero_rate(*, codes: Codes) -> Callable[[Any], Any]:
+    """Register `check(step, updates)` for steps that all had a rate of 0. `FirstUpdateWatch` decides on its finding."""
+    return adding_check(ZERO_RATE, codes, is_fallback=True)

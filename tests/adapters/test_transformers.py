@@ -2,18 +2,21 @@
 
 import contextlib
 import copy
+import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch.nn.functional as F
 from support.crashing import assert_explained, ending_of
-from support.runs import assert_same_weights, callback_for, tiny_transformer
+from support.runs import assert_same_weights, callback_for, cold_python, outcome_of, script, tiny_transformer
+from torch import nn
 
 pytest.importorskip("accelerate")
 from support.hugging import USUAL, bert_trainer, texts
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, T5Config, T5ForConditionalGeneration, Trainer
 
-from sanity_callbacks import SanityError
+from sanity_callbacks import Report, SanityError
 from sanity_callbacks.transformers import SanityCallback, internals
 
 
@@ -131,3 +134,72 @@ def test_the_trainers_internals_are_where_we_read_them():
     assert found == [(trainer, 0), (trainer, 1)], "the training loop no longer counts its batches in `step`"
     for name in (internals.TRAINING_LOOP, *internals.PREPARE_INPUTS, "_remove_unused_columns"):
         assert hasattr(Trainer, name), f"the Trainer no longer has `{name}`"
+
+
+def test_class_counts_go_by_the_models_label_names():
+    names = {0: "bad", 1: "<so so>", 2: "good"}
+    model = tiny_transformer("BertForSequenceClassification", id2label=names, intermediate_size=8)
+    bert_trainer(callback := SanityCallback(), model=model).train()
+    assert "bad: 16  <so so>: 16  good: 16" in str(callback.report)
+    assert "&lt;so so&gt;" in callback.report._repr_html_()
+    assert Report.from_dict(json.loads(json.dumps(callback.report.to_dict()))).class_names == names
+    bert_trainer(callback).train()
+    assert callback.report.class_names == {}
+
+
+@pytest.mark.parametrize("last_label", [2, 3])
+def test_the_trainers_own_data_parallel(last_label):
+    class InAThread(nn.DataParallel):
+        def __init__(self, module):
+            nn.Module.__init__(self)
+            self.module, self.device_ids = module, [0, 1]
+
+        def forward(self, **batch):
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(self.module, **batch).result()
+
+    class OnTwoDevices(Trainer):
+        def _wrap_model(self, model, *args, **kwargs):
+            return InAThread(model)
+
+    callback = SanityCallback(target="labels", num_classes=3, ignore_index=-100)
+    training = texts((0, 1, last_label) * 16)
+    outcome = outcome_of(callback, bert_trainer(callback, training=training, kind=OnTwoDevices).train)
+    assert outcome.codes == ["label-range"] * (last_label == 3)
+    assert last_label == 3 or ("replicas of DataParallel" in outcome.skipped and "`num_classes`" in outcome.skipped)
+
+
+@pytest.mark.parametrize("last_label", [2, 3])
+def test_a_loop_of_another_library_that_calls_the_model_itself(last_label):
+    class Rewritten(Trainer):
+        def _inner_training_loop(self, *args, **kwargs):
+            self.create_optimizer()
+            for batch in self.get_train_dataloader():
+                self.model.train()(**batch).loss.backward()
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+
+    callback = SanityCallback(scan_labels=False)
+    outcome = outcome_of(callback, bert_trainer(callback, training=texts((0, last_label) * 16), kind=Rewritten).train)
+    assert (outcome.codes, outcome.report.batches) == (["label-range"] * (last_label == 3), {"train": 1})
+    assert "loop has been replaced" in outcome.skipped
+
+
+def test_a_project_wide_audit_of_a_loop_that_is_assigned_to_the_class():
+    script("[tool.sanity_callbacks]\nenabled = true\n", "pyproject.toml")
+    text = """
+        import inspect, textwrap, torch, transformers.trainer
+        from transformers import Trainer, TrainingArguments
+
+        source, names = textwrap.dedent(inspect.getsource(Trainer._inner_training_loop)), vars(transformers.trainer)
+        exec(source.replace("_inner", "_fast_inner", 1), names)
+        Trainer._inner_training_loop = names["_fast_inner_training_loop"]
+
+        class Scorer(torch.nn.Linear):
+            def forward(self, x, labels):
+                return {"loss": torch.nn.functional.cross_entropy(super().forward(x), labels)}
+
+        settings = TrainingArguments("out", use_cpu=True, report_to=[], save_strategy="no")
+        Trainer(Scorer(4, 3), settings, train_dataset=[{"x": torch.ones(4), "labels": 3}] * 8).train()
+    """
+    assert "error[label-range]" in cold_python(script(text)).stdout

@@ -110,13 +110,13 @@ def test_each_loss_is_listed_once_with_its_own_chance():
     classes, binary, squares = report.first_step.losses
     assert (classes.low, classes.ignore_index, binary.chance, squares.chance) == (1, 0, math.log(2), None)
     assert report.first_step.loss == pytest.approx(3 * classes.value + binary.value + squares.value)
-    assert "summed (chance 1.39 for each label)" in str(report) and "the step's loss" in str(report)
+    assert "1.40 for each label (chance 1.39)" in str(report) and "the step's loss" in str(report)
 
 
 def test_a_loss_that_the_step_reduces_stands_beside_chance():
     model, (x, y) = mlp(), table()
     report = audited_block(lambda: F.cross_entropy(model(x), y, reduction="none").mean().backward(), model).report
-    assert f"first loss {F.cross_entropy(model(x), y):.2f} (chance 1.39 for each label)" in str(report)
+    assert f"first loss {F.cross_entropy(model(x), y):.2f} for each label (chance 1.39)" in str(report)
 
 
 def test_a_scalers_factor_is_not_shown_as_the_loss():

@@ -322,7 +322,7 @@ def acting_then_learning(x, y):
     return policy
 
 
-@style(evaluates=True)  # its pass in eval mode cannot be told from an evaluation
+@style()
 def adversarial_examples(x, y):
     model, optimizer = learner()
     for inputs, labels in loader(x, y):

@@ -118,3 +118,18 @@ class TestUpdates:
         outcome = (audited := look_alike()).audited(way)
         assert (outcome.codes, outcome.error) == ([], None), outcome.report
         assert_same_weights(audited.model, bare.model)
+
+
+def watched(train, **options):
+    """Runs `train` under `watch()`. Its models are freed before the block ends, as those of a function are."""
+    callback = callback_for("loop", **options)
+
+    def run():
+        with callback:
+            train()
+
+    return outcome_of(callback, run)
+
+
+def remarks_of(outcome):
+    return [remark.code for remark in outcome.report.remarks]

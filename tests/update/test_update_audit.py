@@ -39,11 +39,17 @@ def test_the_hooks_go_after_the_second_step(adapter):
     assert hooked == [True, True, False, False, False, False]
 
 
-def test_they_go_if_no_step_comes():
-    (model, hooked), rows = noting_hooks(), BATCH * (MOST_BATCHES + 3)
-    outcome = fitted(Task(model), loader(*table(rows)), accumulate_grad_batches=1000)
-    assert hooked == [True] * MOST_BATCHES + [False] * 3
-    assert "no optimizer was seen to step" in outcome.skipped
+def test_if_no_step_comes_only_a_hook_for_the_first_one_stays():
+    patched = []
+
+    def forward(m, x):
+        patched.append((hasattr(torch.autograd.backward, "__wrapped__"), bool(_global_optimizer_pre_hooks)))
+        return m.head(x)
+
+    rows = BATCH * (MOST_BATCHES + 6)
+    outcome = fitted(Task(Net(forward, head=mlp())), loader(*table(rows)), accumulate_grad_batches=MOST_BATCHES + 3)
+    assert patched == [(True, True)] * MOST_BATCHES + [(False, True)] * 2 + [(False, False)] * 4
+    assert outcome.skipped == "the checks of the first update (it came after the audit had stopped waiting)"
 
 
 @pytest.mark.parametrize("layers", [1, 40])

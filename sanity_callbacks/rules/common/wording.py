@@ -4,7 +4,7 @@ from types import FrameType
 from typing import Any
 
 from sanity_callbacks.authors import module_of
-from sanity_callbacks.contract.requirements import Breach
+from sanity_callbacks.contract.requirements import DECLARED, Breach
 from sanity_callbacks.introspect.sites import Site, outward
 from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.ops import values
@@ -110,6 +110,8 @@ def not_floating(step: Step, site: Site, label: str, prediction: Origin) -> Find
 
 
 def consequence(breach: Breach) -> str:
+    if breach.requirement.label == DECLARED:
+        return "the loss was not seen, and may not check them"
     call = f"`{breach.requirement.label}`"
     return f"{call} would fail on reaching such a row" if breach.store else f"{call} failed because of this"
 

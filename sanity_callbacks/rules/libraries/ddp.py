@@ -1,4 +1,4 @@
-"""DistributedDataParallel fails because a parameter got no gradient."""
+"""DistributedDataParallel fails because a parameter got no gradient, or is passed by and shares none."""
 
 import re
 from collections.abc import Iterator
@@ -9,13 +9,61 @@ from torch.optim import Optimizer
 
 from sanity_callbacks.introspect.error_text import text_of
 from sanity_callbacks.introspect.sites import variables
-from sanity_callbacks.introspect.weak import instances_of
+from sanity_callbacks.introspect.weak import WeakList, instances_of
 from sanity_callbacks.ops.optimizers import optimized
-from sanity_callbacks.plugin import Crash, Finding, Step, on_crash
+from sanity_callbacks.plugin import Crash, Finding, Step, on_crash, register
 from sanity_callbacks.render import counted
 from sanity_callbacks.rules.common.update_wording import part
+from sanity_callbacks.update.view import Updates, on_wait
+
+UNSHARED_GRADIENT = register(
+    "unshared-gradient",
+    "Ranks train past their DistributedDataParallel wrapper.",
+    "The wrapper averages gradients only for a forward pass that went through it. A loop that calls `.module`, the "
+    "unwrapped model or another of its methods trains a different model on each rank, and nothing raises. Each rank "
+    "proves this alone, with no collective.",
+    ("The ranks' weights drift apart, and more ranks do not help.",),
+    setup="wrapped = nn.parallel.DistributedDataParallel(model)  # on each of several ranks\n"
+    "optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1)",
+    failing="for _ in range(2):\n    optimizer.zero_grad()\n    F.cross_entropy(wrapped.module(x), y).backward()\n"
+    "    optimizer.step()",
+    fixed="for _ in range(2):\n    optimizer.zero_grad()\n    F.cross_entropy(wrapped(x), y).backward()\n"
+    "    optimizer.step()",
+    quiet_for="`no_sync`, `join`, and gradients or weights that are averaged by hand within the first 50 batches.",
+)
 
 _MOST_NAMED = 8
+
+
+class _Wrappers:
+    """The process's DDP wrappers, so that a step searches the heap only once."""
+
+    def __init__(self) -> None:
+        self.all = WeakList(instances_of(DistributedDataParallel))
+
+
+@on_wait(codes=UNSHARED_GRADIENT)
+def flag_bypassed_wrapper(step: Step, updates: Updates) -> Iterator[Finding]:
+    sharing = updates.sharing
+    if not sharing.is_watched or sharing.has_sent_tensors or step.record.observer.unseen:
+        return
+    applied = updates.applied
+    for wrapper in step.state(_Wrappers).all if applied else ():
+        ignored = wrapper.parameters_to_ignore
+        keys = applied & {id(weight) for name, weight in wrapper.module.named_parameters() if name not in ignored}
+        ranks = wrapper.process_group.size()
+        if keys and ranks > 1 and not sharing.is_in_use(wrapper):
+            first = next((origin for key, origin in updates.ran.items() if key in keys), None)
+            yield step.finding(
+                UNSHARED_GRADIENT,
+                first.site.in_layer(None) if first else updates.steps[0].site,
+                f"{part(step, keys)} runs outside its DistributedDataParallel wrapper, so the {ranks} ranks "
+                "share no gradient and drift apart",
+                "call the wrapper itself for the training pass, not its `.module` or the unwrapped model",
+                ["no training pass went through the wrapper, and no gradient or weight was sent by other means"],
+                "warning",
+                id(wrapper),
+            )
 
 
 @on_crash(codes="unused-parameter", saying="did not receive grad")

@@ -1,14 +1,24 @@
-"""Labels that the user has pointed to with `target` and `num_classes`, checked before the step runs."""
+"""Labels that the user has pointed to with `target` and `num_classes`, checked before the step runs.
+
+They stand in for a loss that cannot be seen, and labels that nothing has checked are listed as skipped.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from sanity_callbacks.contract.requirements import DECLARED, Interval, Need, Requirement
 from sanity_callbacks.contract.view import Contract
-from sanity_callbacks.introspect import containers
+from sanity_callbacks.contract.writer import has_a_label_name
+from sanity_callbacks.introspect import containers, torch_internals
+from sanity_callbacks.introspect.graph_internals import nodes_behind
+from sanity_callbacks.observe.ops import WEIGHTED
+from sanity_callbacks.observe.origins import Field, Origin, ancestry
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.values import Outliers
 from sanity_callbacks.plugin import Crash, Finding, Kind, Step, When, on_crash, on_step
@@ -17,6 +27,8 @@ from sanity_callbacks.rules.common.label_advice import Limits, is_padding
 from sanity_callbacks.rules.common.wording import out_of_range
 
 _CONVENTIONAL = ("1", "labels", "label", "target", "targets", "y")
+_NODES_OF_A_LOSS = 8  # between a fused loss and `backward`, for sums and scalings
+_USES_OF_A_QUANTITY = frozenset({"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge"})
 _CODES = ("label-range", "num-classes")
 
 
@@ -25,6 +37,8 @@ class _Declared:
     """What the label check at the start of the step leaves for later checks."""
 
     was_checked: bool = False
+    field: Field | None = None  # that holds them, until the contract has a requirement for it
+    has_own_backward: bool = False  # the loss comes from an autograd Function, as a fused kernel's does
     doubted: tuple[str, Outliers] | None = None  # one value out of range, which the loss may yet ignore
 
     def take_doubted(self) -> tuple[str, Outliers] | None:
@@ -44,6 +58,8 @@ def check_declared_labels(step: Step) -> Iterator[Finding]:
         return
     step.checks += 1
     step.state(_Declared).was_checked = True
+    if step.settings.target is not None:
+        step.state(_Declared).field = step.origins.field_of(step.origins.of(tensor))
     ignore_index = step.settings.ignore_index
     # One logit stands for two classes.
     found = values.outliers(tensor, 0, max(classes, 2), -100 if ignore_index is None else ignore_index)
@@ -66,8 +82,10 @@ def settle_doubted_label(step: Step) -> Iterator[Finding]:
     if doubted := step.state(_Declared).take_doubted():
         name, found = doubted
         if found.values[0] not in {loss.ignore_index for loss in step.record.losses}:
-            may_be_ignored = bool(step.record.observer.unseen) or (
-                is_padding(found.values[0]) and not step.record.losses
+            may_be_ignored = (
+                step.has_replicas
+                or bool(step.record.observer.unseen)
+                or (is_padding(found.values[0]) and not step.record.losses)
             )
             yield _finding(step, name, found, "warning" if may_be_ignored else "error")
 
@@ -77,6 +95,66 @@ def blame_doubted_label(step: Step, crash: Crash) -> Iterator[Finding]:
     """Report the out-of-range label after an out-of-bounds error: an unobserved loss did not ignore it."""
     if doubted := step.state(_Declared).take_doubted():
         yield _finding(step, doubted[0], doubted[1], "error")
+
+
+@on_step(When.LOSS, codes=_CODES)
+def require_declared_range(step: Step) -> None:
+    """Have the stored labels scanned against `num_classes`, where no call that was seen has required a range."""
+    declared, contract, ignored = step.state(_Declared), step.state(Contract), step.settings.ignore_index
+    field, declared.field = declared.field, None
+    if field and step.objective and _is_unchecked(step, field):
+        allowed = Interval(0, max(step.settings.num_classes or 0, 2) - 1, -100 if ignored is None else ignored, True)
+        doubt = None if ignored is not None else "the loss was not seen, and may ignore a value"
+        site = step.objective.site
+        contract.add(Requirement(Need.CLASSES, field.origin, allowed, DECLARED, site, is_enforced=False, doubt=doubt))
+
+
+def _is_unchecked(step: Step, field: Field) -> bool:
+    """Whether no loss of torch's has had this tensor in its target, and no call has required a range of it."""
+    checked = [loss.target for loss in step.record.losses]
+    required = step.state(Contract).of_calls
+    checked += [one.tensor for one in required if one.need in (Need.CLASSES, Need.IDS) and one.label != DECLARED]
+    return not any(origin.fields & field.origin.fields for origin in checked)
+
+
+@on_step(When.END, codes=_CODES)
+def say_if_the_loss_was_not_seen(step: Step) -> None:
+    """List integer labels that a fused or hand-written loss has read, since nothing knows their range."""
+    losses = step.record.trained_losses or [*filter(None, [step.record.returned])]
+    is_out_of_sight = step.has_replicas or step.record.observer.unseen or step.state(_Declared).has_own_backward
+    for field in step.origins.fields if losses else ():
+        is_used = any(loss.fields & field.origin.fields for loss in losses)
+        is_read = is_used or (is_out_of_sight and not step.record.losses)
+        if is_read and _may_be_labels(step, field, losses) and _is_unchecked(step, field):
+            is_declared = step.state(_Declared).was_checked and step.settings.target is not None
+            then = (
+                "so only `num_classes` checks them"
+                if is_declared
+                else "so set `target` and `num_classes` to check them"
+            )
+            step.skip(f"the labels in `{field.name}`", f"no loss of torch's was seen to get them, {then}")
+            return
+
+
+def _may_be_labels(step: Step, field: Field, losses: list[Origin]) -> bool:
+    """Whether the integers are named as labels, or come last in the batch and only pick among the model's scores."""
+    if field.origin.dtype.is_floating_point or field.origin.dtype is torch.bool:
+        return False
+    if has_a_label_name(field):
+        return True
+    if field is not step.origins.fields[-1] or len(step.origins.fields) < 2 or not isinstance(field.path[-1], int):
+        return False
+    uses = [origin for origin in ancestry(losses) if origin.fields & field.origin.fields]
+    meetings = (origin for origin in uses if any(parent.maker() is field.origin for parent in origin.parents))
+    is_an_operand = any(origin.op.name in _USES_OF_A_QUANTITY for origin in meetings)
+    return not is_an_operand and not any(origin.op.name in WEIGHTED for origin in uses)
+
+
+@on_step(When.LOSS, codes=_CODES)
+def note_own_backward(step: Step) -> None:
+    if step.objective and not step.record.losses:
+        nearest = islice(nodes_behind([step.objective.value.grad_fn]), _NODES_OF_A_LOSS)
+        step.state(_Declared).has_own_backward |= any(map(torch_internals.is_custom_backward, nearest))
 
 
 @on_step(When.END, codes=_CODES)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sanity_callbacks.contract.requirements import Breach, Need
+from sanity_callbacks.contract.requirements import DECLARED, Breach, Need
 from sanity_callbacks.contract.view import on_breach
 from sanity_callbacks.observe.ops import FORWARD
 from sanity_callbacks.ops import values
@@ -113,11 +113,12 @@ def name_bad_labels(step: Step, breach: Breach) -> Iterator[Finding]:
     limits = Limits(
         needed.size, needed.allowed.ignore, needed.table, needed.takes_ignore_index, greatest=breach.greatest
     )
-    scored = counted(needed.size, "class", "classes")
+    scored = f"the model scores {counted(needed.size, 'class', 'classes')}"
+    limit = f"`num_classes` is {step.settings.num_classes}" if needed.label == DECLARED else scored
     yield step.finding(
         LABEL_RANGE,
         needed.site,
-        f"{breach.subject} contains {values.named(bad, 'class', 'classes')}, but the model scores {scored}",
+        f"{breach.subject} contains {values.named(bad, 'class', 'classes')}, but {limit}",
         range_advice(step, needed.site, bad, breach.least, breach.total, limits),
         [f"valid classes are 0 to {needed.size - 1}; {consequence(breach)}", *breach.evidence],
         cause=(breach.store, bad, needed.size),

@@ -21,28 +21,30 @@ from sanity_callbacks.update.view import OptimizerRecord, Update, Updates, on_up
 
 NO_UPDATE = register(
     "no-update",
-    "An optimizer steps, and none of its parameters has a gradient.",
-    "The gradients are cleared between `backward` and `step`, every parameter is frozen, the loss is cut off from "
-    "this optimizer's part of the model, or another optimizer was meant to step. The run finishes, and those "
-    "weights never move. Under a gradient scaler the run ends there, and the finding is an error.",
+    "Training runs, and the weights are not updated.",
+    "`backward` or the optimizer's `step` is never called, a training step does not return its loss, or the "
+    "learning rate is 0 for the whole run. Or the optimizer has no gradient to apply: they are cleared between "
+    "`backward` and `step`, every parameter is frozen, the loss is cut off from its part of the model, or another "
+    "optimizer was meant to step. The run finishes, and those weights never move. Under a gradient scaler the run "
+    "ends there, and the finding is an error. An optimizer that takes no step while another does gets a remark.",
     ("The loss stays where it began.", "No inf checks were recorded for this optimizer."),
     setup="optimizer = torch.optim.SGD(model.parameters(), lr=0.1)",
     failing="F.cross_entropy(model(x), y).backward()\noptimizer.zero_grad()\noptimizer.step()",
     fixed="optimizer.zero_grad()\nF.cross_entropy(model(x), y).backward()\noptimizer.step()",
-    quiet_for="A placeholder optimizer while something else updates the model, a rate of 0 in warm-up, "
+    quiet_for="Inference, updates by hand, a rate of 0 in warm-up, batches that are skipped, "
     "accumulation, a loss of 0, and several steps of a critic to one of the generator.",
 )
 UNOPTIMIZED_PARAMETER = register(
     "unoptimized-parameter",
-    "The optimizer holds none of the parameters that get gradients.",
-    "It was given copies of the weights, or it was built for another model, or before the model was built again "
-    "or loaded. The run finishes, and the model never changes.",
+    "Parameters get gradients, and no optimizer holds them.",
+    "The optimizer was given copies of the weights, or it was built for another model, or before the model was built "
+    "again or loaded. Or the optimizers of two networks were both built from one. The run finishes, and those weights "
+    "never change. Layers that are left out of an optimizer which trains others get a remark.",
     ("The loss stays where it began.",),
     setup="trained, earlier = model, nn.Linear(6, 4)",
     failing="F.cross_entropy(model(x), y).backward()\ntorch.optim.SGD(earlier.parameters(), lr=0.1).step()",
     fixed="F.cross_entropy(model(x), y).backward()\ntorch.optim.SGD(trained.parameters(), lr=0.1).step()",
-    quiet_for="Master copies that are handed the gradients. Layers that are left out of an optimizer which trains "
-    "others are counted in the report, with no finding.",
+    quiet_for="Shards or master copies that are handed the gradients, and two optimizers over a shared encoder.",
 )
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from sanity_callbacks.observe.origins import ancestry
 from sanity_callbacks.plugin import Finding, Step, register
+from sanity_callbacks.rules.common.gradient_paths import lies_between
 from sanity_callbacks.rules.common.update_wording import layers, optimizer_name, part
 from sanity_callbacks.update.view import Backward, Update, Updates, on_updates
 
@@ -80,16 +80,8 @@ def _meant_for_another(step: Step, updates: Updates, update: Update) -> Backward
         if not theirs or any(other.optimizer is optimizer for other in steps):
             continue
         if theirs.isdisjoint(update.round.reached):
-            if _lies_between(step, updates, keys, theirs):
+            if lies_between(step, updates, keys, theirs):
                 return backward
         elif is_round_whole and all(backward.lines != ours.lines for ours in own):  # both losses reach both parts
             return backward
     return None
-
-
-def _lies_between(step: Step, updates: Updates, ours: set[int], theirs: set[int]) -> bool:
-    """Whether the other optimizer's gradient has to pass through these layers, as a generator's does the critic."""
-    passed, reached = ({updates.ran[key] for key in keys if key in updates.ran} for keys in (ours, theirs))
-    trained = step.record.backpropagated()
-    uses = [origin for origin in trained if not passed.isdisjoint(origin.parents)]
-    return not reached.isdisjoint(ancestry(uses, lambda origin: origin.grad))

@@ -1,4 +1,6 @@
+import json
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -10,10 +12,13 @@ from support.late import Run, Stepping, batches
 from support.loops import update
 from support.runs import (
     FEATURES,
+    ROOT,
     Net,
     audited_block,
     callback_for,
+    loopback,
     mlp,
+    python,
     table,
 )
 from torch import nn
@@ -83,3 +88,12 @@ def test_two_networks_under_one_wrapper(one_rank, is_one_wrapper):
         with watch() as report:
             work()
         assert report.codes == []
+
+
+def test_ranks_that_pass_their_wrapper_by():
+    ranks = loopback()
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", ranks["MASTER_ADDR"]]
+    done = python(*launcher, "--master-port", ranks["MASTER_PORT"], ROOT / "tests/support/bypassing.py", env=ranks)
+    printed = [json.loads(codes) for codes in re.findall(r"codes (\{.*})", done.stdout)]
+    found = [{job: codes for job, codes in rank.items() if codes} for rank in printed]
+    assert found == [{"unwrapped": ["unshared-gradient"], "failing example": ["unshared-gradient"]}] * 2, done.stdout

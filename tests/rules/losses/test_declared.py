@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.jobs import mislabelled
-from support.runs import CLASSES, audited
+from support.runs import CLASSES, Job, audited, mlp, table
 from torch import nn
 
 
@@ -40,3 +40,49 @@ def test_a_target_path_that_is_not_in_the_batch(framework):
 def test_a_loss_in_a_helper_may_ignore_the_class_after_the_last(framework):
     void = mislabelled(loss=functools.partial(F.cross_entropy, ignore_index=CLASSES))
     assert audited(void, framework, target="1", num_classes=CLASSES).codes == []
+
+
+class FusedLoss(torch.autograd.Function):
+    """Its kernel is none of torch's, and checks no label."""
+
+    @staticmethod
+    def forward(context, scores, labels):
+        with torch._C.DisableTorchFunction():
+            is_label = torch.arange(scores.shape[1]) == labels[:, None]
+            context.slope = scores.softmax(1) - is_label.float()
+            return (scores.logsumexp(1) - (scores * is_label).sum(1)).mean()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.slope, None
+
+
+def written_out(scores, labels):
+    return -(scores.log_softmax(1) * (labels[:, None] == torch.arange(4))).sum(1).mean()
+
+
+def with_a_late_label(loss):
+    x, y = table()
+    y[30] = 4
+    return Job(mlp(), x, y, loss)
+
+
+@pytest.mark.parametrize("loss", [FusedLoss.apply, written_out])
+def test_labels_that_no_check_saw_are_listed(adapter, loss):
+    outcome = audited(with_a_late_label(loss), adapter)
+    assert outcome.codes == [] and "labels in `batch[1]`" in outcome.skipped and "`target`" in outcome.skipped
+
+
+@pytest.mark.parametrize("loss", [FusedLoss.apply, written_out])
+def test_the_options_then_check_the_stored_ones(adapter, loss):
+    outcome = audited(with_a_late_label(loss), adapter, target="1", num_classes=4)
+    assert (outcome.codes, outcome.finding.batch) == (["label-range"], 3) and "row 30" in outcome.told_first
+    assert "only `num_classes` checks them" in outcome.skipped
+
+
+def test_labels_that_the_step_has_no_use_for_are_not_listed():
+    assert audited(with_a_late_label(lambda out, y: out.square().mean()), "loop").skipped == ""
+
+
+def test_integers_that_are_a_quantity_are_not_listed():
+    assert audited(with_a_late_label(lambda out, y: (out[:, 0] - y).square().mean()), "loop").skipped == ""

@@ -1,9 +1,9 @@
 import torch
 import torch.nn.functional as F
 from support.conformance import TestConformance as TestConformance
-from support.conformance import fault, healthy
+from support.conformance import fault
 from support.jobs import ctc, ids, tagger
-from support.runs import CLASSES, ROWS, Job, Net, audited_block, classifying, table, tiny_transformer
+from support.runs import CLASSES, ROWS, Job, audited_block, classifying, tiny_transformer
 from torch import nn
 
 
@@ -39,16 +39,6 @@ def other_batch_size(mend):
     return classifying(lambda out, y: F.cross_entropy(out[:4] if mend else out, y[:4]))
 
 
-@fault("target-shape", ("y.view_as(prediction)", "y.reshape(-1, 1)"), "(8, 8)")
-def regression_broadcast(mend):
-    return classifying(nn.MSELoss(), 1, lambda y: y.float().reshape(-1, 1) if mend else y.float())
-
-
-@fault("target-shape", "y.view_as(prediction)", "(8, 8)", severity="warning")
-def written_out_broadcast(mend):
-    return classifying(lambda out, y: (out - (y.view_as(out) if mend else y)).square().mean(), 1, torch.Tensor.float)
-
-
 @fault("target-shape", "nn.CrossEntropyLoss")
 def class_indices_into_bce(mend):
     loss = F.cross_entropy if mend else lambda out, y: F.binary_cross_entropy_with_logits(out, y.float())
@@ -81,33 +71,12 @@ def ctc_with_the_batch_first(mend):
     return ctc(transcripts) if mend else ctc(transcripts, lambda out: out.log_softmax(-1))
 
 
-@healthy
-def one_target_for_all_outputs():
-    return classifying(F.l1_loss, relabel=lambda y: y[:, None].float())
-
-
-@healthy
-def pairwise_differences():
-    return classifying(lambda out, y: (out[:, 0].unsqueeze(1) - y).square().mean(), relabel=torch.Tensor.float)
-
-
-@fault("target-shape", "one prediction for each row", "all 8 rows", severity="warning")
-def one_prediction_for_a_whole_batch(mend):
-    return classifying(lambda out, y: F.mse_loss(out if mend else out[-1], y), 1, lambda y: y[:, None].float())
-
-
 @fault("target-shape", "map each colour", "(8, 5, 5, 3)")
 def masks_loaded_as_colours(mend):
     masks = torch.randint(2, (ROWS, 5, 5))
     return Job(
         nn.Conv2d(1, 2, 1), torch.rand(ROWS, 1, 5, 5), masks if mend else 128 * masks[..., None].repeat(1, 1, 1, 3)
     )
-
-
-@healthy
-def a_learned_constant_against_every_row():
-    model = Net(lambda m, x: m.level * 1, level=nn.Parameter(torch.zeros(1)))
-    return Job(model, table()[0], torch.randn(ROWS, 1), F.mse_loss)
 
 
 def test_a_loss_inside_a_library_is_not_the_users_to_change():

@@ -64,11 +64,6 @@ def optimizer_of_a_copy(mend):
 
 
 @sound
-def rate_of_zero():
-    return plain(optimizer=lambda model: sgd(model, lr=0.0))
-
-
-@sound
 def only_the_head():
     return plain(optimizer=lambda model: sgd(model[2]))
 

@@ -1,10 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.crashing import assert_explained, crashed, ending_of
+from support import updating
 from support.runs import (
     FEATURES,
-    Job,
     Net,
     Task,
     callback_for,
@@ -13,37 +12,14 @@ from support.runs import (
     mlp,
     outcome_of,
     table,
-    train_by_hand,
+    tiny_transformer,
 )
-from support.updating import TestUpdates as TestUpdates
-from support.updating import by_hand, plain, silent, sound, update
+from support.updating import plain, remarks_of, sgd, update
 from torch import nn
 
 
 def thinned():
     return nn.Sequential(mlp(FEATURES), nn.Dropout(0.5), mlp())
-
-
-@silent("wrong-mode", "training goes on without switching back", "model.eval()")
-def eval_for_pseudo_labels(mend):
-    def step(model, optimizer, x, y):
-        model.eval()
-        with torch.no_grad():
-            guessed = model(x).argmax(1)
-        if mend:
-            model.train()
-        update(optimizer, F.cross_entropy(model(x), guessed))
-
-    return by_hand(step, thinned())
-
-
-@sound
-def frozen_batch_norm():
-    def step(model, optimizer, x, y):
-        model[0].eval()
-        update(optimizer, F.cross_entropy(model(x), y))
-
-    return by_hand(step, nn.Sequential(nn.BatchNorm1d(FEATURES), mlp()))
 
 
 def validated(model, score=lambda net, x: net(x)):
@@ -107,31 +83,59 @@ def test_a_long_training_branch_shows_that_train_mode_is_needed():
     assert fitted(Detecting(detector), loader(*table()), loader(*table())).codes == []
 
 
-class AsCudnn(nn.GRU):
-    def forward(self, x):
-        def refuse(gradient):
-            raise RuntimeError("cudnn RNN backward can only be called in training mode")
-
-        output = super().forward(x[:, None])[0][:, 0]
-        if not self.training and output.requires_grad:
-            output.register_hook(refuse)
-        return output
+def test_predictions_with_dropout_on_get_a_remark():
+    outcome = watched(lambda model, x, y: model(x).argmax(1).numpy())
+    assert (outcome.codes, remarks_of(outcome)) == ([], ["wrong-mode"])
 
 
-def test_a_recurrent_layer_that_is_left_in_eval_mode_after_an_evaluation():
-    model = nn.Sequential(AsCudnn(FEATURES, FEATURES), mlp())
+@pytest.mark.parametrize("switch", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("estimate_at", [0, 4])
+@pytest.mark.parametrize("calls_eval", [False, True])
+def test_an_estimate_with_no_loader(calls_eval, estimate_at, switch):
+    def train():
+        model, (x, y) = thinned(), table()
+        optimizer = sgd(model)
+        for step in range(6):
+            if step == estimate_at:
+                with switch():
+                    F.cross_entropy((model.eval() if calls_eval else model)(x[40:]), y[40:])
+            update(optimizer, F.cross_entropy(model.train()(x[:40]), y[:40]))
 
-    def run(ours):
-        with ours[0]:
-            for _ in range(2):
-                train_by_hand(model, F.cross_entropy, loader(*table()), "cpu")
-                model.eval()
-
-    outcome = ending_of(run, callback_for("loop"))
-    assert_explained(outcome, "wrong-mode", "`0` ran in eval mode", "again after each evaluation")
+    outcome = updating.watched(train)
+    assert (outcome.codes, remarks_of(outcome)) == ([], ["wrong-mode"] * (not calls_eval))
+    assert ("validation" in outcome.report.batches) is calls_eval
 
 
-def test_a_recurrent_layer_that_was_put_in_eval_mode_on_purpose():
-    model = nn.Sequential(AsCudnn(FEATURES, FEATURES).eval(), mlp())
-    outcome = crashed(Job(model, *table()), "lightning")
-    assert_explained(outcome, "wrong-mode", "`train()` on `net.0`", "cudnn.flags(enabled=False)")
+def test_monte_carlo_dropout_with_no_loader():
+    def train():
+        training, (x, y) = plain(thinned()), table()
+        training.fit("loop")
+        with torch.no_grad():
+            F.cross_entropy(torch.stack([training.model(x) for _ in range(10)]).mean(0), y)
+
+    assert updating.watched(train).report.remarks == []
+
+
+@pytest.mark.parametrize("kind", ["Bert", "DistilBert", "GPT2"])
+def test_a_transformer_that_is_evaluated_with_dropout_on(kind):
+    def train():
+        model = tiny_transformer(f"{kind}ForSequenceClassification", pad_token_id=0).train()
+        optimizer, columns = sgd(model), (torch.randint(1, 50, (16, 5)), torch.arange(16) % 2)
+        for ids, labels in loader(*columns):
+            update(optimizer, model(ids, labels=labels).loss)
+        with torch.no_grad():
+            for ids, labels in loader(*columns):
+                model(ids, labels=labels)
+
+    assert updating.watched(train).codes == ["wrong-mode"]
+
+
+def test_a_last_evaluation_whose_model_is_freed_before_the_block_ends():
+    def train():
+        training, (x, y) = plain(thinned()), table()
+        training.fit("loop")
+        with torch.no_grad():
+            (training.model(x).argmax(1) == y).sum()
+
+    (remark,) = updating.watched(train).report.remarks
+    assert "has `1` in train mode" in remark.message

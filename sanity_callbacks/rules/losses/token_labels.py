@@ -1,0 +1,172 @@
+"""Labels of a language model that are all in range, and teach it the wrong thing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sanity_callbacks.introspect.containers import attributes
+from sanity_callbacks.observe.origins import SAME_VALUES, Field, Origin, ancestry
+from sanity_callbacks.ops.losses import CROSS_ENTROPIES, Loss
+from sanity_callbacks.ops.tokens import Rows, Tokens, read_tokens
+from sanity_callbacks.plugin import Call, Finding, Step, When, on_call, on_step, register
+from sanity_callbacks.step.findings import IfTrained
+
+_SETUP = """\
+model = nn.Sequential(nn.Embedding(9, 6), nn.Linear(6, 9))
+text = torch.randint(1, 9, (8, 7))
+"""
+PADDING_IN_LOSS = register(
+    "padding-in-loss",
+    "The loss counts positions that are padding.",
+    "The labels are a plain copy of the padded ids, or were padded with a class. The model then spends its "
+    "training on predicting the padding, and the loss looks better than it is.",
+    ("The loss falls fast, and generated text ends in padding.",),
+    setup=f"{_SETUP}mask = (torch.arange(7) < 4).expand(8, 7)\nx, y = text * mask, mask",
+    failing="F.cross_entropy(model(x * y)[:, :-1].mT, x[:, 1:]).backward()",
+    fixed="F.cross_entropy(model(x * y)[:, :-1].mT, x.masked_fill(~y, -100)[:, 1:]).backward()",
+    quiet_for="One end token that is kept in each row, a loss that is masked afterwards, and an encoder's mask "
+    "beside a decoder's labels.",
+)
+SHIFTED_LABELS = register(
+    "shifted-labels",
+    "The labels are moved on by one position twice.",
+    "The dataset gives each position its next token as the label, and the model or the loss shifts them again, as "
+    "the causal models of transformers do. The model learns to predict the token after next.",
+    ("The loss stays high, and generated text skips words.",),
+    setup=f"{_SETUP}x, y = text[:, :-1], text[:, 1:]",
+    failing="F.cross_entropy(model(x)[:, :-1].mT, y[:, 1:]).backward()",
+    fixed="F.cross_entropy(model(x).mT, y).backward()",
+    quiet_for="A model that does not shift, and heads that predict several tokens ahead.",
+)
+
+_PER_TOKEN = CROSS_ENTROPIES | {"nll_loss"}
+_MOST_LOSSES_READ, _LEAST_LABELS = 4, 8
+_KEEPS_POSITIONS = SAME_VALUES | {"getitem", "log_softmax", "mul", "div"}
+
+
+@dataclass
+class _Shifts:
+    """What the step's per-token losses have shown."""
+
+    reads: int = 0
+    findings: dict[Origin, Finding] = field(default_factory=dict)  # by the loss's result
+
+
+@on_call(When.AFTER, _PER_TOKEN, codes=(PADDING_IN_LOSS, SHIFTED_LABELS))
+def read_token_labels(step: Step, call: Call) -> Iterator[IfTrained]:
+    shifts, loss = step.state(_Shifts), step.loss(call)
+    if loss is None or loss.takes_probabilities or not step.may_train or shifts.reads >= _MOST_LOSSES_READ:
+        return
+    inputs = [one for one in step.origins.fields if one.origin.fields & loss.predicted.fields]
+    if not inputs or (labels := step.origins.field_behind(loss.wanted)) is None:
+        return
+    masks = [one for one in step.origins.fields if one in inputs or "mask" in one.name]
+    is_shifted_here_twice = _shifts_by_one(loss.wanted) == 2
+    if not is_shifted_here_twice and all(one is labels or one.origin.dtype.is_floating_point for one in masks):
+        return
+    if (tokens := read_tokens(loss.target, loss.ignore_index, step.origins, labels, masks)) is None:
+        return
+    shifts.reads += 1
+    offset = next((at for at in (0, 1, 2) if tokens.agreement(tokens.columns[labels], at) == 1), None)
+    if offset is None:  # another layout, such as time first
+        return
+    texts = [one for one in inputs if one in tokens.columns and tokens.columns[one].max() > 1]
+    for ids in texts if offset == 1 or is_shifted_here_twice else ():
+        if _is_shifted_twice(tokens, ids, loss):
+            shifts.findings[step.origins.of(call.result)] = _shifted(step, loss, labels, ids)
+    if _may_leave_padding_out(loss):
+        return
+    masks = [one for one in masks if one in tokens.columns and ("decoder" in one.name or not _has_a_decoder(step))]
+    for ids in texts:
+        for mask, padded in tokens.paddings(ids, masks):
+            if _counts_padding(tokens, ids, tokens.part(padded, offset), texts == [ids] and labels not in inputs):
+                yield IfTrained(_padded(step, loss, tokens, labels, mask, tokens.part(padded, offset)))
+                return
+
+
+def _may_leave_padding_out(loss: Loss) -> bool:
+    """Whether the loss may be masked or weighted afterwards, or its scores have been masked."""
+    made = loss.predicted.maker(SAME_VALUES | {"getitem", "log_softmax"})
+    is_masked = made.op.name in ("mul", "masked_fill", "where") and any(
+        parent.fields and not parent.from_model for parent in made.parents
+    )
+    return loss.reduction == "none" or loss.call.get("weight") is not None or is_masked
+
+
+def _start_of(origin: Origin) -> int:
+    """How many first entries a slice leaves out."""
+    parts = origin.index if isinstance(origin.index, tuple) else (origin.index,)
+    return sum(part.start or 0 for part in parts if isinstance(part, slice))
+
+
+def _shifts_by_one(labels: Origin) -> int:
+    return sum(_start_of(origin) == 1 for origin in labels.lineage(SAME_VALUES | {"getitem", "pad"}))
+
+
+def _is_shifted_twice(tokens: Tokens, ids: Field, loss: Loss) -> bool:
+    """Whether every label is the token after next, in text where that differs from the next one."""
+    column = tokens.columns[ids]
+    is_telling = tokens.counted.sum() >= _LEAST_LABELS and not any(tokens.agreement(column, at) == 1 for at in (0, 1))
+    return bool(is_telling) and tokens.agreement(column, 2) == 1 and not _drops_first_scores(loss.predicted, ids)
+
+
+def _drops_first_scores(scores: Origin, ids: Field) -> bool:
+    """Whether the scores or the ids may have been moved along with the labels. Only `[:-1]` leaves them in place."""
+    on_the_way_in = (one for one in ancestry([scores]) if not one.from_model and one.fields == ids.origin.fields)
+    moves = (*scores.lineage(_KEEPS_POSITIONS | {"linear"}), *on_the_way_in)
+    return any(origin.op.name in ("narrow", "roll") or _start_of(origin) for origin in moves)
+
+
+def _has_a_decoder(step: Step) -> bool:
+    return any(attributes(vars(module).get("config")).get("is_encoder_decoder") for module in step.modules)
+
+
+def _counts_padding(tokens: Tokens, ids: Field, padded: Rows, is_only_text: bool) -> bool:
+    """Whether a row has several padded positions with a label, and the labels belong to the mask's own tokens."""
+    width = padded.shape[1]
+    counted = tokens.counted[:, :width] & padded
+    if counted.sum(1).max() < 2 or len(np.unique(tokens.target[:, :width][counted])) > 2:
+        return False
+    text = np.pad(~padded, ((0, 0), (0, tokens.target.shape[1] - width)))
+    return is_only_text or any(tokens.agreement(tokens.columns[ids], offset, text) > 0.5 for offset in (0, 1, 2))
+
+
+def _padded(step: Step, loss: Loss, tokens: Tokens, labels: Field, mask: Field, padded: Rows) -> Finding:
+    counted = tokens.counted[:, : padded.shape[1]] & padded
+    label = int(np.median(tokens.target[:, : padded.shape[1]][counted]))
+    ignored = -100 if loss.ignore_index is None else loss.ignore_index
+    return step.finding(
+        PADDING_IN_LOSS,
+        loss.call.site,
+        f"the loss counts positions of `{labels.name}` that `{mask.name}` marks as padding",
+        f"set the labels to {ignored} at the padded positions",
+        [f"{counted.sum():,} of {tokens.counted.sum():,} counted labels are padding; they are {label}, not {ignored}"],
+        "warning",
+        labels.name,
+    )
+
+
+def _shifted(step: Step, loss: Loss, labels: Field, ids: Field) -> Finding:
+    edit = "give the labels unshifted, as a copy of the ids"
+    given = "the labels are" if labels is ids else f"`{labels.name}` is"
+    return step.finding(
+        SHIFTED_LABELS,
+        loss.call.site,
+        f"{given} `{ids.name}` moved on by one position, and for the loss they are moved on again",
+        edit if loss.call.site.is_in_a_library else f"shift in one place only: {edit}, or do not shift them here",
+        ["each position is trained to predict the token after next"],
+        "warning",
+        labels.name,
+    )
+
+
+@on_step(When.END, codes=SHIFTED_LABELS, is_fallback=True)
+def flag_shifted_labels(step: Step) -> Iterator[Finding]:
+    """Flag the step's only trained loss with its classes. Where there are several, some look further on purpose."""
+    findings = step.state(_Shifts).findings
+    trained = set(step.record.backpropagated()) if findings else set()
+    losses = [loss for loss in step.record.losses if loss.result in trained and loss.classes]
+    for loss in losses:
+        if loss.result in findings and sum(other.classes == loss.classes for other in losses) == 1:
+            yield findings[loss.result]
