@@ -20,7 +20,7 @@ _NAN_WORD = re.compile(r"is_?(nan|inf|finite)|nan_to_num_?")
 _LAST_BATCH_WORD = re.compile(r"is_last_batch|num_training_batches|end_of_dataloader")
 _ERRORS = (IndexError, RuntimeError, ValueError)  # what a bad value makes torch raise
 _JUMPS = (ast.Return, ast.Continue, ast.Break)
-_SETS_A_RATE = re.compile(r"(?<!opt)(?<!optim)(?<!optimizer)(?<!scaler)\.step(_update)?$|(^|[._])(lr|learning_rate)$")
+_SETS_A_RATE = re.compile(r"^(?!o\.|.*(opt|scaler|env))\S+\.step(_update)?$|(^|[._])(lr|learning_rate|warm_?up)$")
 
 
 @best_effort(True)

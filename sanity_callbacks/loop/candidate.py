@@ -137,7 +137,7 @@ class Candidate(Follower):
 
     def waits_through_a_call(self, inputs: Any) -> bool:
         """Whether the audit still waits for its batch after this call. It stops once a model gets part of it."""
-        if self.is_waiting and (self.is_too_long or self._is_of_the_batch(inputs)):
+        if self.is_waiting and (self.is_too_long or self.is_source_of(inputs)):
             self.state = State.UNPROVED
         return self.is_waiting
 
@@ -164,8 +164,10 @@ class Candidate(Follower):
         finally:
             self.info.batch = None
 
-    def drop(self) -> None:
-        self._audit.drop()
+    def drop(self, is_a_side_pass: bool = True) -> None:
+        if self.is_counted:
+            self._session.count(self.info, -1)
+        self._audit.drop(is_a_side_pass)
 
     @property
     def has_called_a_model(self) -> bool:
@@ -220,7 +222,11 @@ class Candidate(Follower):
                     return _with_parts(batch, lambda _, part: part if part is None else moved.get(id(part), part))
         return None
 
-    def _is_of_the_batch(self, inputs: Any) -> bool:
+    def is_trained_on(self, inputs: Any) -> bool:
+        """Whether a training call gets the loader's batch that this has only evaluated, as for pseudo-labels."""
+        return bool(self.batches) and not (self.has_findings or self.is_for_a_suspect) and self.is_source_of(inputs)
+
+    def is_source_of(self, inputs: Any) -> bool:
         return any(origin.fields for origin in self._origins_in(inputs))
 
     def _origins_in(self, inputs: Any) -> list[Origin]:
@@ -254,7 +260,7 @@ class Candidate(Follower):
             self.variables.learn(self._record.origins)
         if call not in self.calls:
             self.calls.add(call)
-            if self._is_of_the_batch((args, kwargs)):
+            if self.is_source_of((args, kwargs)):
                 (self.own_calls if self.is_counted and self.awaits_a_fetch else self._calls_on_the_batch).add(call)
             if not (self.batches or self.is_counted) and len(self._inputs) < _MOST_NAMED and is_learning(called):
                 self._inputs.append((nodes_made(), self._as_fields(args, kwargs) if len(self.calls) > 1 else []))
@@ -303,6 +309,7 @@ class Candidate(Follower):
         self.own_calls |= self._calls_on_the_batch
 
     def note_optimizer_step(self, optimizer: Optimizer) -> None:
+        self.info.is_resumed |= self.state is State.TRAINING and bool(optimizer.state)
         has_closure = isinstance(optimizer, torch.optim.LBFGS)  # which has yet to run
         is_without_backward = self.state is State.UNPROVED and not has_closure and (self.learners or self.has_loss)
         if is_without_backward or self.state is State.ROUND:

@@ -20,7 +20,7 @@ from sanity_callbacks.introspect.weak import WeakList, weak_batch
 from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.adapter import PlainLoop, WatchedLoop
 from sanity_callbacks.loop.batch_variables import BatchVariables, epoch_at
-from sanity_callbacks.loop.candidate import TRAIN, VALIDATION, Batch, Candidate, whole_batch
+from sanity_callbacks.loop.candidate import TRAIN, VALIDATION, Batch, Candidate, State, whole_batch
 from sanity_callbacks.loop.deferred_error import DeferredError
 from sanity_callbacks.loop.hooks import LoaderPass, LoopEvents, LoopHook, LoopHooks
 from sanity_callbacks.loop.prefetching import Prefetching
@@ -240,7 +240,7 @@ class Watcher(LoopEvents):
         if (source := self._prefetching.earlier_source(self._step, (args, kwargs))) and self._step:
             self._reopen(self._step, self._step.info.stage, [source])
         if step := self._step:
-            self._end_step_if_over(step, model, call)
+            self._end_step_if_over(step, model, call, (args, kwargs))
         if self._deferred and self._deferred.at_model(model):
             self._raise()
         if self._step is None:
@@ -254,11 +254,13 @@ class Watcher(LoopEvents):
                 step.count()
         self._spend_budget()
 
-    def _end_step_if_over(self, step: Candidate, model: nn.Module, call: stack.ModelCall) -> None:
+    def _end_step_if_over(self, step: Candidate, model: nn.Module, call: stack.ModelCall, inputs: Any) -> None:
         stage = self._training.stage_of_call(model)
         has_begun_to_train = step.info.stage == VALIDATION and stage == TRAIN
         if not step.is_counted and (step.has_seen_built(model) or (has_begun_to_train and not step.has_loss)):
             self._reopen(step, stage or step.info.stage, [] if step.has_called_a_model else step.batches)
+        elif has_begun_to_train and step.state is State.EVALUATION and step.is_trained_on(inputs):
+            self._drop(step, is_a_side_pass=False)
         elif has_begun_to_train or step.is_ended_by(model, call, self._search.has_missed_a_backward):
             self._end_step()
 
@@ -400,12 +402,12 @@ class Watcher(LoopEvents):
         is_proved = step.is_counted or step.has_findings or self._training.was_seen
         return stage if stage == TRAIN or is_proved or self._wants(VALIDATION) else None
 
-    def _drop(self, step: Candidate, is_a_try: bool = True) -> None:
+    def _drop(self, step: Candidate, is_a_try: bool = True, is_a_side_pass: bool = True) -> None:
         self._step = None
         if is_a_try or step.is_too_long:
             self._search.note_failed_try(step.reason, is_final=step.is_too_long)
         self._has_left_a_loss |= step.has_untrained_loss
-        step.drop()
+        step.drop(is_a_side_pass)
         if self.session:
             self.session.batch_lost()
         self._give_up_evaluation()

@@ -37,7 +37,7 @@ class Pass:
         self._prefetched = loader.num_workers * (loader.prefetch_factor or 0)
         window = min(max(_ROWS_REMEMBERED // (loader.batch_size or _USUAL_BATCH_SIZE), _LEAST_WINDOW), MOST_BATCHES)
         self._latest: deque[tuple[int, Any]] = deque(maxlen=self._prefetched + window)
-        self.is_exhausted = False
+        self._is_exhausted = False
         frames = (frame for frame in outward(sys._getframe()) if author_of(frame) is not Author.PLUMBING)
         caller = next((frame for frame in frames if not frame.f_code.co_flags & inspect.CO_GENERATOR), None)
         self.begun_at = (caller.f_code, caller.f_lineno) if caller else None  # as in a `for` statement
@@ -49,16 +49,26 @@ class Pass:
 
     @never_compiled
     def _end(self) -> None:
-        self.is_exhausted = True
+        self._is_exhausted = True
 
     @property
     def is_under_way(self) -> bool:
         return self.iterator() is not None
 
     @property
+    def is_used_up(self) -> bool:
+        """Whether its last batch has been drawn. A framework that knows the length asks for no more."""
+        batches = getattr(self.loader(), "batch_sampler", None)
+        if self._is_exhausted or type(batches) is not BatchSampler:
+            return self._is_exhausted
+        rows = stored_length(batches.sampler) or stored_length(getattr(self.loader(), "dataset", None))
+        drawn = self._latest[-1][0] + 1 if self._latest else 0
+        return bool(rows) and drawn >= (rows or 0) // batches.batch_size
+
+    @property
     def latest_served(self) -> int | None:
         """The index of the batch served last. None before the first, and once the sampler is exhausted."""
-        number = self._latest[-1][0] - self._prefetched if self._latest and not self.is_exhausted else -1
+        number = self._latest[-1][0] - self._prefetched if self._latest and not self._is_exhausted else -1
         return number if number >= 0 else None
 
     @property

@@ -77,8 +77,8 @@ def has_zero_rate(optimizer: Optimizer) -> bool:
 
 
 def has_a_schedule(optimizer: Optimizer) -> bool:
-    """Whether a scheduler has been built on the optimizer, and has a rate other than 0 to scale."""
-    return any(isinstance(rate := group.get("initial_lr"), Tensor) or rate for group in optimizer.param_groups)
+    """Whether a scheduler has been built on the optimizer."""
+    return any("initial_lr" in group for group in optimizer.param_groups)
 
 
 def optimizers_in_reach(frame: FrameType | None) -> list[Optimizer]:

@@ -1,6 +1,6 @@
 """Lines a loss's labels up with the token ids and the padding of the batch that they came from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ Rows = NDArray[Any]  # (rows, positions)
 
 
 class Tokens(NamedTuple):
-    """The first rows of a per-token loss's target, and of the batch's integer tensors that have its layout."""
+    """The first rows of a per-token loss's target, and of the batch's tensors that have its layout, as integers."""
 
     target: Rows
     counted: Rows  # whether the loss counts each entry of the target
@@ -34,14 +34,15 @@ class Tokens(NamedTuple):
         counted = (self.counted if where is None else self.counted & where)[:, : part.shape[1]]
         return float((self.target[:, : part.shape[1]] == part)[counted].mean()) if counted.any() else float("nan")
 
-    def paddings(self, ids: Field, masks: Sequence[Field]) -> Iterator[tuple[Field, Rows]]:
-        """Each mask that marks one end of the rows, where the ids are all the same, with the positions it marks."""
-        for mask in masks:
-            column = self.columns[mask]
-            if mask is not ids and np.isin(column, (0, 1)).all() and (np.diff(column) != 0).sum(1).max() <= 1:
-                for padded in (column == 0, column == 1):
-                    if len(np.unique(self.columns[ids][padded])) == 1 and not padded.all(1).any():
-                        yield mask, padded
+    def marked_by(self, mask: Field) -> list[Rows]:
+        """The positions that the column may mark: its zeros, or its ones. None unless it holds only those."""
+        column = self.columns[mask]
+        return [column == 0, column == 1] if np.isin(column, (0, 1)).all() else []
+
+    def is_padding(self, ids: Field, marked: Rows) -> bool:
+        """Whether the positions lie at one end of their rows, and all hold the same id."""
+        is_at_an_end = (np.diff(marked) != 0).sum(1).max() <= 1 and not marked.all(1).any()
+        return bool(is_at_an_end) and len(np.unique(self.columns[ids][marked])) == 1
 
 
 def read_tokens(
@@ -54,7 +55,7 @@ def read_tokens(
     if length < 4 or not rows or target.numel() not in range(rows * (length - 2), rows * length + 1, rows):
         return None
     alike = (field for field in (labels, *inputs) if field.origin.shape == (rows, length))
-    alive = {field: tensor for field in alike if (tensor := _integers_of(field, origins)) is not None}
+    alive = {field: tensor for field in alike if (tensor := _tensor_of(field, origins)) is not None}
     if labels not in alive:
         return None
     kept = max(1, _MOST_TOKENS // length)
@@ -63,9 +64,9 @@ def read_tokens(
     return Tokens(first, first != ignore_index, dict(zip(alive, columns, strict=True)))
 
 
-def _integers_of(field: Field, origins: Origins) -> Tensor | None:
-    """The field's tensor, or the moved copy of it for which a loop has let it go. None unless it holds integers."""
-    if field.origin.dtype.is_floating_point or field.origin.dtype.is_complex:
+def _tensor_of(field: Field, origins: Origins) -> Tensor | None:
+    """The field's tensor, or the moved copy of it for which a loop has let it go."""
+    if field.origin.dtype.is_complex:
         return None
     copies = (origin for origin in origins if origin.op.name in MOVES and origin.maker(MOVES) is field.origin)
     return next((tensor for origin in chain([field.origin], copies) if (tensor := origin.tensor()) is not None), None)

@@ -179,9 +179,11 @@ class Session:
         step.has_trained, step.is_first = bool(self.audited("train")), not self.audited(info.stage, info.dataloader)
         return StepAudit(reporter, step, [*self._followers, *followers])
 
-    def count(self, info: StepInfo) -> None:
-        self._audited[info.stage, info.dataloader] += 1
-        self._reporter.count_batch(info.stage)
+    def count(self, info: StepInfo, steps: int = 1) -> None:
+        """Count a step, or with -1 take that back."""
+        self._audited[info.stage, info.dataloader] += steps
+        self._audited = +self._audited
+        self._reporter.count_batches(info.stage, steps)
 
     def summarize(self) -> None:
         """Print the summary: now, or when the audit of the first updates or the run has ended."""

@@ -90,12 +90,12 @@ class StepAudit(Listener):
     def set_inputs(self, fields: Sequence[Field]) -> None:
         self._notify(lambda follower: follower.inputs_found(self.step, fields))
 
-    def drop(self) -> None:
+    def drop(self, is_a_side_pass: bool) -> None:
         """End what has turned out to be no step, and discard the findings that were waiting for a loss."""
         self._observer.detach()
         self._notify(lambda follower: follower.step_dropped(self.step))
         self._reporter.restore_skipped(self._skipped_before)
-        remarks = self._reporter.findings(self._reporter.due(SIDE_PASS, self.step))
+        remarks = self._reporter.findings(self._reporter.due(SIDE_PASS, self.step)) if is_a_side_pass else []
         self._release()
         self._reporter.publish(remarks, StepInfo({}))
 

@@ -28,6 +28,7 @@ class SeenLoss(NamedTuple):
     classes: int | None
     ignore_index: int | None
     reduction: str
+    is_weighted: bool
     prediction: Origin
     target: Origin
     result: Origin
@@ -103,5 +104,6 @@ class StepRecord(Listener):
             value = None if result.shape else call.result.detach()
         if len(self.losses) >= _MOST_KEPT:
             del self.losses[_MOST_KEPT // 2]  # the first and the latest tell the most
-        described = loss.name, call.site, classes, ignore_index, loss.reduction
+        is_weighted = call.get("weight") is not None or call.get("pos_weight") is not None
+        described = loss.name, call.site, classes, ignore_index, loss.reduction, is_weighted
         self.losses.append(SeenLoss(*described, loss.predicted, loss.wanted, result, labels, value))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -68,9 +69,8 @@ class Reporter:
         self.report.checks += checks
         self.report.scanned_rows += rows
 
-    def count_batch(self, stage: str | None) -> None:
-        name = stage or "audited"
-        self.report.batches[name] = self.report.batches.get(name, 0) + 1
+    def count_batches(self, stage: str | None, count: int) -> None:
+        self.report.batches = dict(Counter(self.report.batches) + Counter({stage or "audited": count}))
 
     def count_classes(self, split: str, counts: Mapping[int, int], names: Mapping[int, str]) -> None:
         """Record how many stored labels each class has. A later call for the same split replaces an earlier one."""

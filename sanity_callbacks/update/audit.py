@@ -22,10 +22,10 @@ from sanity_callbacks.introspect.patches import Patches
 from sanity_callbacks.introspect.sites import Site, locate
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.ops import Op
-from sanity_callbacks.observe.origins import PARAMETER
+from sanity_callbacks.observe.origins import PARAMETER, Origin
 from sanity_callbacks.observe.update_hooks import Hook, OptimizerCall, UpdateHooks, UpdateListener
 from sanity_callbacks.ops.optimizers import is_skipped_by_scaler, optimized_anywhere, optimizers_in_reach
-from sanity_callbacks.report import Finding, Skipped
+from sanity_callbacks.report import Finding, SanityError, Skipped
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.findings import any_error
 from sanity_callbacks.step.followers import Follower
@@ -48,6 +48,7 @@ from sanity_callbacks.update.view import (
 )
 
 MOST_BATCHES = 50  # or backward passes, or steps of one optimizer, after which it waits no longer
+_MOST_STEPS_COMPARED = 4  # at a rate of 0, since each costs a read
 _GRADIENT_READS = frozenset({"grad", "register_hook"})
 _EDITS_OF_NO_WEIGHT = frozenset({"set_grad", "requires_grad", "set_requires_grad"})
 
@@ -156,6 +157,8 @@ class UpdateAudit(Follower, UpdateListener):
             self._audit[1].updates.has_broken_loss |= span.has_nan_or_inf
 
     def step_ended(self, step: Step, error: BaseException | None) -> None:
+        if self._audit and self._audit[0] is not step and step.record.trained_losses:
+            self._audit[1].updates.later_step = step.record, _parameters_run(step)
         if self._audit is None or self._audit[0] is not step:
             return
         if not step.may_train:  # a plain loop shows what a step is only as it runs
@@ -170,8 +173,7 @@ class UpdateAudit(Follower, UpdateListener):
     def _note_step(self, step: Step, updates: Updates) -> None:
         if not self._is_step_open:
             return
-        used = ((origin.tensor(), origin) for origin in step.origins.parameters)
-        updates.ran = {id(parameter): origin for parameter, origin in used if parameter is not None}
+        updates.ran = _parameters_run(step)
         updates.fields |= {name: weakref.ref(t) for name, t in step.tensors.items() if t.is_floating_point()}
 
     def wants(self, op: Op) -> bool:
@@ -247,7 +249,8 @@ class UpdateAudit(Follower, UpdateListener):
                 pending = self._audit[1].before_update(call)
                 self._is_updating = True
                 self._look_for_other_optimizers(*self._audit)
-                if pending.update.is_judged:
+                earlier = pending.update.optimizer.steps[:-1]
+                if pending.update.is_judged or not (call.is_inner or any(update.applied for update in earlier)):
                     self._reporter.count_work(checks=1)
                     self._audit[1].read_gradients(call, pending)
         if pending and pending.update.non_finite_parameters:
@@ -289,9 +292,15 @@ class UpdateAudit(Follower, UpdateListener):
         if progress != self._reviewed and (waited >= STEPS_JUDGED or updates.has_updated):
             self._reviewed = progress
             self._review(step, updates)
-        if is_done and (self._provisional or updates.yet_to_step() or _may_yet_begin(updates)):
-            updates.is_cut_short, is_done = True, False
-            self._judge_updates(updates)  # now, since the models may be freed before the wait is over
+        if is_done:
+            updates.is_cut_short = True
+            try:
+                self._judge_updates(updates)  # now, since the models may be freed before the wait is over
+            except SanityError:
+                self.abandon()
+                raise
+            may_yet_begin = not (updates.has_updated or self._has_warned)
+            is_done = not (may_yet_begin or self._provisional or updates.yet_to_step())
         if is_done or waited >= MOST_BATCHES or self._has_gap:
             self.cut_short()
             self._when_over()
@@ -299,7 +308,9 @@ class UpdateAudit(Follower, UpdateListener):
     def _review(self, step: Step, updates: Updates) -> None:
         self._provisional = self._findings(WAITING)
         steps = updates.steps
-        has_no_rate = len(steps) >= STEPS_JUDGED and all(update.has_zero_rate for update in steps)
+        has_no_rate = STEPS_JUDGED <= len(steps) <= _MOST_STEPS_COMPARED and all(
+            update.has_zero_rate for update in steps
+        )
         if has_no_rate and (optimizer := steps[-1].optimizer.reference()) is not None:
             self._first_update.hold(optimizer, self._findings(ZERO_RATE), step.info.is_stage_guessed)
 
@@ -376,6 +387,6 @@ class UpdateAudit(Follower, UpdateListener):
             audit[1].updates.modes.is_complete = False
 
 
-def _may_yet_begin(updates: Updates) -> bool:
-    """Whether the steps so far had no backward pass or no rate, as at the start of some healthy runs."""
-    return not updates.has_updated and (not updates.passes or bool(updates.applied))
+def _parameters_run(step: Step) -> dict[int, Origin]:
+    used = ((origin.tensor(), origin) for origin in step.origins.parameters)
+    return {id(parameter): origin for parameter, origin in used if parameter is not None}

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -20,6 +21,7 @@ from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.update.view import Updates
 
+_LONGEST_START = 10  # steps of a scheduler
 _AT_ZERO_RATE = Skipped(FIRST_UPDATE, "the learning rate was 0 at every step")
 
 
@@ -30,7 +32,7 @@ def why_no_update(updates: Updates, batches: int, steps_skipped: int) -> Skipped
     if updates.applied:
         return _AT_ZERO_RATE
     if updates.stepped:
-        return Skipped(FIRST_UPDATE, "the optimizer had no gradient to apply")
+        return Skipped(FIRST_UPDATE, f"there was no gradient to apply in {counted(len(updates.steps), 'step')}")
     unseen = f"no optimizer was seen to step in {counted(max(batches, 1), 'batch', 'batches')}"
     is_otherwise = updates.edited_by_hand or updates.reads_gradients
     return Skipped(
@@ -74,7 +76,7 @@ class FirstUpdateWatch(UpdateListener):
     def _step_scheduler(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = step(*args, **kwargs)
         if self._zero_rate:  # the optimizer may be freed before the run ends
-            self._zero_rate.look_again()
+            self._zero_rate.note_scheduler_step()
         return result
 
     def close(self, may_raise: bool) -> None:
@@ -91,29 +93,45 @@ class FirstUpdateWatch(UpdateListener):
 
 
 class _ZeroRate:
-    """What tells a rate that is stuck at 0 from a warm-up that the run has not outlasted."""
+    """What tells a rate that is stuck at 0 from a warm-up by epoch that the run has not outlasted."""
 
     def __init__(self, optimizer: Optimizer, first_pass: Pass | None, is_plain_loop: bool) -> None:
         self.findings: list[Finding] = []
         self._optimizer, self._first_pass = weakref.ref(optimizer), first_pass
-        built_with = optimizer.defaults.get("lr")
         self._is_scheduled = has_a_schedule(optimizer)
-        self._was_built_with_zero = isinstance(built_with, int | float) and not built_with and not self._is_scheduled
-        self._may_be_raised = may_set_a_rate(sys._getframe(), anywhere_in_file=False)
-        self._is_never_stepped = is_plain_loop and not may_set_a_rate(sys._getframe(), anywhere_in_file=True)
-        self._has_second_pass = False
+        # A rate that the run has worked out is another object than the one that the optimizer was built with.
+        self._is_as_built = all(group["lr"] is optimizer.defaults.get("lr") for group in optimizer.param_groups)
+        self._may_be_raised_here = is_plain_loop and may_set_a_rate(sys._getframe(), anywhere_in_file=False)
+        is_stepped_by_the_user = is_plain_loop or not self._is_scheduled
+        self._may_be_raised = not is_stepped_by_the_user or may_set_a_rate(sys._getframe(), anywhere_in_file=True)
+        self._has_a_base_rate = any(
+            isinstance(rate := group.get("initial_lr"), Tensor) or rate for group in optimizer.param_groups
+        )
+        self._later_pass: Pass | None = None
+        self._scheduler_steps = 0
 
     def note_step(self, passes: list[Pass]) -> None:
-        if first := self._first_pass:
-            self._has_second_pass |= any(one is not first and one.dataset_id == first.dataset_id for one in passes[:1])
+        first = self._first_pass
+        if first and passes and passes[0] is not first and passes[0].dataset_id == first.dataset_id:
+            self._later_pass = passes[0]
 
-    def look_again(self) -> None:
+    def note_scheduler_step(self) -> None:
+        self._scheduler_steps += 1
+        self._look_again()
+
+    def _look_again(self) -> None:
         if (optimizer := self._optimizer()) is not None and not has_zero_rate(optimizer):
             self.findings = []
 
     def proved(self, is_trial_run: bool) -> list[Finding]:
-        """The findings, unless a warm-up by epoch may have been cut short. That has left 0 by the second pass."""
-        self.look_again()
-        has_run_its_course = not is_trial_run and (self._first_pass is None or self._first_pass.is_exhausted)
-        is_stuck = self._was_built_with_zero or (self._is_scheduled and (has_run_its_course or self._is_never_stepped))
-        return self.findings if self._has_second_pass or (is_stuck and not self._may_be_raised) else []
+        self._look_again()
+        return self.findings if self._is_stuck(is_trial_run) else []
+
+    def _is_stuck(self, is_trial_run: bool) -> bool:
+        if self._scheduler_steps and self._has_a_base_rate:  # a schedule may stay at 0 for a while
+            return self._scheduler_steps >= _LONGEST_START and bool(self._later_pass and self._later_pass.is_used_up)
+        if self._later_pass or not (self._is_scheduled or self._is_as_built):
+            return self._later_pass is not None
+        has_run_its_course = not is_trial_run and (self._first_pass is None or self._first_pass.is_used_up)
+        has_had_its_chance = self._scheduler_steps > 0 or not self._may_be_raised_here
+        return (has_run_its_course and has_had_its_chance) or not self._may_be_raised

@@ -1,6 +1,7 @@
 """Notices whether this rank shares anything with its peers while its first updates are audited."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import distributed
@@ -28,7 +29,7 @@ class GradientSharing:
             patches.add(DistributedDataParallel, "no_sync", self._note_use)
             patches.add(*torch_internals.arming_of_a_reducer(), self._note_use)
             for owner, name in torch_internals.collectives():
-                patches.add(owner, name, self._send)
+                patches.add(owner, name, partial(self._send, name))
 
     def is_in_use(self, wrapper: DistributedDataParallel) -> bool:
         """Whether the wrapper reduces gradients, or has been told not to. Its `forward` may be a subclass's own."""
@@ -43,8 +44,8 @@ class GradientSharing:
         self._in_use.add(id(owner))
         return method(owner, *args, **kwargs)
 
-    def _send(self, send: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with torch_internals.unobserved():  # one number is a loss or a count, and integers are seeds or labels
-            given = tensors_in((*args, *kwargs.values()))
-            self.has_sent_tensors |= any(tensor.is_floating_point() and tensor.numel() > 1 for tensor in given)
+    def _send(self, name: str, send: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with torch_internals.unobserved():  # one number is a loss or a count, and integers are broadcast as seeds
+            given = [tensor for tensor in tensors_in((*args, *kwargs.values())) if tensor.numel() > 1]
+            self.has_sent_tensors |= any(name != "broadcast" or tensor.is_floating_point() for tensor in given)
         return send(*args, **kwargs)

@@ -115,6 +115,7 @@ class Updates:
         self.latest: Update | None = None
         self.leftovers, self.trace = Leftovers(), BackwardTrace()
         self.ran: dict[int, Origin] = {}  # the parameters that the audited step used
+        self.later_step: tuple[StepRecord, dict[int, Origin]] | None = None  # another audited one, and its `ran`
         self.fields: dict[str, weakref.ref[Tensor]] = {}  # the batch's floating-point tensors
         self.edited_by_hand: set[int] = set()
         self.reads_gradients = False  # the user's or a library's code uses those of a backward pass, or of parameters

@@ -150,3 +150,18 @@ def test_no_grad_can_be_scripted_while_it_is_a_sign():
         assert torch.jit.script(doubled)(torch.ones(1)) == 2
 
     assert watched(train).codes == []
+
+
+def test_pseudo_labels_from_a_new_loader_are_no_evaluation():
+    def train():
+        model = nn.Sequential(nn.BatchNorm1d(FEATURES), nn.Dropout(), mlp())
+        optimizer = sgd(model)
+        for _ in range(2):
+            for x, y in loader(*table()):
+                with torch.no_grad():
+                    guessed = model(x).argmax(1)
+                    (guessed == y).sum()
+                update(optimizer, F.cross_entropy(model(x + 0.1), guessed))
+
+    report = watched(train).report
+    assert (report.findings, report.remarks, report.batches) == ([], [], {"train": 1})

@@ -36,9 +36,18 @@ ONE_CLASS = register(
 )
 
 _TIMES_CHANCE, _LARGE_VALUE = 4, 16
-_MANY_ROWS, _MANY_MASKS, _MANY_FLAGS = 16, 4, 256  # a mask holds many labels, and a binary one is often rare
+_MANY_ROWS, _MANY_MASKS, _MANY_FLAGS = 16, 4, 128  # a mask holds many labels, and a binary one is often rare
 _FIRST_LAYERS = WEIGHTED | {"matmul", "mm", "addmm"}
-_UNSCALED = SAME_VALUES | {"getitem", "cat", "pad", "dropout"}
+_UNSCALED = SAME_VALUES | {
+    "getitem",
+    "cat",
+    "pad",
+    "dropout",
+    "interpolate",
+    "max_pool2d",
+    "avg_pool2d",
+    "adaptive_avg_pool2d",
+}
 
 
 def _trained_losses(step: Step) -> list[SeenLoss]:
@@ -51,7 +60,8 @@ def _trained_losses(step: Step) -> list[SeenLoss]:
 def mention_unscaled_input(step: Step) -> Iterator[Finding]:
     for loss in () if step.info.is_resumed else _trained_losses(step):
         facts = step.state(FirstValues).losses[loss.result]
-        value, chance = facts.per_label, facts.chance
+        is_inflated = loss.is_weighted and not (loss.classes and loss.reduction == "mean")  # by its weights
+        value, chance = None if is_inflated else facts.per_label, facts.chance
         if value and chance and value >= _TIMES_CHANCE * chance and (given := _large_input(step, loss)):
             yield step.finding(
                 UNSCALED_INPUT,
@@ -102,7 +112,7 @@ def mention_one_class(step: Step) -> Iterator[Finding]:
         if counts and len(counts) == 1 and sum(counts.values()) >= _MANY_ROWS:
             subject = f"all {sum(counts.values()):,} stored labels of `{field.name}`"
         elif not counts and shape[0] >= (
-            _MANY_MASKS if len(shape) > 2 else _MANY_ROWS if loss.classes else _MANY_FLAGS
+            _MANY_MASKS if len(shape) > 2 else _MANY_ROWS if (loss.classes or 0) > 2 else _MANY_FLAGS
         ):
             subject = f"in the first batch of {counted(shape[0], 'row')}, all labels of `{field.name}`"
         else:

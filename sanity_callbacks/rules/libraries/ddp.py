@@ -47,12 +47,13 @@ def flag_bypassed_wrapper(step: Step, updates: Updates) -> Iterator[Finding]:
     sharing = updates.sharing
     if not sharing.is_watched or sharing.has_sent_tensors or step.record.observer.unseen:
         return
-    applied = updates.applied
-    for wrapper in step.state(_Wrappers).all if applied else ():
+    wrappers = step.state(_Wrappers).all if updates.applied else ()
+    unshared = updates.applied.difference(*(map(id, one.parameters()) for one in wrappers if sharing.is_in_use(one)))
+    for wrapper in wrappers:
         ignored = wrapper.parameters_to_ignore
-        keys = applied & {id(weight) for name, weight in wrapper.module.named_parameters() if name not in ignored}
+        keys = unshared & {id(weight) for name, weight in wrapper.module.named_parameters() if name not in ignored}
         ranks = wrapper.process_group.size()
-        if keys and ranks > 1 and not sharing.is_in_use(wrapper):
+        if keys and ranks > 1:
             first = next((origin for key, origin in updates.ran.items() if key in keys), None)
             yield step.finding(
                 UNSHARED_GRADIENT,

@@ -42,10 +42,10 @@ def flag_crossed_target(step: Step, call: Call) -> Iterator[Finding]:
     if (loss := step.loss(call)) is None:
         return
     need = f"the prediction has {loss.shape}"
-    if made := _crossing(loss.predicted, loss.wanted):
+    rows = loss.shape[0] if loss.shape[1:] in ((), (1,)) and loss.shape else 0
+    if made := _crossing(loss.predicted, loss.wanted) or _crossing(loss.wanted, loss.predicted):
         yield shape_finding(step, loss, need, *_advice_and_note(step, made), "warning")
-    elif loss.wanted.op is OUTSIDE and len(loss.shape) == 1 and loss.wanted.shape == loss.shape * 2 != (1, 1):
-        rows = loss.shape[0]  # it was made before the audit opened, as under `no_grad`
+    elif rows > 1 and loss.wanted.shape == (rows, rows) and loss.wanted.maker().op is OUTSIDE:  # made before the step
         note = f"{loss.label} compares the {rows} predictions with every row of it"
         advice = f"if the target was computed from tensors of shapes ({rows},) and ({rows}, 1), give those one shape"
         yield shape_finding(step, loss, need, advice, note, "warning")
@@ -61,12 +61,14 @@ def flag_written_out_crossed_target(step: Step, call: Call) -> Iterator[IfTraine
 
 
 def _crossing(predicted: Origin, wanted: Origin) -> Origin | None:
-    """The sum or product of an (N,) and an (N, 1) behind an (N, N) target, if the model predicts N numbers."""
+    """The combination of an (N,) and an (N, 1) behind an (N, N) target, if the model predicts N numbers."""
     rows = wanted.shape[0] if len(wanted.shape) == 2 else 0
     if not predicted.from_model or predicted.shape not in ((rows,), (rows, 1)) or wanted.shape != (rows, rows):
         return None
     crossed = (
-        made for made in ancestry([wanted], lambda one: one.shape == wanted.shape) if made.op.name in ("add", "mul")
+        made
+        for made in ancestry([wanted], lambda one: one.shape == wanted.shape)
+        if made.op.name in ("add", "sub", "mul", "where")
     )
     return next(
         (made for made in crossed if {one.shape for one in made.parents} == {(rows,), (rows, 1)} and rows > 1), None

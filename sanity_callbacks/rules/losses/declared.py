@@ -137,17 +137,17 @@ def say_if_the_loss_was_not_seen(step: Step) -> None:
 
 
 def _may_be_labels(step: Step, field: Field, losses: list[Origin]) -> bool:
-    """Whether the integers are named as labels, or come last in the batch and only pick among the model's scores."""
-    if field.origin.dtype.is_floating_point or field.origin.dtype is torch.bool:
+    """Whether the integers have the name or the last place of labels, and are no quantity and no mere group ids."""
+    is_last = len(step.origins.fields) > 1 and field is step.origins.fields[-1] and isinstance(field.path[-1], int)
+    is_named = has_a_label_name(field)
+    if field.origin.dtype.is_floating_point or field.origin.dtype is torch.bool or not (is_named or is_last):
         return False
-    if has_a_label_name(field):
-        return True
-    if field is not step.origins.fields[-1] or len(step.origins.fields) < 2 or not isinstance(field.path[-1], int):
-        return False
-    uses = [origin for origin in ancestry(losses) if origin.fields & field.origin.fields]
-    meetings = (origin for origin in uses if any(parent.maker() is field.origin for parent in origin.parents))
-    is_an_operand = any(origin.op.name in _USES_OF_A_QUANTITY for origin in meetings)
-    return not is_an_operand and not any(origin.op.name in WEIGHTED for origin in uses)
+    for use in (origin for origin in ancestry(losses) if origin.fields & field.origin.fields):
+        operands = sum(parent.maker() is field.origin for parent in use.parents)
+        is_quantity = operands and use.op.name in _USES_OF_A_QUANTITY and (use.from_model or not is_named)
+        if is_quantity or operands > 1 or (use.op.name in WEIGHTED and not is_named):
+            return False
+    return True
 
 
 @on_step(When.LOSS, codes=_CODES)

@@ -41,48 +41,69 @@ SHIFTED_LABELS = register(
 )
 
 _PER_TOKEN = CROSS_ENTROPIES | {"nll_loss"}
-_MOST_LOSSES_READ, _LEAST_LABELS = 4, 8
+_MOST_LOSSES_READ, _MOST_COLUMNS, _LEAST_LABELS = 4, 8, 8
 _KEEPS_POSITIONS = SAME_VALUES | {"getitem", "log_softmax", "mul", "div"}
 
 
 @dataclass
-class _Shifts:
+class _Tokens:
     """What the step's per-token losses have shown."""
 
     reads: int = 0
+    made_masks: dict[Origin, tuple[Field, int]] = field(default_factory=dict)  # as `ids != 0`: the ids and that number
     findings: dict[Origin, Finding] = field(default_factory=dict)  # by the loss's result
+
+
+@on_call(When.AFTER, ("eq", "ne"), codes=PADDING_IN_LOSS)
+def note_made_mask(step: Step, call: Call) -> None:
+    masks, value = step.state(_Tokens).made_masks, call.argument("other", 1)
+    if type(value) is int and call.made and len(call.made[0].shape) == 2 and len(masks) < _MOST_COLUMNS:
+        ids = step.origins.field_behind(call.sources[0])
+        masks |= {call.made[0]: (ids, value)} if ids and call.site.library_frame is None else {}
 
 
 @on_call(When.AFTER, _PER_TOKEN, codes=(PADDING_IN_LOSS, SHIFTED_LABELS))
 def read_token_labels(step: Step, call: Call) -> Iterator[IfTrained]:
-    shifts, loss = step.state(_Shifts), step.loss(call)
-    if loss is None or loss.takes_probabilities or not step.may_train or shifts.reads >= _MOST_LOSSES_READ:
+    state, loss = step.state(_Tokens), step.loss(call)
+    if loss is None or loss.takes_probabilities or not step.may_train or state.reads >= _MOST_LOSSES_READ:
         return
     inputs = [one for one in step.origins.fields if one.origin.fields & loss.predicted.fields]
     if not inputs or (labels := step.origins.field_behind(loss.wanted)) is None:
         return
-    masks = [one for one in step.origins.fields if one in inputs or "mask" in one.name]
+    # A model may use its mask in ways that leave no trace, so any tensor of the labels' shape may be it.
+    alike = [one for one in step.origins.fields if one.origin.shape == labels.origin.shape][:_MOST_COLUMNS]
     is_shifted_here_twice = _shifts_by_one(loss.wanted) == 2
-    if not is_shifted_here_twice and all(one is labels or one.origin.dtype.is_floating_point for one in masks):
+    if not (is_shifted_here_twice or state.made_masks or len(alike) > 1):
         return
-    if (tokens := read_tokens(loss.target, loss.ignore_index, step.origins, labels, masks)) is None:
+    if (tokens := read_tokens(loss.target, loss.ignore_index, step.origins, labels, alike)) is None:
         return
-    shifts.reads += 1
+    state.reads += 1
     offset = next((at for at in (0, 1, 2) if tokens.agreement(tokens.columns[labels], at) == 1), None)
     if offset is None:  # another layout, such as time first
         return
-    texts = [one for one in inputs if one in tokens.columns and tokens.columns[one].max() > 1]
+    integers = (one for one in inputs if one in tokens.columns and not one.origin.dtype.is_floating_point)
+    texts = [one for one in integers if tokens.columns[one].max() > 1]
     for ids in texts if offset == 1 or is_shifted_here_twice else ():
-        if _is_shifted_twice(tokens, ids, loss):
-            shifts.findings[step.origins.of(call.result)] = _shifted(step, loss, labels, ids)
-    if _may_leave_padding_out(loss):
-        return
-    masks = [one for one in masks if one in tokens.columns and ("decoder" in one.name or not _has_a_decoder(step))]
-    for ids in texts:
-        for mask, padded in tokens.paddings(ids, masks):
-            if _counts_padding(tokens, ids, tokens.part(padded, offset), texts == [ids] and labels not in inputs):
-                yield IfTrained(_padded(step, loss, tokens, labels, mask, tokens.part(padded, offset)))
+        if (labels is ids or labels not in inputs) and _is_shifted_twice(tokens, ids, loss):
+            state.findings[step.origins.of(call.result)] = _shifted(step, loss, labels, ids)
+    for ids in () if _may_leave_padding_out(loss) else texts:
+        for name, marked in _paddings(step, loss, tokens, ids):
+            padded = tokens.part(marked, offset)
+            if _counts_padding(tokens, ids, padded, is_only_text=texts == [ids] and labels not in inputs):
+                yield IfTrained(_padded(step, loss, tokens, labels, name, padded))
                 return
+
+
+def _paddings(step: Step, loss: Loss, tokens: Tokens, ids: Field) -> list[tuple[str, Rows]]:
+    """The masks of the batch and of the step that mark the padding of these ids: their names, and what they mark."""
+    has_a_decoder, made_masks = _has_a_decoder(step), step.state(_Tokens).made_masks
+    masks = (one for one in tokens.columns if one is not ids and ("decoder" in one.name or not has_a_decoder))
+    marks = [(f"`{mask.name}`", marked) for mask in masks for marked in tokens.marked_by(mask)]
+    behind = set(ancestry([loss.predicted])) if made_masks and not has_a_decoder else set()
+    for made, (source, value) in made_masks.items():
+        if made in behind and source is ids:
+            marks.append((f"the mask made at {made.site}", tokens.columns[ids] == value))
+    return [(name, marked) for name, marked in marks if tokens.is_padding(ids, marked)]
 
 
 def _may_leave_padding_out(loss: Loss) -> bool:
@@ -113,7 +134,8 @@ def _is_shifted_twice(tokens: Tokens, ids: Field, loss: Loss) -> bool:
 
 def _drops_first_scores(scores: Origin, ids: Field) -> bool:
     """Whether the scores or the ids may have been moved along with the labels. Only `[:-1]` leaves them in place."""
-    on_the_way_in = (one for one in ancestry([scores]) if not one.from_model and one.fields == ids.origin.fields)
+    sequences = (one for one in ancestry([scores]) if one.op.is_slice and one.fields & ids.origin.fields)
+    on_the_way_in = (one for one in sequences if len(one.shape) < 4 and one.shape[1:2] != one.parents[0].shape[1:2])
     moves = (*scores.lineage(_KEEPS_POSITIONS | {"linear"}), *on_the_way_in)
     return any(origin.op.name in ("narrow", "roll") or _start_of(origin) for origin in moves)
 
@@ -126,20 +148,24 @@ def _counts_padding(tokens: Tokens, ids: Field, padded: Rows, is_only_text: bool
     """Whether a row has several padded positions with a label, and the labels belong to the mask's own tokens."""
     width = padded.shape[1]
     counted = tokens.counted[:, :width] & padded
-    if counted.sum(1).max() < 2 or len(np.unique(tokens.target[:, :width][counted])) > 2:
+    if counted.sum(1).max() < 2 or counted.sum() == tokens.counted.sum():  # as where the mask marks what to predict
+        return False
+    target = tokens.target[:, :width]
+    others = counted & (target != np.median(target[counted]))
+    if others.sum(1).max() > 1 or len(np.unique(target[others])) > 1:  # more than an end token
         return False
     text = np.pad(~padded, ((0, 0), (0, tokens.target.shape[1] - width)))
     return is_only_text or any(tokens.agreement(tokens.columns[ids], offset, text) > 0.5 for offset in (0, 1, 2))
 
 
-def _padded(step: Step, loss: Loss, tokens: Tokens, labels: Field, mask: Field, padded: Rows) -> Finding:
+def _padded(step: Step, loss: Loss, tokens: Tokens, labels: Field, mask: str, padded: Rows) -> Finding:
     counted = tokens.counted[:, : padded.shape[1]] & padded
     label = int(np.median(tokens.target[:, : padded.shape[1]][counted]))
     ignored = -100 if loss.ignore_index is None else loss.ignore_index
     return step.finding(
         PADDING_IN_LOSS,
         loss.call.site,
-        f"the loss counts positions of `{labels.name}` that `{mask.name}` marks as padding",
+        f"the loss counts positions of `{labels.name}` that {mask} marks as padding",
         f"set the labels to {ignored} at the padded positions",
         [f"{counted.sum():,} of {tokens.counted.sum():,} counted labels are padding; they are {label}, not {ignored}"],
         "warning",
@@ -164,7 +190,7 @@ def _shifted(step: Step, loss: Loss, labels: Field, ids: Field) -> Finding:
 @on_step(When.END, codes=SHIFTED_LABELS, is_fallback=True)
 def flag_shifted_labels(step: Step) -> Iterator[Finding]:
     """Flag the step's only trained loss with its classes. Where there are several, some look further on purpose."""
-    findings = step.state(_Shifts).findings
+    findings = step.state(_Tokens).findings
     trained = set(step.record.backpropagated()) if findings else set()
     losses = [loss for loss in step.record.losses if loss.result in trained and loss.classes]
     for loss in losses:

@@ -52,6 +52,8 @@ def _mention_training_in_eval_mode(step: Step, updates: Updates) -> Iterator[Fin
     ):
         return
     training, trained = uses.training_at_backward, set(ancestry(step.record.trained_losses))
+    with_gradients = set(step.record.backpropagated())
+    updated = {key for key in updated if updates.ran.get(key) in with_gradients}  # a peer may train in a later step
     has_part_in_training = any(
         id(one) in training and updated & {*map(id, parameters_in([one]))} for one in step.modules
     )

@@ -12,9 +12,11 @@ from sanity_callbacks.ops.optimizers import optimized, optimized_anywhere
 from sanity_callbacks.plugin import Finding, Step, register
 from sanity_callbacks.rules.common.gradient_paths import lies_between
 from sanity_callbacks.rules.common.update_wording import part
+from sanity_callbacks.step.record import StepRecord
 from sanity_callbacks.update.view import STEPS_JUDGED, OptimizerRecord, Updates, on_updates
 
 _UNOPTIMIZED = "unoptimized-parameter"
+_LEAST_VOCABULARY, _MOST_PADDING = 32, 8
 _MOST_COMPARED = 8  # optimizers
 FROZEN_HEAD = register(
     "frozen-head",
@@ -56,15 +58,16 @@ def _was_meant_for(
     rounds = [{update.round for update in record.steps} for record in (first, second)]
     if rounds[0] & rounds[1] or any(one.reached & network and not one.reached & first.held for one in updates.passes):
         return not lies_between(step, updates, network, first.held) or not rounds[0] & rounds[1]
+    audited = filter(None, [(step.record, updates.ran), updates.later_step])
     has_one_turn = sum(any(round.reached & network for round in own) for own in rounds) == 1
-    return has_one_turn and _comes_first(step, updates, network, first.held)
+    return has_one_turn and any(_feeds(record, ran, network, first.held) for record, ran in audited)
 
 
-def _comes_first(step: Step, updates: Updates, network: set[int], other: set[int]) -> bool:
-    """Whether the network feeds the other, as a generator does its critic, or is behind no loss of the first step."""
-    given, used = ({updates.ran[key] for key in keys if key in updates.ran} for keys in (network, other))
-    uses = (origin for origin in step.record.backpropagated() if not used.isdisjoint(origin.parents))
-    return given.isdisjoint(ancestry(step.record.trained_losses)) or not given.isdisjoint(ancestry(uses))
+def _feeds(record: StepRecord, ran: dict[int, Origin], network: set[int], other: set[int]) -> bool:
+    """Whether the other layers get the network's output, detached or not, as a critic does its generator's."""
+    given, used = ({ran[key] for key in keys if key in ran} for keys in (network, other))
+    uses = (origin for origin in record.backpropagated() if not used.isdisjoint(origin.parents))
+    return not given.isdisjoint(ancestry(uses))
 
 
 @on_updates(codes=_UNOPTIMIZED)
@@ -114,6 +117,9 @@ def _is_frozen(head: Origin) -> bool:
 
 
 def _scores_tokens(step: Step, head: Origin) -> bool:
-    """Whether the head is as wide as a vocabulary. A table of two rows is rather one of token types."""
-    tables = (module.num_embeddings for module in step.modules if isinstance(module, nn.Embedding))
-    return head_width(head) > 2 and head_width(head) in tables
+    """Whether the head scores a vocabulary, whose table may be padded or lie in another model."""
+    width, is_per_token = head_width(head), head.op.name == "linear" and len(head.shape) > 2
+    tables = [module.num_embeddings for module in step.modules if isinstance(module, nn.Embedding)]
+    if is_per_token and (width >= _LEAST_VOCABULARY or (width > 2 and width in tables)):  # two rows are token types
+        return True
+    return width > _MOST_PADDING and any(abs(rows - width) <= _MOST_PADDING for rows in tables)

@@ -119,8 +119,8 @@ def mention_idle_optimizer(step: Step, updates: Updates) -> Iterator[Finding]:
         if given and given.isdisjoint(updates.edited_by_hand):
             backward = next(backward for backward in updates.passes if backward.reached & given)
             message = (
-                f"the {type(optimizer).__name__} optimizer of {part(step, given)} gets gradients and took no step, "
-                f"while another took {max(len(record.steps) for record in updates.stepped)}"
+                f"the {type(optimizer).__name__} optimizer of {part(step, given)} gets gradients, and took no step "
+                f"during the first {max(len(record.steps) for record in updates.stepped)} of another"
             )
             advice = "if it should train from the start, call that optimizer's `step()`"
             yield step.finding(_NO_UPDATE, backward.site, message, advice, severity="remark", cause=id(optimizer))
@@ -142,8 +142,10 @@ def flag_zero_rate(step: Step, updates: Updates) -> Iterator[Finding]:
     if not step.stage or optimizer is None or not updates.applied or updates.have_moved(updates.reached):
         return
     if has_a_schedule(optimizer):
-        note = "a scheduler has set it to 0, and has not raised it since"
-        advice = "call `scheduler.step()` after each optimizer step, and check the lengths that the schedule was given"
+        note = "the optimizer has a scheduler, which has not raised it"
+        advice = (
+            "call `scheduler.step()` after each optimizer step, and check the rate and the lengths that it was given"
+        )
     else:
         note, advice = None, "give the optimizer a learning rate above 0"
     name = optimizer_name(step, record, updates.has_several_optimizers)

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.runs import CLASSES, FEATURES, Job, Net, Task, audited, callback_for, loader, mlp, table, trainer
-from support.updating import remarks_of
+from support.updating import remarks_of, sgd, update, watched
 from torch import nn
 
 
@@ -75,3 +75,14 @@ def test_binary_labels_go_by_the_stored_ones(positives, is_told):
 def test_an_input_that_is_normalized_after_the_first_layer_is_not_blamed():
     model = Net(lambda m, x: 64 * m.norm(m.head(x)), head=nn.Linear(FEATURES, CLASSES), norm=nn.BatchNorm1d(CLASSES))
     assert audited(Job(model, *pixels()), "loop").report.remarks == []
+
+
+def test_a_plain_loop_whose_optimizer_has_a_past():
+    model = nn.Linear(FEATURES, CLASSES)
+    optimizer = sgd(model, lr=1e-6, momentum=0.9)
+
+    def train():
+        for x, y in loader(*pixels()):
+            update(optimizer, F.cross_entropy(model(x), y))
+
+    assert [remarks_of(watched(train)) for _ in range(2)] == [["unscaled-input"], []]

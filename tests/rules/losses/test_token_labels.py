@@ -144,3 +144,33 @@ def test_scores_that_are_masked():
         return F.nll_loss((scores.log_softmax(-1) * mask[..., None]).flatten(0, 1), ids.flatten())
 
     assert by_hand(loss_of, *texts()).codes == []
+
+
+def test_a_mask_of_floats():
+    ids, mask = texts()
+    assert fine_tuned(ids, mask.float(), ids.clone()).codes == ["padding-in-loss"]
+
+
+@pytest.mark.parametrize("ignored", [-100, 0])
+def test_a_mask_that_the_step_makes(ignored):
+    def train():
+        model = nn.Sequential(nn.Embedding(WORDS, 6), nn.Linear(6, WORDS))
+        optimizer = sgd(model)
+        for (ids,) in loader(texts()[0]):
+            scores = model[1](model[0](ids) * (ids != 0)[..., None])
+            update(optimizer, flat(scores[:, :-1], ids[:, 1:], ignore_index=ignored))
+
+    assert watched(train).codes == ["padding-in-loss"] * bool(ignored)
+
+
+def test_a_mask_that_marks_what_to_predict():
+    ids, mask = texts()
+    labels = torch.zeros_like(ids).masked_fill(mask == 1, -100)
+    assert by_hand(lambda scores, ids, mask, labels: flat(scores, labels), ids, mask, labels).codes == []
+
+
+def test_a_draft_head_that_is_given_the_next_token():
+    def loss_of(scores, ids, mask, labels):
+        return flat((scores[:, 1:] + scores[:, :-1]).tanh(), labels[:, 1:])
+
+    assert by_hand(loss_of, *shifted_by_the_dataset()).codes == []

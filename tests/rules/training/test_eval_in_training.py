@@ -12,7 +12,7 @@ from support.runs import (
     train_by_hand,
 )
 from support.updating import TestUpdates as TestUpdates
-from support.updating import by_hand, plain, remarks_of, silent, sound, update
+from support.updating import by_hand, plain, remarks_of, sgd, silent, sound, update, watched
 from torch import nn
 
 
@@ -99,3 +99,17 @@ def test_a_linear_probe_gets_no_remark():
     assert (
         plain(nn.Sequential(thinned().requires_grad_(False), mlp(inputs=4)).eval()).audited("loop").report.remarks == []
     )
+
+
+def test_a_peer_that_only_guesses_in_eval_mode():
+    def train():
+        peers = thinned(), thinned()
+        optimizers = [sgd(peer) for peer in peers]
+        for at in (0, 1):
+            learner, guesser = peers[at].train(), peers[1 - at].eval()
+            for x, _ in loader(*table()):
+                with torch.no_grad():
+                    guessed = guesser(x).softmax(1)
+                update(optimizers[at], F.cross_entropy(learner(x), guessed))
+
+    assert watched(train).report.remarks == []

@@ -132,3 +132,16 @@ def test_the_second_of_the_two_starts_late():
     outcome = watched(train)
     assert (outcome.codes, outcome.report.remarks) == (["unoptimized-parameter"], [])
     assert "none holds `actor`" in outcome.finding.message
+
+
+def test_two_optimizers_that_take_turns_beside_a_teacher():
+    def train():
+        student, teacher = mlp(), mlp()
+        first, second = sgd(student), sgd(student)
+        for index, (x, y) in enumerate(loader(*table())):
+            if index % 2:
+                update(second, F.mse_loss(student(x), teacher(x)))
+            else:
+                update(first, F.cross_entropy(student(x), y))
+
+    assert watched(train).codes == []

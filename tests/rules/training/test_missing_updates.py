@@ -265,3 +265,29 @@ def test_one_of_two_networks_has_no_backward(forgotten, period):
     outcome = watched(train)
     assert outcome.codes == ["no-update"]
     assert ("no optimizer steps" if forgotten == "both steps" else f"`{forgotten}` steps") in outcome.finding.message
+
+
+def test_the_first_gradients_are_zero():
+    outcome = looping(lambda model, optimizer, loss, index: update(optimizer, loss * (index > 3)))
+    assert summary_of(outcome).startswith("sanity_callbacks: no findings")
+    assert summary_of(looping(lambda model, optimizer, loss, index: update(optimizer, loss * 0))).startswith(NOT_SEEN)
+
+
+@pytest.mark.parametrize("warms_up", [False, True])
+def test_an_optimizer_that_is_built_with_a_rate_of_zero_under_lightning(warms_up):
+    class Still(Task):
+        def configure_optimizers(self):
+            return sgd(self, lr=0.0)
+
+        def on_train_epoch_start(self):
+            if warms_up:
+                self.optimizers().param_groups[0]["lr"] = 0.1 * self.current_epoch
+
+    assert fitted(Still(mlp()), loader(*table())).codes == ["no-update"] * (not warms_up)
+
+
+def test_a_rate_of_zero_costs_few_reads(sim):
+    model, batches, before = mlp().to("sim:0"), loader(*table(BATCH * 60)), sim.host_reads
+    optimizer = warming_up(model)
+    watched(lambda: [update(optimizer, F.cross_entropy(model(x.to("sim:0")), y.to("sim:0"))) for x, y in batches])
+    assert sim.host_reads - before < 10
