@@ -10,12 +10,22 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from sanity_callbacks.authors import AUTHORS_BY_FILE, PACKAGE, Author, author_of, comes_from, is_within, module_of
+from sanity_callbacks.authors import (
+    AUTHORS_BY_FILE,
+    PACKAGE,
+    Author,
+    author_of,
+    comes_from,
+    is_users,
+    is_within,
+    module_of,
+)
 from sanity_callbacks.introspect.torch_internals import MODULE_CALL_CODE
 from sanity_callbacks.render import place
 
 # `locate` runs for every frame of every call, and looking a member up on its enum is slow.
 _USER, _FRAMEWORK, _PLUMBING = Author.USER, Author.FRAMEWORK, Author.PLUMBING
+_MOST_USERS_FRAMES = 8  # whose variables are searched
 
 
 class LibraryFrame(NamedTuple):
@@ -179,3 +189,13 @@ def locate(
 
 def is_of_a_backward(error: BaseException) -> bool:
     return any(module_of(frame) == "torch.autograd" for frame in frames_of(error))
+
+
+def users_frames() -> list[FrameType]:
+    """The nearest frames of the user's code, innermost first."""
+    return list(islice(filter(is_users, outward(sys._getframe(1))), _MOST_USERS_FRAMES))
+
+
+def users_variables() -> Iterator[tuple[str, Any]]:
+    for frame in users_frames():
+        yield from variables_in_use(frame).items()

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from sanity_callbacks.authors import is_users
 from sanity_callbacks.introspect.containers import Path, leaves
-from sanity_callbacks.introspect.sites import frames_of, variables
-from sanity_callbacks.loop import stack
+from sanity_callbacks.introspect.sites import frames_of, users_frames, variables
 from sanity_callbacks.observe.origins import MOVES, Origins
 
 
@@ -25,7 +24,7 @@ class BatchVariables:
         """Record which variables of the running frames hold the batch. The outermost wins, since it lasts longest."""
         self._paths = [field.path for field in origins.fields]
         path_of = {field.origin: field.path for field in origins.fields}
-        for frame in stack.users_frames():
+        for frame in users_frames():
             for name, value in variables(frame).items():
                 origin = origins.find(value) if issubclass(type(value), Tensor) else None
                 if self._is_the_batch(value, origins):

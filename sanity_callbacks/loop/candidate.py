@@ -148,7 +148,7 @@ class Candidate(Follower):
             return stage
         if self.is_waiting:
             return None
-        if stage == TRAIN and any(loss.result.grad for loss in self._record.losses):
+        if stage == TRAIN and self._has_loss_with_a_graph:
             return TRAIN if has_missed_a_backward else None  # as where the losses of several batches are summed first
         # A model may only be probed, or make features. A loss shows that it is evaluated.
         is_set_apart = not any(call.is_training for call in self.calls) or (has_trained and bool(self.batches))
@@ -178,10 +178,13 @@ class Candidate(Follower):
         return bool(self._record.losses)
 
     @property
+    def _has_loss_with_a_graph(self) -> bool:
+        return any(loss.result.grad for loss in self._record.losses)
+
+    @property
     def has_untrained_loss(self) -> bool:
         """Whether a model in train mode has given a loss with a graph, which no backward pass has followed."""
-        has_a_graph = any(loss.result.grad for loss in self._record.losses)
-        return has_a_graph and not self.is_counted and any(call.is_training for call in self.calls)
+        return self._has_loss_with_a_graph and not self.is_counted and any(call.is_training for call in self.calls)
 
     @property
     def has_findings(self) -> bool:

@@ -1,17 +1,15 @@
 """Reads a plain loop's call stack: where the loop is, and the names of its models and their inputs."""
 
 import sys
-from collections.abc import Iterator
-from itertools import islice
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from sanity_callbacks.authors import Author, author_of, is_users
+from sanity_callbacks.authors import Author, author_of
 from sanity_callbacks.introspect.containers import leaves
-from sanity_callbacks.introspect.sites import method_owners, outward, variables_in_use
+from sanity_callbacks.introspect.sites import method_owners, outward, users_variables
 from sanity_callbacks.loop import internals
 
 # The instruction that each frame is at. A loop has started another iteration when it is at the same place again.
@@ -27,9 +25,6 @@ class ModelCall(NamedTuple):
     has_gradients: bool
 
 
-_MOST_FRAMES = 8  # of the user's, whose variables are searched
-
-
 def place() -> Place:
     frames = (frame for frame in outward(sys._getframe()) if author_of(frame) is not Author.PLUMBING)
     return tuple((frame.f_code, frame.f_lasti) for frame in frames)
@@ -37,16 +32,6 @@ def place() -> Place:
 
 def call_of(model: nn.Module) -> ModelCall:
     return ModelCall(id(model), place(), model.training, torch.is_grad_enabled())
-
-
-def users_frames() -> list[FrameType]:
-    """The nearest frames of the user's code, innermost first."""
-    return list(islice((frame for frame in outward(sys._getframe(1)) if is_users(frame)), _MOST_FRAMES))
-
-
-def _users_variables() -> Iterator[tuple[str, Any]]:
-    for frame in users_frames():
-        yield from variables_in_use(frame).items()
 
 
 def _model_running_a_method(called: nn.Module) -> nn.Module | None:
@@ -61,7 +46,7 @@ def _holds(model: nn.Module, layer: nn.Module) -> bool:
 
 def whole_model(called: nn.Module) -> tuple[str, nn.Module]:
     """The model that the called module is, or is a layer of, and its name."""
-    held = [leaf for name, value in _users_variables() for leaf in leaves(value, name, 1, (nn.Module,))]
+    held = [leaf for name, value in users_variables() for leaf in leaves(value, name, 1, (nn.Module,))]
     named = [(leaf.name, leaf.value) for leaf in held if leaf.name != "self"]
     model = _model_running_a_method(called)
     if model is None:
@@ -84,7 +69,7 @@ def _size(model: nn.Module) -> int:
 
 def named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A model's arguments, each under the name of a variable that holds it, if there is one."""
-    names = {id(value): name for name, value in reversed(list(_users_variables()))}
+    names = {id(value): name for name, value in reversed(list(users_variables()))}
     places = ["input"] if len(args) == 1 else [f"inputs[{at}]" for at in range(len(args))]
     given = dict(zip(places, args, strict=True)) | kwargs
     is_data = {key: not (isinstance(value, Tensor) and value.grad_fn) for key, value in given.items()}

@@ -23,9 +23,7 @@ class Training:
         self._datasets = {id(loader.dataset) for loader in self.loaders}  # a script may make a loader for each epoch
         self._learners: WeakList[nn.Module] = step.learners if step else WeakList()
         self.calls: set[ModelCall] = set(step.calls) if step else set()
-        self.own_calls: set[ModelCall] = (
-            set(step.own_calls) if step else set()
-        )  # in later steps too, they are no evaluation
+        self.own_calls: set[ModelCall] = set(step.own_calls) if step else set()  # no evaluation in later steps either
 
     @property
     def is_in_eval_mode(self) -> bool:

@@ -73,3 +73,8 @@ def running_eagerly() -> Iterator[None]:
             _eager_users.discard(user)
             if not _eager_users:
                 _eager_stance.close()
+
+
+def runs_replicas(module: object) -> bool:
+    """Whether it is a DataParallel that runs its model in other threads, where no observer is."""
+    return isinstance(module, nn.DataParallel) and len(module.device_ids) > 1

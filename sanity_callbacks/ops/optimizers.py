@@ -1,22 +1,18 @@
 """Which parameters an optimizer holds, and whether a gradient scaler guards its step."""
 
 from collections.abc import Iterable, Sequence
-from itertools import islice
-from types import FrameType
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer, Rprop
 
-from sanity_callbacks.authors import SCALER_MODULE, comes_from, is_users
+from sanity_callbacks.authors import SCALER_MODULE, comes_from
 from sanity_callbacks.introspect import torch_internals
 from sanity_callbacks.introspect.containers import leaves
-from sanity_callbacks.introspect.sites import outward, variables_in_use
+from sanity_callbacks.introspect.sites import users_variables
 from sanity_callbacks.introspect.weak import instances_of
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops import values
-
-_MOST_FRAMES = 8
 
 
 def parameters_of(optimizers: Iterable[Any]) -> list[Tensor]:
@@ -81,8 +77,6 @@ def has_a_schedule(optimizer: Optimizer) -> bool:
     return any("initial_lr" in group for group in optimizer.param_groups)
 
 
-def optimizers_in_reach(frame: FrameType | None) -> list[Optimizer]:
+def optimizers_in_reach() -> list[Optimizer]:
     """The optimizers that the user's running functions hold, directly or in an attribute. It searches no heap."""
-    frames = islice(filter(is_users, outward(frame)), _MOST_FRAMES)
-    held = (value for caller in frames for value in variables_in_use(caller).values())
-    return [leaf.value for value in held for leaf in leaves(value, "", 1, (Optimizer,))]
+    return [leaf.value for _, value in users_variables() for leaf in leaves(value, "", 1, (Optimizer,))]

@@ -74,6 +74,15 @@ class StepRecord(Listener):
         """The origins that the gradient of a trained loss passes through."""
         return ancestry(self.trained_losses, lambda origin: origin.grad)
 
+    def backpropagated_losses(self) -> list[SeenLoss]:
+        """The calls of torch's losses that the gradient of a trained loss passes through."""
+        unfound = {loss.result for loss in self.losses}
+        for origin in self.backpropagated():
+            unfound.discard(origin)
+            if not unfound:  # they lie near the end, so the rest of the graph is seldom walked
+                break
+        return [loss for loss in self.losses if loss.result not in unfound]
+
     def wants(self, op: Op) -> bool:
         if op.name in LOSSES or not self.origins.is_complete:
             return op.name in LOSSES

@@ -14,6 +14,7 @@ from sanity_callbacks.introspect import source
 from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.names import Names
 from sanity_callbacks.introspect.sites import Site, locate, outward
+from sanity_callbacks.observe.blind_spots import runs_replicas
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.origins import SAME_VALUES, Origin, Origins
 from sanity_callbacks.ops.losses import Loss, loss_of
@@ -77,8 +78,7 @@ class Step:
     @property
     def has_replicas(self) -> bool:
         """Whether a DataParallel runs the model in other threads."""
-        wrappers = (module for module in self.modules if isinstance(module, nn.DataParallel))
-        return self.info.has_replicas or any(len(wrapper.device_ids) > 1 for wrapper in wrappers)
+        return self.info.has_replicas or any(map(runs_replicas, self.modules))
 
     def state(self, kind: type[_State]) -> _State:
         """The step's one instance of this class, in which a rule keeps state between its checks."""

@@ -14,6 +14,7 @@ from torch import nn
 from sanity_callbacks import render
 from sanity_callbacks.config.options import Options
 from sanity_callbacks.introspect.patches import Patches
+from sanity_callbacks.observe.blind_spots import runs_replicas
 from sanity_callbacks.report import Report
 from sanity_callbacks.session.session import Session
 from sanity_callbacks.step.adapter import Adapter, LoaderInfo, StepInfo
@@ -130,8 +131,7 @@ class TrainerRun(_Setup):
                 if not session.batch_begins(stage, batch, index, number):
                     return step(*args, **kwargs)
                 info = self._info(stage, batch, index, number)
-                model = kwargs.get("model", args[0] if args else None)
-                info.has_replicas = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
+                info.has_replicas = runs_replicas(kwargs.get("model", args[0] if args else None))
                 with session.step(info) as audit:
                     output = step(*args, **kwargs)
                     if stage != "train" and isinstance(output, tuple) and output:

@@ -50,6 +50,7 @@ from sanity_callbacks.update.view import (
 MOST_BATCHES = 50  # or backward passes, or steps of one optimizer, after which it waits no longer
 _MOST_STEPS_COMPARED = 4  # at a rate of 0, since each costs a read
 _GRADIENT_READS = frozenset({"grad", "register_hook"})
+_FOLLOWED = RISKY_CALLS | _GRADIENT_READS
 _EDITS_OF_NO_WEIGHT = frozenset({"set_grad", "requires_grad", "set_requires_grad"})
 
 
@@ -65,9 +66,9 @@ class UpdateAudit(Follower, UpdateListener):
         self._audit: tuple[Step, UpdateRecorder] | None = None
         self._first_update = first_update
         self._provisional: list[Finding] = []  # which the rest of the wait may disprove
-        self._reviewed: object = None
-        self._remarks: list[Finding] = []
-        self._optimizers_judged: int | None = None  # how many had stepped when the checks last ran
+        self._reviewed: object = None  # the progress at which those were last asked for
+        self._remarks: list[Finding] = []  # of this audit, as the report lists them
+        self._steps_judged: int | None = None  # when the checks last ran
         self._is_step_open = self._is_over = self._is_updating = self._has_gap = self._has_warned = False
         self._batches = self._steps_skipped = 0
 
@@ -179,7 +180,7 @@ class UpdateAudit(Follower, UpdateListener):
     def wants(self, op: Op) -> bool:
         if self._audit is None or not self._is_step_open or not self._audit[0].origins.is_complete:
             return False
-        return op.name not in _EDITS_OF_NO_WEIGHT and (op.name in RISKY_CALLS | _GRADIENT_READS or op.in_place)
+        return op.name not in _EDITS_OF_NO_WEIGHT and (op.name in _FOLLOWED or op.in_place)
 
     def after(self, call: Call) -> None:
         if self._audit is None or self._is_updating:
@@ -249,8 +250,7 @@ class UpdateAudit(Follower, UpdateListener):
                 pending = self._audit[1].before_update(call)
                 self._is_updating = True
                 self._look_for_other_optimizers(*self._audit)
-                earlier = pending.update.optimizer.steps[:-1]
-                if pending.update.is_judged or not (call.is_inner or any(update.applied for update in earlier)):
+                if pending.update.is_judged or not (call.is_inner or pending.update.optimizer.had_a_gradient_earlier):
                     self._reporter.count_work(checks=1)
                     self._audit[1].read_gradients(call, pending)
         if pending and pending.update.non_finite_parameters:
@@ -260,7 +260,7 @@ class UpdateAudit(Follower, UpdateListener):
     def _look_for_other_optimizers(self, step: Step, recorder: UpdateRecorder) -> None:
         """At a plain loop's first update, note the optimizers that may start later, as an actor's does."""
         if recorder.step_count == 1 and step.info.is_stage_guessed:
-            recorder.updates.in_reach.extend([*self._built_at, *optimizers_in_reach(sys._getframe())])
+            recorder.updates.in_reach.extend([*self._built_at, *optimizers_in_reach()])
 
     def after_update(self, optimizer: Optimizer, token: Pending) -> None:
         if self._audit:
@@ -316,8 +316,8 @@ class UpdateAudit(Follower, UpdateListener):
 
     def _judge_updates(self, updates: Updates, may_raise: bool = True) -> None:
         """Run the checks on the updates, and again only when another optimizer has had its turn."""
-        if self._optimizers_judged != (judged := sum(len(record.judged) for record in updates.stepped)):
-            self._optimizers_judged = judged
+        if self._steps_judged != (judged := sum(len(record.judged) for record in updates.stepped)):
+            self._steps_judged = judged
             with self._contained():
                 if counts := updates.parameter_counts():
                     self._reporter.count_parameters(*counts)
@@ -376,7 +376,7 @@ class UpdateAudit(Follower, UpdateListener):
 
     def _leave(self) -> None:
         audit, self._audit, self._is_step_open = self._audit, None, False
-        self._provisional, self._optimizers_judged = [], None
+        self._provisional, self._steps_judged = [], None
         try:
             self._hooks.listen_to(Hook.NONE)
         finally:

@@ -146,7 +146,7 @@ class UpdateRecorder:
         """Read the gradients that a step is about to apply, and note those that are zero, stale or not finite."""
         update, updates, record = pending.update, self.updates, pending.update.optimizer
         gradients = gradients_of(call.optimizer)
-        is_first = not any(earlier.applied for earlier in record.steps[:-1])
+        is_first = not record.had_a_gradient_earlier
         if is_first or not gradients.keys().isdisjoint(updates.leftovers.entries.keys()):
             pending.norms = norms_of(gradients)
             pending.stamps = {key: stamp(gradient) for key, gradient in gradients.items()}

@@ -68,6 +68,11 @@ class OptimizerRecord:
         return [update for update in self.steps if update.is_judged]
 
     @property
+    def had_a_gradient_earlier(self) -> bool:
+        """Whether a step before the latest had one."""
+        return any(update.applied for update in self.steps[:-1])
+
+    @property
     def has_had_a_gradient(self) -> bool:
         return any(update.applied for update in self.steps)
 
@@ -90,6 +95,10 @@ class Update:
     non_finite_parameters: list[int] = field(default_factory=list)  # whose weights it makes NaN or infinite
     repeated: list[int] = field(default_factory=list)  # whose gradient this optimizer has applied before
     inherited: dict[Backward, set[int]] = field(default_factory=dict)  # from earlier rounds, and never applied
+
+    @property
+    def moves_weights(self) -> bool:
+        return bool(self.applied) and not self.has_zero_rate
 
 
 class Checkpointed(NamedTuple):
@@ -150,7 +159,7 @@ class Updates:
     @property
     def has_updated(self) -> bool:
         """Whether an optimizer has applied a gradient, at a rate other than 0."""
-        return any(update.applied and not update.has_zero_rate for update in self.steps)
+        return any(update.moves_weights for update in self.steps)
 
     @property
     def has_copies(self) -> bool:

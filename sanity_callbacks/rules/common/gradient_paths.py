@@ -1,13 +1,18 @@
-"""Which way gradients take through the networks of a step."""
+"""Which way values and gradients take through the networks of a step."""
 
-from sanity_callbacks.observe.origins import ancestry
-from sanity_callbacks.plugin import Step
-from sanity_callbacks.update.view import Updates
+from collections.abc import Mapping
+
+from sanity_callbacks.observe.origins import Origin, ancestry
+from sanity_callbacks.step.record import StepRecord
 
 
-def lies_between(step: Step, updates: Updates, ours: set[int], theirs: set[int]) -> bool:
-    """Whether the gradient of `theirs` has to pass through `ours`, as a generator's does the critic."""
-    passed, reached = ({updates.ran[key] for key in keys if key in updates.ran} for keys in (ours, theirs))
-    trained = step.record.backpropagated()
-    uses = [origin for origin in trained if not passed.isdisjoint(origin.parents)]
-    return not reached.isdisjoint(ancestry(uses, lambda origin: origin.grad))
+def feeds(
+    record: StepRecord, ran: Mapping[int, Origin], earlier: set[int], later: set[int], with_gradient: bool
+) -> bool:
+    """Whether the `later` parameters' layers train on the output of the `earlier` ones, as a critic does a generator's.
+
+    `with_gradient` asks for a path that nothing has detached.
+    """
+    given, used = ({ran[key] for key in keys if key in ran} for keys in (earlier, later))
+    uses = [origin for origin in record.backpropagated() if not used.isdisjoint(origin.parents)]
+    return not given.isdisjoint(ancestry(uses, lambda origin: origin.grad or not with_gradient))

@@ -52,8 +52,7 @@ _UNSCALED = SAME_VALUES | {
 
 def _trained_losses(step: Step) -> list[SeenLoss]:
     known = step.state(FirstValues).losses
-    trained = set(step.record.backpropagated()) if known else set()
-    return [loss for loss in step.record.losses if loss.result in known and loss.result in trained]
+    return [loss for loss in step.record.backpropagated_losses() if loss.result in known] if known else []
 
 
 @on_step(When.END, codes=UNSCALED_INPUT, is_fallback=True)
@@ -109,11 +108,10 @@ def mention_one_class(step: Step) -> Iterator[Finding]:
             continue
         shape, stored = field.origin.shape, read.stored_counts.get(field.origin.fields, {})
         counts = {label: count for label, count in stored.items() if label != loss.ignore_index}
-        if counts and len(counts) == 1 and sum(counts.values()) >= _MANY_ROWS:
+        many = _MANY_MASKS if len(shape) > 2 else _MANY_ROWS if (loss.classes or 0) > 2 else _MANY_FLAGS
+        if len(counts) == 1 and sum(counts.values()) >= _MANY_ROWS:
             subject = f"all {sum(counts.values()):,} stored labels of `{field.name}`"
-        elif not counts and shape[0] >= (
-            _MANY_MASKS if len(shape) > 2 else _MANY_ROWS if (loss.classes or 0) > 2 else _MANY_FLAGS
-        ):
+        elif not counts and shape[0] >= many:
             subject = f"in the first batch of {counted(shape[0], 'row')}, all labels of `{field.name}`"
         else:
             continue

@@ -47,8 +47,9 @@ def flag_bypassed_wrapper(step: Step, updates: Updates) -> Iterator[Finding]:
     sharing = updates.sharing
     if not sharing.is_watched or sharing.has_sent_tensors or step.record.observer.unseen:
         return
-    wrappers = step.state(_Wrappers).all if updates.applied else ()
-    unshared = updates.applied.difference(*(map(id, one.parameters()) for one in wrappers if sharing.is_in_use(one)))
+    unshared = sharing.unshared(updates.applied, sharing.wrappers_seen)
+    wrappers = step.state(_Wrappers).all if unshared else ()
+    unshared = sharing.unshared(unshared, wrappers)
     for wrapper in wrappers:
         ignored = wrapper.parameters_to_ignore
         keys = unshared & {id(weight) for name, weight in wrapper.module.named_parameters() if name not in ignored}

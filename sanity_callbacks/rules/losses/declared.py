@@ -125,7 +125,7 @@ def say_if_the_loss_was_not_seen(step: Step) -> None:
     for field in step.origins.fields if losses else ():
         is_used = any(loss.fields & field.origin.fields for loss in losses)
         is_read = is_used or (is_out_of_sight and not step.record.losses)
-        if is_read and _may_be_labels(step, field, losses) and _is_unchecked(step, field):
+        if is_read and _is_unchecked(step, field) and _may_be_labels(step, field, losses):
             is_declared = step.state(_Declared).was_checked and step.settings.target is not None
             then = (
                 "so only `num_classes` checks them"

@@ -191,8 +191,7 @@ def _shifted(step: Step, loss: Loss, labels: Field, ids: Field) -> Finding:
 def flag_shifted_labels(step: Step) -> Iterator[Finding]:
     """Flag the step's only trained loss with its classes. Where there are several, some look further on purpose."""
     findings = step.state(_Tokens).findings
-    trained = set(step.record.backpropagated()) if findings else set()
-    losses = [loss for loss in step.record.losses if loss.result in trained and loss.classes]
+    losses = [loss for loss in step.record.backpropagated_losses() if loss.classes] if findings else []
     for loss in losses:
         if loss.result in findings and sum(other.classes == loss.classes for other in losses) == 1:
             yield findings[loss.result]

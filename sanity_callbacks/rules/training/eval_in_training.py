@@ -47,11 +47,10 @@ def flag_training_in_eval_mode(step: Step, updates: Updates) -> Iterator[Finding
 def _mention_training_in_eval_mode(step: Step, updates: Updates) -> Iterator[Finding]:
     """Mention a model that was in eval mode from the start. With only batch norm off, no layer may be in train mode."""
     uses = step.state(ModeUses)
-    if uses.training_at_backward is None or not (
-        updated := updates.applied or (updates.reached if step.stage else None)
-    ):
+    training, updated = uses.training_at_backward, updates.applied or (updates.reached if step.stage else set())
+    if training is None or not updated or all(use.is_active for use in uses.calls):
         return
-    training, trained = uses.training_at_backward, set(ancestry(step.record.trained_losses))
+    trained = set(ancestry(step.record.trained_losses))
     with_gradients = set(step.record.backpropagated())
     updated = {key for key in updated if updates.ran.get(key) in with_gradients}  # a peer may train in a later step
     has_part_in_training = any(

@@ -5,14 +5,13 @@ from itertools import combinations
 
 from torch import nn
 
-from sanity_callbacks.observe.origins import PARAMETER, Origin, ancestry
+from sanity_callbacks.observe.origins import PARAMETER, Origin
 from sanity_callbacks.ops.heads import head_of, head_width
 from sanity_callbacks.ops.losses import INDEX_LIST_LOSSES
 from sanity_callbacks.ops.optimizers import optimized, optimized_anywhere
 from sanity_callbacks.plugin import Finding, Step, register
-from sanity_callbacks.rules.common.gradient_paths import lies_between
+from sanity_callbacks.rules.common.gradient_paths import feeds
 from sanity_callbacks.rules.common.update_wording import part
-from sanity_callbacks.step.record import StepRecord
 from sanity_callbacks.update.view import STEPS_JUDGED, OptimizerRecord, Updates, on_updates
 
 _UNOPTIMIZED = "unoptimized-parameter"
@@ -56,18 +55,13 @@ def _was_meant_for(
 ) -> bool:
     """Whether the network has a turn of its own. A teacher, backbone or perceptual network only serves the other."""
     rounds = [{update.round for update in record.steps} for record in (first, second)]
-    if rounds[0] & rounds[1] or any(one.reached & network and not one.reached & first.held for one in updates.passes):
-        return not lies_between(step, updates, network, first.held) or not rounds[0] & rounds[1]
+    if rounds[0] & rounds[1]:  # one backward pass serves both
+        return not feeds(step.record, updates.ran, first.held, network, with_gradient=True)
+    if any(one.reached & network and not one.reached & first.held for one in updates.passes):
+        return True
     audited = filter(None, [(step.record, updates.ran), updates.later_step])
     has_one_turn = sum(any(round.reached & network for round in own) for own in rounds) == 1
-    return has_one_turn and any(_feeds(record, ran, network, first.held) for record, ran in audited)
-
-
-def _feeds(record: StepRecord, ran: dict[int, Origin], network: set[int], other: set[int]) -> bool:
-    """Whether the other layers get the network's output, detached or not, as a critic does its generator's."""
-    given, used = ({ran[key] for key in keys if key in ran} for keys in (network, other))
-    uses = (origin for origin in record.backpropagated() if not used.isdisjoint(origin.parents))
-    return not given.isdisjoint(ancestry(uses))
+    return has_one_turn and any(feeds(*one, network, first.held, with_gradient=False) for one in audited)
 
 
 @on_updates(codes=_UNOPTIMIZED)
@@ -96,8 +90,7 @@ def _left_out(updates: Updates) -> set[int]:
 def mention_frozen_head(step: Step, updates: Updates) -> Iterator[Finding]:
     if not updates.applied or updates.has_several_optimizers or updates.has_copies:
         return
-    trained = set(step.record.backpropagated())
-    losses = [loss for loss in step.record.losses if loss.result in trained and loss.name not in INDEX_LIST_LOSSES]
+    losses = [loss for loss in step.record.backpropagated_losses() if loss.name not in INDEX_LIST_LOSSES]
     heads = [head_of(loss.prediction) for loss in losses if step.origins.field_behind(loss.target)]
     if not heads or not all(head and _is_frozen(head) and not _scores_tokens(step, head) for head in heads):
         return

@@ -125,10 +125,8 @@ def mention_idle_optimizer(step: Step, updates: Updates) -> Iterator[Finding]:
             advice = "if it should train from the start, call that optimizer's `step()`"
             yield step.finding(_NO_UPDATE, backward.site, message, advice, severity="remark", cause=id(optimizer))
     for record in updates.stepped:
-        is_beside_another = any(
-            other.applied and not other.has_zero_rate for other in updates.steps[: record.steps[-1].number]
-        )
-        if is_beside_another and len(record.steps) >= STEPS_JUDGED and all(one.has_zero_rate for one in record.steps):
+        has_no_rate = len(record.steps) >= STEPS_JUDGED and all(update.has_zero_rate for update in record.steps)
+        if has_no_rate and any(other.moves_weights for other in updates.steps[: record.steps[-1].number]):
             name, site = optimizer_name(step, record, among_several=True), record.built_at or record.steps[0].site
             message = f"{name} had a learning rate of 0 at its first {len(record.steps)} steps, while another trained"
             advice = "if that is no warm-up, give it a rate above 0"

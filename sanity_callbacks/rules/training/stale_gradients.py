@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from sanity_callbacks.plugin import Finding, Step, register
-from sanity_callbacks.rules.common.gradient_paths import lies_between
+from sanity_callbacks.rules.common.gradient_paths import feeds
 from sanity_callbacks.rules.common.update_wording import layers, optimizer_name, part
 from sanity_callbacks.update.view import Backward, Update, Updates, on_updates
 
@@ -80,7 +80,7 @@ def _meant_for_another(step: Step, updates: Updates, update: Update) -> Backward
         if not theirs or any(other.optimizer is optimizer for other in steps):
             continue
         if theirs.isdisjoint(update.round.reached):
-            if lies_between(step, updates, keys, theirs):
+            if feeds(step.record, updates.ran, theirs, keys, with_gradient=True):
                 return backward
         elif is_round_whole and all(backward.lines != ours.lines for ours in own):  # both losses reach both parts
             return backward
