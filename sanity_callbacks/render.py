@@ -35,6 +35,13 @@ def number(value: float) -> str:
     return str(int(value)) if math.isfinite(value) and value == int(value) and abs(value) < 1e15 else f"{value:.4g}"
 
 
+def amount(size: float) -> str:
+    """A number of bytes, as in "1.5 GiB"."""
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 6)
+    value = size / 1024**power
+    return f"{value:.{3 if value < 999.5 else 4}g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB', 'EiB')[power]}"
+
+
 def ipython_shell() -> Any:
     """The running shell or notebook kernel, if there is one."""
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)

@@ -50,6 +50,13 @@ def _batch_count(value: Any) -> int:
     return count
 
 
+def _batch_numbers(value: Any) -> str:
+    text = value.strip() if isinstance(value, str) else str(_integer(value))
+    if not (found := re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15}))?", text)) or int(found[2] or text) < int(found[1]):
+        raise ConfigError(f"must be a batch's number from 0, or a range such as '12-13', not {value!r}")
+    return text
+
+
 def _switch(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ConfigError(f"must be true or false, not {value!r}")
@@ -124,6 +131,9 @@ class Options:
     fail_on: str | None = _option("error", _severity_limit, str, "least severity that raises: warning, error or never")
     ignore: Sequence[str] | str | None = _option((), _codes, list, "rule codes to leave out")
     batches: int | None = _option(1, _batch_count, int, "batches to audit for each stage and dataloader; -1 for all")
+    audit_batch: int | str | None = _option(
+        None, _batch_numbers, str, "also audit this training batch, or a range: 12-13"
+    )
     scan_labels: bool | None = _option(True, _switch, bool, "check the dataset's stored labels, ids and values too")
     rehearse_gpu: bool | None = _option(False, _switch, bool, "experimental: on a CPU, foresee GPU placement faults")
     eager_audit: bool | None = _option(False, _switch, bool, "run compiled code eagerly in the audited step")

@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     fail_on: str
     ignore: tuple[str, ...]
     batches: int
+    audit_batch: str | None
     scan_labels: bool
     rehearse_gpu: bool
     eager_audit: bool

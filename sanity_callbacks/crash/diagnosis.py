@@ -33,6 +33,7 @@ _SIGNS = {
 }
 _RANGES = ("label-range", "index-range")
 _NOT_ABOUT_THE_BATCH = ("stale-graph", "inplace-edit", "unused-parameter")
+_COMPARING = ("last-batch", "out-of-memory")  # the batch with the first, in words of their own
 REFUSED = "refused"  # the moment at which a framework raises on its arrays
 
 
@@ -76,7 +77,7 @@ def _batch_notes(step: Step, crash: Crash, finding: Finding, breaches: list[tupl
     ]
     if finding.code in _RANGES and crash.call and crash.kind is Kind.TORCH:
         blamed = blamed or list(_bad_positions(step, crash.call))
-    return list(of_the_batch(step, crash, min(blamed, default=None), compares=finding.code != "last-batch"))
+    return list(of_the_batch(step, crash, min(blamed, default=None), compares=finding.code not in _COMPARING))
 
 
 @best_effort(())

@@ -16,6 +16,7 @@ from sanity_callbacks.crash.asserts.late_asserts import LateAsserts, LoaderKey
 from sanity_callbacks.crash.diagnosis import REFUSED, add_note, diagnose
 from sanity_callbacks.crash.evidence import evidence_of
 from sanity_callbacks.crash.history import Baseline, History, Served, layouts_of
+from sanity_callbacks.crash.memory.allocator import resident_bytes
 from sanity_callbacks.crash.view import MISTAKES, Crash, Kind, fault_of_the_device
 from sanity_callbacks.introspect import device_errors, graph_internals, torch_internals
 from sanity_callbacks.introspect.containers import attributes, leaves
@@ -42,6 +43,8 @@ class CrashExplainer(Follower):
         self._baselines: dict[LoaderKey, Baseline] = {}
         self._asserts: LateAsserts | None = None
         self._explained: BaseException | None = None
+        self._resident_at_start = resident_bytes()
+        self._first_node_at_refusal: int | None = None  # of an audited step that has run out of memory
 
     def begin(self, info: StepInfo) -> None:
         """Start keeping batches on the host if the run is on an accelerator. Called before any batch is loaded."""
@@ -80,6 +83,8 @@ class CrashExplainer(Follower):
 
     def step_ended(self, step: Step, error: BaseException | None) -> None:
         key = step.stage, step.info.dataloader
+        is_refused = error is not None and device_errors.is_out_of_memory(error)
+        self._first_node_at_refusal = step.state(History).first_node if is_refused else None
         if error is None and key not in self._baselines:
             first = self._baselines[key] = Baseline(step)
             if step.stage and _is_on_an_accelerator(step):
@@ -102,6 +107,8 @@ class CrashExplainer(Follower):
             info = replace(info, batch=None, batch_index=batch)
         self._explained, step, refusal, findings = error, self._step(info), [], []
         step.state(History).has_gradients_off = not torch.is_grad_enabled()
+        if device_errors.is_out_of_memory(error):
+            step.state(History).first_node, self._first_node_at_refusal = self._first_node_at_refusal, None
         with self._contained():
             crash = Crash(error, self._failed_call(step, error), step, False, partial(self._served, info))
             if not self._baselines and info.data[0] is not None and info.stage != "predict" and crash.kind in MISTAKES:
@@ -179,7 +186,7 @@ class CrashExplainer(Follower):
 
     def _history(self, info: StepInfo) -> History:
         first = self._baseline(info)
-        known = History(baselines=self._baselines.values())
+        known = History(baselines=self._baselines.values(), resident_at_start=self._resident_at_start)
         if first:
             known.first_batch, known.nodes_of_first_step = first.batch, first.nodes
             known.is_still_first_step = first.is_about(info)

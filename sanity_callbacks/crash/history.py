@@ -68,6 +68,7 @@ class History:
     baselines: Collection["Baseline"] = ()  # one for each loader
     counted_from_zero: frozenset[int] = frozenset()  # the class counts of the losses that have had a label 0
     has_gradients_off: bool = False  # globally: they are still off once the error has left every `no_grad` block
+    resident_at_start: int | None = None  # the bytes of the host's memory that the process had when the run began
     is_still_first_step: bool = False  # the framework is running its backward or its update
 
     @property

@@ -1,9 +1,20 @@
 """Every use of the private parts of autograd's graph."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import torch
+
+MAKE_GRADS = torch.autograd._make_grads  # `backward` hands it the losses, once every function mode has passed them on
+running_backward_id = torch._C._current_graph_task_id  # -1 outside any backward pass
+
+_saved_names: WeakKeyDictionary[type, list[str]] = WeakKeyDictionary()
+
+
+def route_make_grads(function: Callable[..., Any]) -> None:
+    vars(torch.autograd)["_make_grads"] = function
 
 
 def nodes_made() -> int:
@@ -33,6 +44,18 @@ def complaints_about_saved_tensors(node: Any) -> Iterator[str]:
                 getattr(node, name.removeprefix("_raw"))
         except RuntimeError as error:
             yield str(error)
+
+
+def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
+    """What the node keeps for backward, as it is stored, so that no hook runs. Torch 2.6 does not show it."""
+    if (names := _saved_names.get(type(node))) is None:
+        names = _saved_names[type(node)] = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
+    for name in names:
+        with suppress(RuntimeError):  # a backward pass has freed it
+            saved = getattr(node, name)
+            for part in saved if isinstance(saved, tuple) else (saved,):
+                if issubclass(type(stored := getattr(part, "data", None)), torch.Tensor):
+                    yield cast(torch.Tensor, stored)
 
 
 def nodes_behind(last: Iterable[Any], goes_past: Callable[[Any], bool] = bool) -> Iterator[Any]:

@@ -177,10 +177,33 @@ def optimizers_handed_to(scaler: Any) -> set[int]:
     return set(scaler._per_optimizer_states)
 
 
+def address_of(storage: torch.UntypedStorage) -> int:
+    """A number that tells live storages apart, on a backend that has no pointers too."""
+    return storage.data_ptr() if storage.device.type == "cpu" else int(storage._cdata)
+
+
+def scale_of(scaler: Any) -> Tensor | None:
+    """A gradient scaler's scale, on its device. None if it is disabled."""
+    scale: Tensor | None = scaler._scale
+    return scale
+
+
+def first_scale_of(scaler: Any) -> float:
+    return float(scaler._init_scale)
+
+
+def has_skipped_last_step(scaler: Any) -> bool:
+    """Whether a scaler has counted no good step since it last changed its scale. It costs one device read."""
+    return not scaler._growth_tracker.item()
+
+
+def is_initialized(device_type: str) -> bool:
+    """Whether a backend is in use. `is_available` would start a driver that a forked worker cannot use."""
+    return bool(getattr(vars(torch).get(device_type), "is_initialized", bool)())
+
+
 def is_an_accelerator_in_use() -> bool:
-    """Whether an accelerator is initialised. `is_available` would start a driver that a forked worker cannot use."""
-    backends = (vars(torch).get(name) for name in ("cuda", "xpu", torch._C._get_privateuse1_backend_name()))
-    return any(getattr(backend, "is_initialized", bool)() for backend in backends)
+    return any(map(is_initialized, ("cuda", "xpu", torch._C._get_privateuse1_backend_name())))
 
 
 def whole_size(parameter: Tensor) -> int:

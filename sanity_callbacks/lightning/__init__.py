@@ -52,6 +52,10 @@ class SanityCallback(AuditingCallback, Callback):
             self._runs[id(trainer)] = run
             self._unmute_training_hooks()
 
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if run := self._runs.get(id(trainer)):
+            run.session.epoch_begins()
+
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if run := self._runs.get(id(trainer)):
             run.batch_starts("train", batch, batch_idx, 0)

@@ -27,6 +27,11 @@ _ADVICE = {
     "allow-unused": 'use `Trainer(strategy="ddp_find_unused_parameters_true")`',
     "move-model": 'let Lightning move the model and the batch: `Trainer(accelerator="{accelerator}")`',
     "move-batch": "return tensors, dicts or dataclasses from the loader, or give the batch a `to(device)` method",
+    "tame-updates": "lower the learning rate or warm it up for longer, and clip: `Trainer(gradient_clip_val=1.0)`",
+    "smaller-batch": "use a smaller batch, and `Trainer(accumulate_grad_batches=...)` to make up for it",
+    "checkpoint-activations": 'use activation checkpointing or `Trainer(precision="bf16-mixed")`',
+    "evaluate-without-gradients": "turn gradients on only around what needs them, and leave the rest to `no_grad`",
+    "release-_predictions": "pass `return_predictions=False`, and save each batch with a `BasePredictionWriter`",
     "use-model-output": "compute it from the model; to skip a batch, return None",
 }
 
@@ -158,6 +163,9 @@ class LightningRun(Adapter):
 
     def all_loaders(self) -> list[LoaderInfo]:
         return loaders.of_run(self._trainer) if hasattr(self, "session") else []
+
+    def epoch(self) -> int:
+        return int(self._trainer.current_epoch)
 
     def framework_state(self, error: BaseException) -> FrameworkState:
         if not self._trainer.sanity_checking:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from sanity_callbacks import render
+from sanity_callbacks.introspect.sites import users_frames
+from sanity_callbacks.loop.batch_variables import epoch_in
 from sanity_callbacks.loop.candidate import Batch
 from sanity_callbacks.step.adapter import Adapter, LoaderInfo, StepInfo
 
@@ -38,6 +40,9 @@ class WatchedLoop(PlainLoop):
                     LoaderInfo(stage, path, loader, path, may_be_left_unfinished=True, batch_number=batch.number)
                 )
         return found
+
+    def epoch(self) -> int | None:
+        return epoch_in(users_frames())
 
     def is_in_a_step(self) -> bool:
         return self._is_in_a_step()

@@ -1,7 +1,7 @@
 """Which of a loop's variables held the batch in its first step, so that a later batch can be found after a crash."""
 
-from collections.abc import Mapping
-from types import CodeType
+from collections.abc import Iterable, Mapping
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor
@@ -56,7 +56,7 @@ class BatchVariables:
         return [by_key.get(at) for at in range(max(by_key) + 1)]
 
 
-def epoch_at(error: BaseException) -> int | None:
-    """The loop's own `epoch` variable when the error was raised, if it has one."""
-    epochs = (variables(frame).get("epoch") for frame in frames_of(error) if is_users(frame))
+def epoch_in(frames: Iterable[FrameType]) -> int | None:
+    """The loop's own `epoch` variable, if one of these frames has one."""
+    epochs = (variables(frame).get("epoch") for frame in frames if is_users(frame))
     return next((epoch for epoch in epochs if type(epoch) is int), None)

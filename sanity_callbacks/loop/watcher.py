@@ -15,11 +15,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sanity_callbacks.config.options import Options
-from sanity_callbacks.introspect.sites import Site, is_of_a_backward
+from sanity_callbacks.introspect.device_errors import is_out_of_memory
+from sanity_callbacks.introspect.sites import Site, frames_of, is_of_a_backward
 from sanity_callbacks.introspect.weak import WeakList, weak_batch
 from sanity_callbacks.loop import stack
 from sanity_callbacks.loop.adapter import PlainLoop, WatchedLoop
-from sanity_callbacks.loop.batch_variables import BatchVariables, epoch_at
+from sanity_callbacks.loop.batch_variables import BatchVariables, epoch_in
 from sanity_callbacks.loop.candidate import TRAIN, VALIDATION, Batch, Candidate, State, whole_batch
 from sanity_callbacks.loop.deferred_error import DeferredError
 from sanity_callbacks.loop.hooks import LoaderPass, LoopEvents, LoopHook, LoopHooks
@@ -43,7 +44,7 @@ class Watcher(LoopEvents):
         self.adapter = WatchedLoop(self._shorten, lambda: self.is_in_training_step)
         self._hooks = LoopHooks(self, thread)
         self.session: Session | None = None
-        self.is_over = self._is_paused = self._has_left_a_loss = False
+        self.is_over = self._is_paused = self._has_left_a_loss = self._wanted_training = False
         self._step: Candidate | None = None
         self._shortener: Shortener | None = None
         self._deferred: DeferredError | None = None
@@ -114,6 +115,8 @@ class Watcher(LoopEvents):
         elif step := self._step:
             self._step, self.adapter.latest_step = None, step.info
             step.close(error)
+            if is_out_of_memory(error):  # which is explained only now, with the size of its batch
+                step.info.batch = whole_batch(step.batches)
         else:
             self.adapter.latest_step = self._failed_step(session, error)
 
@@ -122,7 +125,7 @@ class Watcher(LoopEvents):
         is_evaluating = training.is_in_eval_mode and not is_of_a_backward(error)
         stage = VALIDATION if is_evaluating else TRAIN if training.was_seen else None
         info = StepInfo(training.roots, stage, optimizers=self._optimizers, is_stage_guessed=True)
-        info.epoch = epoch_at(error)
+        info.epoch = epoch_in(frames_of(error))
         current = session.current_batches()
         feeding = [pair for pair in current if stage != TRAIN or training.has_dataset_of(pair[0])]
         for loader_pass, number in feeding[:1]:
@@ -284,7 +287,7 @@ class Watcher(LoopEvents):
     def before_backward(self, losses: Any, caller: FrameType) -> None:
         if self._deferred and self._deferred.at_model(None):
             self._raise()
-        step = self._step
+        step, self._wanted_training = self._step, self._wants(TRAIN)
         if step and step.is_waiting:
             return
         if step and step.info.stage == TRAIN:
@@ -295,7 +298,10 @@ class Watcher(LoopEvents):
             self._give_up_evaluation()
 
     def after_backward(self) -> None:
-        if self._step is None and self._wants(TRAIN):
+        if self._wants(TRAIN) and not self._wanted_training:  # the next batch is one that `audit_batch` names
+            self._search.renew_budget()
+            self._adjust_hooks()
+        elif self._step is None and self._wants(TRAIN):
             opens_here = self._search.note_missed_backward()
             self._adjust_hooks()
             if opens_here:
@@ -338,8 +344,11 @@ class Watcher(LoopEvents):
     ) -> None:
         if not (session := self.started()):
             return
-        index = None if is_late else session.audited(stage) if self._wants(stage) else batches[0].number
-        info = StepInfo({}, stage, whole_batch(batches), index, inputs=inputs, optimizers=self._optimizers)
+        index = batches[0].number if batches else session.backward_passes
+        index = session.audited(stage) if session.wants_first_batches(stage) else index
+        info = StepInfo(
+            {}, stage, whole_batch(batches), None if is_late else index, inputs=inputs, optimizers=self._optimizers
+        )
         info.is_stage_guessed = True
         self.adapter.feeding = batches
         if session.settings.rehearse_gpu and not torch.cuda.is_available():
@@ -443,6 +452,8 @@ class Watcher(LoopEvents):
             hooks |= LoopHook.MODELS if self._late else LoopHook.NONE
         if self.session and self.session.watches_rows:
             hooks |= LoopHook.LOADERS | LoopHook.BATCHES
+        if self.session and self.session.awaits_chosen_batches:
+            hooks |= LoopHook.BACKWARD
         self._hooks.listen_to(LoopHook.NONE if self.is_over or self._is_paused else hooks)
 
     def _shorten(self) -> None:

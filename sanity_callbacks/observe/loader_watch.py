@@ -100,7 +100,7 @@ class LoaderWatch:
         self._worker_loop = worker_loop  # the workers run this instead of torch's loop
         self.latest: WeakKeyDictionary[DataLoader[Any], Pass] = WeakKeyDictionary()
         self._newest: Pass | None = None
-        self.when_a_pass_begins: Callable[[Pass], None] | None = None
+        self.when_a_pass_begins: dict[object, Callable[[Pass], None]] = {}  # by listener
         self._patches = Patches()
         self._thread: int | None = None
 
@@ -140,5 +140,5 @@ class LoaderWatch:
             self.latest.pop(loader, None)  # so that the newest comes last
             begun = self._newest = self.latest[loader] = Pass(loader, iterator)
             loader_internals.route_rows(iterator, begun.noting)
-            if self.when_a_pass_begins:
-                self.when_a_pass_begins(begun)
+            for notify in [*self.when_a_pass_begins.values()]:
+                notify(begun)

@@ -11,6 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import NoReturn
 
+from sanity_callbacks.introspect.device_errors import is_out_of_memory
 from sanity_callbacks.outputs.console import Output, warn
 from sanity_callbacks.outputs.report_file import write_json
 from sanity_callbacks.report import Finding, Report, SanityError
@@ -20,6 +21,7 @@ RUNNING, FINISHED, FAILED, INTERRUPTED = "running", "finished", "failed", "inter
 
 _LONGEST_WAIT_SECONDS = 1800
 _numbers = count()
+_refused: list[Path] = []  # the reports of runs that have ended for lack of memory
 
 
 class CheckChannel(Output):
@@ -39,6 +41,8 @@ class CheckChannel(Output):
         """The channel of a fit or another task, if the script runs under `check`."""
         if not (folder := os.environ.get(FOLDER_VARIABLE)):
             return None
+        while _refused:  # the script has caught that error, and tries again
+            _refused.pop().unlink(missing_ok=True)
         channel = cls(Path(folder), task)
         channel.changed(Report())
         return channel
@@ -58,6 +62,9 @@ class CheckChannel(Output):
             self.stop(report, FAILED)
 
     def explained(self, report: Report, new: Sequence[Finding], error: BaseException) -> None:
+        if is_out_of_memory(error) and new:  # if nothing catches it, the script ends by itself
+            _refused.append(self._path)
+            return
         if not new and not isinstance(error, SanityError):
             traceback.print_exception(error)
         self.stop(report, FAILED)
@@ -67,6 +74,8 @@ class CheckChannel(Output):
         self.stop(report, FAILED)
 
     def closed(self, report: Report) -> None:
+        if self._path in _refused:
+            return
         if self._task == "fit" and "train" in report.batches:
             self.stop(report)
         elif self._task == "fit" and not report.batches and not report.findings:

@@ -97,12 +97,22 @@ def _runs_beside_ours(path: Path) -> _Runs:
 def _merged(runs: _Runs, latest: dict[str, Any], others: _Runs) -> dict[str, Any]:
     """Store the latest run and the others in `runs`, and return the file's new content."""
     key, count_before = latest["run"]["id"], len(runs)
+    if key not in runs:
+        for run_id in (run_id for run_id in runs if run_id.rpartition("-")[0] == key.rpartition("-")[0]):
+            _mark_as_survived(runs[run_id])
     for run_id, run in (others | {key: latest}).items():
         runs[run_id] = {name: value for name, value in run.items() if name not in ("class_counts", "class_names")}
     if len(runs) > count_before:
         _drop_repeats(runs)
     earlier = [stored for other, stored in runs.items() if other != key]
     return latest | {"earlier_runs": earlier} if earlier else latest
+
+
+def _mark_as_survived(stored: dict[str, Any]) -> None:
+    """Make a remark of a run's lack of memory, since its process has caught the error and begun another run."""
+    if refusals := [found for found in stored["findings"] if found["code"] == "out-of-memory"]:
+        stored["findings"] = [found for found in stored["findings"] if found not in refusals]
+        stored["remarks"] = [*stored.get("remarks", ()), *(found | {"severity": "remark"} for found in refusals)]
 
 
 def _drop_repeats(runs: _Runs) -> None:

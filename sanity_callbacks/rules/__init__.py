@@ -11,14 +11,14 @@ __all__ = ["RULES", "UNLOADED"]
 TOPICS = (
     *("data.batch_structure", "data.empty_loaders", "data.loading", "data.last_batch", "data.contract"),
     *("tensors.absent_devices", "tensors.devices", "tensors.indices", "tensors.kernels"),
-    *("tensors.layer_dtypes", "tensors.layer_shapes"),
+    *("tensors.layer_dtypes", "tensors.layer_shapes", "tensors.memory"),
     *("losses.activations", "losses.classes", "losses.declared", "losses.finite", "losses.labels"),
     *("losses.loss_arguments", "losses.loss_values", "losses.target_shapes", "losses.target_values"),
     *("losses.broadcasts", "losses.token_labels", "data.first_values"),
     *("training.gradients", "training.registration", "training.inplace_edits", "training.stale_graphs"),
     *("training.finite_gradients", "training.optimizer_states", "training.idle_optimizers", "training.modes"),
     *("training.eval_in_training", "training.missing_updates", "training.left_out"),
-    *("training.stale_gradients", "training.unused"),
+    *("training.stale_gradients", "training.unused", "training.late_nan"),
     *("libraries.ddp", "libraries.estimators", "libraries.metrics", "libraries.scalers", "libraries.checkpoints"),
     *("libraries.lightning_objects", "libraries.trainer_columns", "libraries.tokenized_rows", "data.wrong_objects"),
     *("tensors.tensor_dtypes", "tensors.tensor_shapes"),  # which fit any call, and so say the least

@@ -19,8 +19,10 @@ from sanity_callbacks.config.settings import Settings, settle
 from sanity_callbacks.contract.writer import ContractWriter
 from sanity_callbacks.crash.explainer import CrashExplainer, needs_explaining
 from sanity_callbacks.crash.failed_load import describing_worker_loop
+from sanity_callbacks.introspect.device_errors import is_out_of_memory
 from sanity_callbacks.introspect.names import Names
 from sanity_callbacks.observe.loader_watch import LoaderWatch, Pass
+from sanity_callbacks.observe.loss_log import LossLog
 from sanity_callbacks.observe.observer import Observer
 from sanity_callbacks.outputs.check_channel import CheckChannel
 from sanity_callbacks.outputs.console import Console, Output
@@ -41,7 +43,9 @@ from sanity_callbacks.step.view import Step
 from sanity_callbacks.stored.audit import StoredData
 from sanity_callbacks.stored.suspects import Suspects
 from sanity_callbacks.update.audit import UpdateAudit
+from sanity_callbacks.update.chosen_batches import ChosenBatches
 from sanity_callbacks.update.first_update import FirstUpdateWatch
+from sanity_callbacks.update.late_nan import LateNanWatch
 from sanity_callbacks.update.nan_watch import NanWatch
 from sanity_callbacks.update.sharing import has_peers
 
@@ -65,6 +69,9 @@ class Session:
         self._crashes = CrashExplainer(reporter, adapter, self._loaders)
         first_update = FirstUpdateWatch(reporter, self._loaders, is_trial_run=channel is not None)
         self._updates = UpdateAudit(reporter, first_update, task == "fit", when_over=self._summarize_if_asked)
+        self._losses = LossLog()
+        self._late_nan = LateNanWatch(reporter, self._loaders, self._losses, self._updates, self._nan_watch)
+        self._chosen = ChosenBatches(reporter, self._losses, self._nan_watch)
         self._followers = [
             ContractWriter(),
             FactCollector(reporter),
@@ -72,6 +79,8 @@ class Session:
             self._updates,
             self._suspects,
             self._nan_watch,
+            self._late_nan,
+            self._chosen,
         ]
         if settings.scan_labels:
             self._followers.append(StoredData(reporter, self._suspects, self._loaders, may_load=channel is not None))
@@ -128,6 +137,7 @@ class Session:
         self._crashes.begin(info)
         if self._task in ("fit", "watch"):
             self._updates.expect_training()
+            self._late_nan.begin()
         if self._rehearsal and not self.audited("train"):
             self._rehearsal.observe_hooks(info.roots)
 
@@ -139,12 +149,24 @@ class Session:
         return self._audited[stage, dataloader]
 
     def wants(self, stage: str | None, dataloader: int = 0) -> bool:
-        """Whether the first batches of this loader have yet to be audited."""
+        """Whether this loader's next batch is one of the first, or one that `audit_batch` names."""
+        return self.wants_first_batches(stage, dataloader) or (stage == "train" and self._chosen.are_due)
+
+    def wants_first_batches(self, stage: str | None, dataloader: int = 0) -> bool:
         return not 0 <= self.settings.batches <= self._audited[stage, dataloader]
+
+    @property
+    def awaits_chosen_batches(self) -> bool:
+        return self._chosen.are_pending
+
+    @property
+    def backward_passes(self) -> int:
+        return self._losses.count
 
     def follows(self, stage: str, dataloader: int = 0) -> bool:
         """Whether the adapter has to call `batch_begins` for this loader's next batch."""
-        return self.wants(stage, dataloader) or self._suspects.are_watched(stage, dataloader)
+        is_awaited = self._suspects.are_watched(stage, dataloader) or (stage == "train" and self._chosen.are_pending)
+        return self.wants(stage, dataloader) or is_awaited
 
     def batch_begins(self, stage: str, batch: Any, index: int | None, dataloader: int = 0) -> bool:
         """Whether to audit this batch: it is one of the first, or holds a suspect row. No optimizer is in its step."""
@@ -161,6 +183,14 @@ class Session:
     def training_batch_ended(self) -> None:
         """Count a batch while training `needs_more`. Without this, the wait for an update counts backward passes."""
         self._updates.batch_ended()
+
+    def epoch_begins(self) -> None:
+        """Call before each training epoch. It is needed only where the batches come from no DataLoader."""
+        self._late_nan.epoch_begins()
+
+    def gradient_norm_read(self, norm: float) -> None:
+        """Call with a norm of the gradients that the framework has read to the host for its own log."""
+        self._late_nan.gradient_norm_read(norm)
 
     def step(self, info: StepInfo) -> StepAudit:
         """The audit of a step, which begins with its `open` or its `with` block."""
@@ -205,10 +235,11 @@ class Session:
                 self._updates.abandon()
                 self._crashes.explain(error, self._adapter.failed_step(error), may_be_caught=self._task == "audit")
                 self._nan_watch.close(has_failed=True, is_whole_step=False)
+                self._owes_summary &= not is_out_of_memory(error)  # a loop may catch it, and try again
             elif self._task != "audit":
-                self.summarize()
+                self._owes_summary = True
         finally:
-            self._release()
+            self._release(error)
 
     def explain_afterwards(self, error: BaseException) -> None:
         """Explain an error that has come since the session gave way to another audit."""
@@ -219,17 +250,21 @@ class Session:
     def _has_news(self) -> bool:
         return bool(self.report.batches or self.report.findings or self.report.evidence or self.report.lacks_an_update)
 
-    def _release(self) -> None:
+    def _release(self, error: BaseException | None) -> None:
         FILE_GUARD.release(self)
         if self._rehearsal:
             self._rehearsal.stop_observing_hooks()
         self._loaders.stop()
         self._crashes.close()
         try:
+            self._chosen.close()
             try:
                 self._nan_watch.close(sys.exception() is not None, is_whole_step=self._task == "audit")
             finally:
-                self._updates.close(may_raise=sys.exception() is None)
+                try:
+                    self._updates.close(may_raise=sys.exception() is None)
+                finally:
+                    self._late_nan.close(sys.exception() or error)
             if not isinstance(sys.exception(), SanityError):
                 self._summarize_if_asked()
         finally:

@@ -86,6 +86,15 @@ class SkorchRun(Adapter):
         loaders = self._fit.loaders if self._fit else {}
         return [LoaderInfo(stage, (), loader) for stage, loader in loaders.items()]
 
+    def epoch(self) -> int | None:
+        return len(self._fit.net.history) if self._fit else None
+
+    def losses_read(self) -> list[float]:
+        for epoch in reversed(self._fit.net.history[-2:] if self._fit else ()):
+            if losses := [batch["train_loss"] for batch in epoch["batches"] if "train_loss" in batch]:
+                return losses
+        return []
+
     def framework_state(self, error: BaseException) -> FrameworkState:
         return internals.framework_state(error)
 

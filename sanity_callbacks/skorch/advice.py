@@ -32,6 +32,11 @@ _ADVICE = {
     "reduce-loss": 'pass `criterion__reduction="mean"` to the net, or return `loss.mean()` from `get_loss`',
     "return-loss": "return the loss from the criterion, and from any `get_loss` of your own",
     "own-collation": "pass `iterator_train__collate_fn=` and `iterator_valid__collate_fn=` to the net",
+    "tame-updates": "lower `lr`, scale `X` and `y`, or add the callback `GradientNormClipping(1.0)`",
+    "smaller-batch": "lower `batch_size`",
+    "smaller-evaluation-batch": "lower `iterator_valid__batch_size`",
+    "release-y_preds_": "pass `use_caching=False` to each scoring callback, "
+    "as in `callbacks__valid_acc__use_caching=False`",
     "use-regressor": "use `NeuralNetRegressor`",
 }
 _ON_THE_LABELS = ("cast-target", "subtract-one", "target-indices", "squeeze-target", "reshape-target")

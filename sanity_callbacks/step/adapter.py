@@ -1,7 +1,7 @@
 """What an adapter tells the engine about its framework. An adapter translates hooks, and holds no rule."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
@@ -104,6 +104,14 @@ class Adapter(Protocol):
     def all_loaders(self) -> list[LoaderInfo]:
         """Every loader that the run has so far, for a crash that may be about any of them."""
         return []
+
+    def epoch(self) -> int | None:
+        """The training epoch that is running or about to, counted as the framework does."""
+        return None
+
+    def losses_read(self) -> Sequence[float]:
+        """The training losses of the latest epoch that has any, if the framework has read them all to the host."""
+        return ()
 
     def batch_mover(self) -> tuple[Any, str] | None:
         """The object and the name of the method that gets each batch on the host as its first argument."""

@@ -45,7 +45,7 @@ class Reporter:
         self._complaints: set[str] = set()
         self._saved: object = None
         self.errors_raised = 0
-        self.revise: Callable[[Sequence[Finding]], list[Finding]] = list  # gets findings before they are reported
+        self.revisers: list[Callable[[Sequence[Finding]], list[Finding]]] = []  # get findings before the report does
         self._summarized: tuple[object, set[str]] | None = None  # the outcome, and the remarks
         started = datetime.now().astimezone().isoformat(timespec="seconds")
         report.run = Run(started, task, torch=str(torch.__version__), id=new_run_id())
@@ -156,6 +156,11 @@ class Reporter:
             self.save(always=True)
             for output in self._outputs:
                 output.complained(self.report, text)
+
+    def revise(self, findings: Sequence[Finding]) -> list[Finding]:
+        for reviser in self.revisers:
+            findings = reviser(findings)
+        return list(findings)
 
     def publish(
         self, findings: Sequence[Finding], info: StepInfo, may_raise: bool = True, cause: BaseException | None = None

@@ -54,7 +54,7 @@ class Suspects(Follower):
         self._cases: dict[tuple[str, str], _Case] = {}  # by code and cause
         self._in_batch: dict[Suspect, str | None] = {}  # in the batch that is being audited, with where their rows lie
         self._awaiting_update: dict[Suspect, str | None] = {}
-        reporter.revise = self._confirmed
+        reporter.revisers.append(self._confirmed)
 
     def watch(self, stage: str, dataloader: int, rows: SuspectRows) -> None:
         self._rows.setdefault((stage, dataloader), []).append(rows)

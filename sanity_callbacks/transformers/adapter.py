@@ -69,6 +69,7 @@ class TrainerRun(_Setup):
                 session.begin(self._info(None))
                 if self._is_fit:
                     self._audit_next(session, self._training_step, "training_step", "train", 0)
+                    self._patches.add(self._trainer, "log", partial(_log, session))
                     if internals.has_a_foreign_loop(self._trainer):
                         self._foreign_loop.add(nn.Module, "__call__", partial(self._audit_forward, session))
         return self
@@ -201,6 +202,9 @@ class TrainerRun(_Setup):
         found = [LoaderInfo("train", (), training)] if training is not None else []
         return found + ([loaders.of_evaluation(self._trainer, self._evaluation)] if self._evaluation else [])
 
+    def epoch(self) -> int:
+        return _epoch(self._trainer.state.epoch or 0, is_counted=False)
+
     def run_devices(self) -> Iterable[Any]:
         return self._trainer.args.device, self._trainer.accelerator.device
 
@@ -212,6 +216,16 @@ class TrainerRun(_Setup):
 
     def say(self, line: str) -> None:
         render.remark(line)
+
+
+def _log(session: Session, log: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Let the Trainer log, and pass on the gradient norm that it has read for that."""
+    logs = args[0] if args else kwargs.get("logs")
+    norm = logs.get("grad_norm") if isinstance(logs, dict) else None
+    result = log(*args, **kwargs)
+    if isinstance(norm, float):
+        session.gradient_norm_read(norm)
+    return result
 
 
 def _epoch(progress: float, is_counted: bool) -> int:

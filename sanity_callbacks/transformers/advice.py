@@ -12,6 +12,14 @@ _ADVICE = {
     "return-loss": "return the loss from `compute_loss`",
     "loss-from-forward": 'return the loss from `forward`, first in a tuple or under "loss" in a dict',
     "move-model": "let the Trainer move the model and the batch",
+    "tame-updates": "lower `learning_rate` or raise `warmup_steps`, and keep `max_grad_norm` above 0",
+    "smaller-batch": "lower `per_device_train_batch_size`, and raise `gradient_accumulation_steps` to match",
+    "smaller-evaluation-batch": "lower `per_device_eval_batch_size`",
+    "checkpoint-activations": "pass `gradient_checkpointing=True` or `bf16=True` in the `TrainingArguments`",
+    "lighter-optimizer": 'pass `optim="adafactor"` or an 8-bit optimizer in the `TrainingArguments`',
+    "truncate-rows": "truncate the longest rows, as with `tokenizer(..., truncation=True, max_length=...)`",
+    "release-all_preds": "pass `preprocess_logits_for_metrics` to the Trainer, and return from it only what the metric "
+    "needs, such as the argmax of the logits; or set `eval_accumulation_steps` to gather on the host",
     "move-batch": "return tensors, or dicts or lists of them, from the collator: the Trainer moves nothing else",
 }
 _IF_COLUMNS_ARE_DROPPED = {
@@ -26,8 +34,10 @@ _IF_COLUMNS_ARE_KEPT = {
     "drop-column": "remove that column, or pass `remove_unused_columns=True`",
     "keep-column": "name the columns after the model's arguments",
 }
+_HIDDEN_NAN = "the Trainer filters NaN out of its log, so it shows a loss of 0.0 for this; only `grad_norm` shows NaN"
 
 
 def advice_for(arguments: Any) -> dict[str, str]:
     """The fixes, worded so that none suggests a setting that these `TrainingArguments` have already."""
-    return _ADVICE | (_IF_COLUMNS_ARE_DROPPED if arguments.remove_unused_columns else _IF_COLUMNS_ARE_KEPT)
+    advice = _ADVICE | (_IF_COLUMNS_ARE_DROPPED if arguments.remove_unused_columns else _IF_COLUMNS_ARE_KEPT)
+    return advice | ({"hidden-nan": _HIDDEN_NAN} if arguments.logging_nan_inf_filter else {})

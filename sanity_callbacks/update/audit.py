@@ -71,6 +71,7 @@ class UpdateAudit(Follower, UpdateListener):
         self._steps_judged: int | None = None  # when the checks last ran
         self._is_step_open = self._is_over = self._is_updating = self._has_gap = self._has_warned = False
         self._batches = self._steps_skipped = 0
+        self.passes_per_update = 1  # backward passes from one step of an optimizer to its next, as far as was seen
 
     @property
     def is_running(self) -> bool:
@@ -329,6 +330,8 @@ class UpdateAudit(Follower, UpdateListener):
             return
         self._is_over = True
         step, recorder = self._audit
+        if stepped := [record for record in recorder.updates.stepped if record.steps]:
+            self.passes_per_update = max(len(recorder.updates.passes) // min(len(one.steps) for one in stepped), 1)
         step.record.cleared_at = None  # later calls of `zero_grad` go unseen
         self._judge_updates(recorder.updates, may_raise)
         if self._has_gap:

@@ -45,6 +45,10 @@ class NanWatch(Follower, UpdateListener):
         self._held: _HeldWarning | None = None
         self._expects_a_loss = False
 
+    @property
+    def is_holding(self) -> bool:
+        return self._held is not None
+
     def expect_step(self) -> None:
         """Hook the optimizers before the step, which a framework may run as the optimizer's closure."""
         self._expects_a_loss = True

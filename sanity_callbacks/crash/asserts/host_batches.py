@@ -104,8 +104,8 @@ class HostBatches:
         return found[::-1]
 
     def start(self) -> None:
-        if self._loaders.when_a_pass_begins is None:
-            self._loaders.when_a_pass_begins = self._keep_loaded_batches
+        if self not in self._loaders.when_a_pass_begins:
+            self._loaders.when_a_pass_begins[self] = self._keep_loaded_batches
             self._follow_passes_under_way()
 
     def _follow_passes_under_way(self) -> None:
@@ -128,7 +128,8 @@ class HostBatches:
             self._patches.add(owner, method, self._keep_and_move)
 
     def stop(self) -> None:
-        self._loaders.when_a_pass_begins, self._sees_moves = None, False
+        self._loaders.when_a_pass_begins.pop(self, None)
+        self._sees_moves = False
         self._patches.remove()
         while self._routed:
             loader_internals.unroute_batches(*self._routed.popitem())

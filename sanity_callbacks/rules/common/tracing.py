@@ -12,6 +12,7 @@ from sanity_callbacks.ops.losses import LOSSES, REGRESSION_LOSSES
 from sanity_callbacks.plugin import Finding, Step
 from sanity_callbacks.report import Severity
 from sanity_callbacks.rules.common.wording import edit_at, non_finite_advice
+from sanity_callbacks.update.onset import RUINED_WEIGHTS
 
 NAN = 2
 _STEEP = frozenset(
@@ -58,7 +59,8 @@ def non_finite(step: Step, last: Origin, site: Site, fact: str, severity: Severi
             role, advice = "the weights, ", _weights_advice(step)
         elif not first.fields and (holder := step.names.holder(tensor)) and holder.module is not None:
             role, advice = "", f"check how {name} is computed"
-        return step.finding("non-finite", site, f"{fact}; it began in {role}{name}", advice, notes, severity, name)
+        cause = RUINED_WEIGHTS if first.op is PARAMETER and step.has_trained else name
+        return step.finding("non-finite", site, f"{fact}; it began in {role}{name}", advice, notes, severity, cause)
     suspects = _suspects(first, unseen)
     if empty := next(filter(_is_empty_mean, suspects), None):
         message = f"{fact}; it began in {step.made_by(empty)}, which got no values"

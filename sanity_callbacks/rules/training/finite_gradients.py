@@ -8,6 +8,7 @@ from sanity_callbacks.ops import gradients, values
 from sanity_callbacks.plugin import Finding, Step
 from sanity_callbacks.rules.common import update_wording
 from sanity_callbacks.rules.common.wording import FILL_OR_DROP, edit_at
+from sanity_callbacks.update.onset import on_non_finite_backward
 from sanity_callbacks.update.view import Update, Updates, on_non_finite_update
 
 _NON_FINITE = "non-finite"
@@ -61,17 +62,27 @@ def flag_non_finite_gradient(step: Step, updates: Updates) -> Iterator[Finding]:
         notes.insert(0, f"`{field}` holds NaN or inf, which a mask keeps from the loss but not from its gradient")
         advice = f"replace those values before any call uses them, as with `{field}.nan_to_num()`, and keep the mask"
     elif culprit:
-        reason, advice = _CAUSES.get(culprit.op.name, (None, "keep its input where the call has a finite derivative"))
-        advice = edit_at(
-            culprit.site, f"{advice.format(name=culprit.op.name)}; if a mask follows the call, {_MASK_FIRST}"
-        )
-        if reason:
-            notes.insert(0, f"the usual cause with `{culprit.op.name}`: {reason}")
+        reasons, advice = _cause_and_fix(culprit)
+        notes[:0] = reasons
     else:
         advice = "run this step under `torch.autograd.detect_anomaly()` to find the call"
     if culprit:
         message, site = f"{message}; it began in the backward of {step.made_by(culprit)}", culprit.site
     yield step.finding(_NON_FINITE, site or update.site, message, advice, notes, cause="gradient")
+
+
+@on_non_finite_backward(codes=_NON_FINITE)
+def flag_non_finite_backward(step: Step, culprit: Origin) -> Iterator[Finding]:
+    reasons, advice = _cause_and_fix(culprit)
+    message = f"the loss is finite, but a gradient is not; it began in the backward of {step.made_by(culprit)}"
+    yield step.finding(_NON_FINITE, culprit.site, message, advice, reasons, "warning", cause="gradient")
+
+
+def _cause_and_fix(culprit: Origin) -> tuple[list[str], str]:
+    name = culprit.op.name
+    reason, fix = _CAUSES.get(name, (None, "keep its input where the call has a finite derivative"))
+    advice = edit_at(culprit.site, f"{fix.format(name=name)}; if a mask follows the call, {_MASK_FIRST}")
+    return [f"the usual cause with `{name}`: {reason}"] if reason else [], advice
 
 
 def _non_finite_pass(update: Update) -> int | None:

@@ -1,0 +1,1 @@
+"""Accounts for the memory that was in use when an allocator refused."""

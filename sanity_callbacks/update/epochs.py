@@ -1,0 +1,58 @@
+"""Tells which passes of a run's loaders are its training epochs, and marks them in the log of losses."""
+
+import torch
+
+from sanity_callbacks.introspect.best_effort import best_effort
+from sanity_callbacks.observe.loader_watch import LoaderWatch, Pass
+from sanity_callbacks.observe.loss_log import LossLog
+from sanity_callbacks.step.view import Step
+
+_LEAST_STEPS_BETWEEN_LOOKS = 100  # where each step takes the first batch of a new pass
+
+
+class Epochs:
+    """Follows the loader that fed the first training step, or the first of several, and those that take its place."""
+
+    def __init__(self, first: Step, loaders: LoaderWatch, log: LossLog) -> None:
+        self._first, self._log = first, log
+        adapter = first.adapter
+        feeding = [known for known in adapter.all_loaders() or adapter.loaders("train", 0) if known.stage == "train"]
+        dataset = id(getattr(feeding[0].loader, "dataset", None)) if feeding else None
+        self._pass = next((one for one in loaders.passes() if one.dataset_id == dataset), None)
+        self._numbers_batches = len(feeding) == 1
+        self.ahead = 0  # batches that the loader has served beyond the step's own, at most
+        if self._pass and self._pass.is_under_way:
+            number = feeding[0].batch_number if first.info.is_stage_guessed else first.info.batch_index
+            self.ahead = max(self._pass.served + self._pass.batches_skipped - 1 - (number or 0), 0)
+        self._count = 0
+        self._mark(self._pass)
+
+    @best_effort(False)
+    def begin(self, loader_pass: Pass | None, steps_since_look: int) -> bool:
+        """Mark the start of an epoch, if this is one. Returns whether a look is due."""
+        if not (self._is_for_training(loader_pass) if loader_pass else self._pass is None):
+            return False
+        steps, earlier = self._log.count - self._log.epoch.start, self._pass
+        self._count += bool(steps)
+        self._pass = loader_pass
+        self._mark(loader_pass)
+        is_one_draw = steps == 1 and earlier is not None and not earlier.is_used_up
+        return not is_one_draw or steps_since_look >= _LEAST_STEPS_BETWEEN_LOOKS
+
+    def _is_for_training(self, begun: Pass) -> bool:
+        first = self._first
+        if self._pass is None or not torch.is_grad_enabled():
+            return False
+        if not first.info.is_stage_guessed:
+            training = (known.loader for known in first.adapter.all_loaders() if known.stage == "train")
+            return begun.dataset_id == id(getattr(next(training, None), "dataset", None))
+        if begun.dataset_id == self._pass.dataset_id:
+            return True
+        is_in_train_mode = not first.info.roots or any(model.training for model in first.info.roots.values())
+        return begun.begun_at == self._pass.begun_at and is_in_train_mode and self._numbers_batches
+
+    def _mark(self, loader_pass: Pass | None) -> None:
+        index = self._first.adapter.epoch()
+        if self._first.info.is_stage_guessed and (index is None or loader_pass is None):
+            index = self._count if loader_pass else None
+        self._log.begin_epoch(index, loader_pass if self._numbers_batches else None)
