@@ -14,7 +14,7 @@ PARTIAL_FUNCTIONS = _DIVISIONS | _ROOTS_AND_LOGS | {"exp", "ctc_loss"}
 
 _BOUNDS = frozenset({"clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "where", "masked_fill"})
 _SHIFTS = frozenset({"add", "radd"})
-_KEEP_A_BOUND = SAME_VALUES | {"getitem", "sqrt", "pow", "square", "sum", "mean", "abs"}
+_KEEP_A_BOUND = SAME_VALUES | {"getitem", "sqrt", "pow", "sum", "mean"}
 
 
 def is_unguarded(call: Call) -> bool:

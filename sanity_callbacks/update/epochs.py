@@ -14,8 +14,8 @@ class Epochs:
     """Follows the loader that fed the first training step, or the first of several, and those that take its place."""
 
     def __init__(self, first: Step, loaders: LoaderWatch, log: LossLog) -> None:
-        self._first, self._log = first, log
-        adapter = first.adapter
+        self._adapter = adapter = first.adapter
+        self._log, self._models, self._is_plain_loop = log, first.info.roots, first.info.is_stage_guessed
         feeding = [known for known in adapter.all_loaders() or adapter.loaders("train", 0) if known.stage == "train"]
         dataset = id(getattr(feeding[0].loader, "dataset", None)) if feeding else None
         self._pass = next((one for one in loaders.passes() if one.dataset_id == dataset), None)
@@ -40,19 +40,18 @@ class Epochs:
         return not is_one_draw or steps_since_look >= _LEAST_STEPS_BETWEEN_LOOKS
 
     def _is_for_training(self, begun: Pass) -> bool:
-        first = self._first
         if self._pass is None or not torch.is_grad_enabled():
             return False
-        if not first.info.is_stage_guessed:
-            training = (known.loader for known in first.adapter.all_loaders() if known.stage == "train")
+        if not self._is_plain_loop:
+            training = (known.loader for known in self._adapter.all_loaders() if known.stage == "train")
             return begun.dataset_id == id(getattr(next(training, None), "dataset", None))
         if begun.dataset_id == self._pass.dataset_id:
             return True
-        is_in_train_mode = not first.info.roots or any(model.training for model in first.info.roots.values())
+        is_in_train_mode = not self._models or any(model.training for model in self._models.values())
         return begun.begun_at == self._pass.begun_at and is_in_train_mode and self._numbers_batches
 
     def _mark(self, loader_pass: Pass | None) -> None:
-        index = self._first.adapter.epoch()
-        if self._first.info.is_stage_guessed and (index is None or loader_pass is None):
+        index = self._adapter.epoch()
+        if self._is_plain_loop and (index is None or loader_pass is None):
             index = self._count if loader_pass else None
         self._log.begin_epoch(index, loader_pass if self._numbers_batches else None)

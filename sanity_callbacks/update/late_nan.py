@@ -3,7 +3,8 @@
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -84,6 +85,8 @@ class LateNanWatch(Follower):
             self.step_dropped(step)
         elif step is self._first:
             self._is_first_open = False
+            info = replace(step.info, batch=None, inputs=None, data=(None, None))
+            self._first = replace(step, info=info, states={Unguarded: step.state(Unguarded)})  # checks keep tensors
             self._weights = TrainedWeights(step)
             self._log.keeps_losses = not self._weights.are_lazy
             self._follow_rate()
@@ -136,10 +139,11 @@ class LateNanWatch(Follower):
             self._stop()
 
     def _look(self, may_raise: bool, is_suspect: bool = False, is_last: bool = False) -> None:
-        if not self._log.recent or self._is_told() or self._nan_watch.is_holding or not self._reporter.due(LATE_NAN):
+        is_told = self._has_warned or "error" in self._told_in_steps()
+        if is_told or not self._log.recent or self._nan_watch.is_holding or not self._reporter.due(LATE_NAN):
             return
         findings: list[Finding] = []
-        with self._reporter.containing(_TASK):
+        with self._contained():
             if is_suspect or not self._seems_healthy():
                 findings = self._findings(self._onset(is_last))
             else:
@@ -153,9 +157,20 @@ class LateNanWatch(Follower):
         if findings and not may_raise:
             self._reporter.amended()
 
-    def _is_told(self) -> bool:
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        """Contain an error of the look. A device's lasts, so the run will meet it where it would have without us."""
+        try:
+            with torch_internals.Untracked():
+                yield
+        except Exception as error:
+            if not device_errors.is_device_error(error):
+                self._reporter.contain(_TASK, error)
+
+    def _told_in_steps(self) -> set[str]:
+        """The severities of what audited steps have reported of NaN."""
         told = (finding for finding in self._reporter.report.findings if finding.code == "non-finite")
-        return self._has_warned or any(one.severity == "error" and one.batch is not None for one in told)
+        return {finding.severity for finding in told if finding.batch is not None}
 
     def _seems_healthy(self) -> bool:
         """Read one number: the scaler's scale, which each skipped step halves, or else the latest loss."""
@@ -184,6 +199,8 @@ class LateNanWatch(Follower):
             self._log.clear()
             return None
         onset = self._read_losses(weights, ruined)
+        if onset.broken and not onset.before and self._told_in_steps():  # the first step has named where it began
+            return None
         if not onset.broken:  # then those of another training are not this run's concern
             onset.ruined = self._weights.own(ruined)
         if onset.ruined:
@@ -230,7 +247,7 @@ class LateNanWatch(Follower):
         for at, found in enumerate(findings):
             if found.cause == RUINED_WEIGHTS and self._log.recent and not self._has_warned:
                 self._has_warned = True
-                with self._reporter.containing(_TASK):
+                with self._contained():
                     for late in self._findings(self._read_losses(*self._weights.tested())):
                         revised[at] = replace(found, notes=(late.message, *late.notes), help=late.help or found.help)
         return revised

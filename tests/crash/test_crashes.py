@@ -49,7 +49,7 @@ def distribution_refuses_before_any_loss(mend):
     )
 
 
-@crash("non-finite", "the weights", "gain", "`Tensor.sqrt`", "an earlier update", "train batch 4")
+@crash("non-finite", "the weights", "gain", "`Tensor.sqrt`", "finite in batch 3", "train batch 4")
 def update_makes_a_weight_nan(mend):
     model = Net(
         lambda m, x: m.head(((x + 1) * m.gain + mend).abs().sqrt()), gain=nn.Parameter(torch.ones(FEATURES)), head=mlp()
@@ -167,4 +167,4 @@ def test_nan_that_has_left_torch():
 
     rows = batches(changing(lambda x, y: (x * torch.nan, y)))
     outcome = ending_of(lambda ours: trainer(*ours).fit(Scoring(mlp()), rows), callback_for("lightning"))
-    assert_explained(outcome, "non-finite", "the weights", "an earlier update")
+    assert_explained(outcome, "non-finite", "the weights", "NaN since batch 3", "audit_batch")

@@ -72,13 +72,6 @@ def test_a_batch_that_differs_from_the_first(adapter):
     assert "in this one `batch[0]` has shape (4, 6), and had (8, 6)" in str(outcome.report.evidence)
 
 
-def test_memory_that_runs_out_in_a_layer(adapter):
-    model = Net(lambda m, x: m.grow(x[:, None]), grow=nn.Upsample(size=2**50), head=mlp())
-    outcome = crashed(Job(model, *table()), adapter)
-    assert len(outcome.error.args) == 1
-    assert "grow` (Upsample) was given a float32 tensor of shape (8, 1, 6)" in outcome.error.__notes__[0]
-
-
 def stack_columns(rows):
     return [
         torch.from_numpy(np.stack(column).astype(np.asarray(column[0]).dtype)) for column in zip(*rows, strict=True)

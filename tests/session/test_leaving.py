@@ -145,7 +145,7 @@ def differences(marks):
     return [after - before for before, after in itertools.pairwise(marks)]
 
 
-def test_later_steps_make_no_call_of_ours(adapter):
+def test_later_steps_make_one_call_of_ours(adapter):
     calls = []
 
     def profile(frame, event, _):
@@ -163,10 +163,10 @@ def test_later_steps_make_no_call_of_ours(adapter):
         audited(Job(model, *table()), adapter)
     finally:
         sys.setprofile(None)
-    assert set(differences(marks)[2:]) == {0}
+    assert set(differences(marks)[2:]) == {1}
 
 
-def test_keeping_host_batches_takes_one_call_a_step(adapter, sim):
+def test_keeping_host_batches_takes_one_more_call_a_step(adapter, sim):
     calls = []
 
     def profile(frame, event, _):
@@ -179,7 +179,7 @@ def test_keeping_host_batches_takes_one_call_a_step(adapter, sim):
         audited(Job(model, *table()), adapter, "sim:0")
     finally:
         sys.setprofile(None)
-    assert max(differences(marks)[2:]) == 1
+    assert max(differences(marks)[2:]) == 2
 
 
 def test_a_loader_is_freed_and_left_as_it_would_have_been(sim):

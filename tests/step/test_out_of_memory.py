@@ -13,7 +13,7 @@ ERRORS = [
     torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB"),
     getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: out of memory"),
 ]
-_HANDING_ON = ("observer", "patches", "hooks", "adapter", "compiler_internals")
+_HANDING_ON = ("observer", "patches", "hooks", "adapter", "compiler_internals", "loss_log")
 
 
 def is_ours(frame):

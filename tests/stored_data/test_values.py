@@ -396,4 +396,6 @@ def test_all_checks_of_a_column_share_one_pass(monkeypatch):
 
 @pytest.mark.parametrize("options", [{"scan_labels": False}, {"ignore": ["non-finite"]}])
 def test_it_can_be_turned_off(options):
-    assert on_features(lambda m, x: m.net(x)).audited(**options).codes == []
+    outcome = on_features(lambda m, x: m.net(x)).audited(**options)
+    assert "non-finite" not in outcome.told_first
+    assert outcome.codes == ["non-finite"] * ("ignore" not in options)  # the row has ruined the weights by the end

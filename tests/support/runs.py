@@ -39,6 +39,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from sanity_callbacks import Report, SanityError, SanityWarning, audit, watch
 from sanity_callbacks.introspect import patches
+from sanity_callbacks.introspect.graph_internals import MAKE_GRADS
 from sanity_callbacks.introspect.torch_internals import SCRIPT_CALLABLES
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -363,6 +364,7 @@ def assert_out_of_the_hot_path():
 
 def assert_nothing_left():
     assert_out_of_the_hot_path()
+    assert torch.autograd._make_grads is MAKE_GRADS
     left = [patch.name for attribute in patches._attributes.values() for patch in attribute._patches]
     assert left in ([], ["forward_iter"])  # that one comes with the import of skorch's adapter
     assert len(patches._attributes) == len(left)

@@ -45,6 +45,8 @@ class _Cause(NamedTuple):
 def explain_out_of_memory(step: Step, crash: Crash) -> Iterator[Finding]:
     if crash.mentions("in dataloader worker process", "in pin memory thread"):  # whose frames are gone
         return
+    if (line := crash.users_line) and line is crash.lines[0] and line.raises and not crash.mentions("to allocate"):
+        return  # the user's own error, and no allocator's
     growth = growth_of(step, crash)
     account = account_for(step, crash, first_node_of_step(crash, growth))
     cause = _cause(step, crash, account, growth)

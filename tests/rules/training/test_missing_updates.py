@@ -98,7 +98,7 @@ def overflowing(model, optimizer, loss, index):
 @pytest.mark.parametrize("step", [by_hand, accumulating_for_ever, fisher_information, overflowing])
 def test_where_nothing_is_proved_the_summary_says_so_first(step):
     outcome = looping(step)
-    assert outcome.codes == [] and summary_of(outcome).startswith(NOT_SEEN)
+    assert outcome.codes == [] and summary(outcome.report).startswith(NOT_SEEN)
 
 
 def test_passes_that_only_warm_up():
