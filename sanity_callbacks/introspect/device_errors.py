@@ -20,7 +20,9 @@ _LIBRARY = (
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether memory ran out, on a device or on the host."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or mentions(error, *_OUT_OF_MEMORY)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and mentions(error, *_OUT_OF_MEMORY)
 
 
 def is_assert(error: BaseException) -> bool:

@@ -100,6 +100,14 @@ def own_parameters(module: nn.Module) -> list[Tensor]:
     return [parameter for parameter in module._parameters.values() if parameter is not None]
 
 
+def submodules(module: nn.Module) -> list[nn.Module | None]:
+    return list(module._modules.values())
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """What a module holds besides its registered parameters, buffers and children."""
     return ((name, value) for name, value in vars(module).items() if name not in _MODULE_BOOKKEEPING)
@@ -133,7 +141,7 @@ def is_tracing() -> bool:
 
 def local_part(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, which can be read with no collective."""
-    return getattr(tensor, "_local_tensor", tensor)
+    return getattr(tensor, "_local_tensor", tensor) if hasattr(type(tensor), "to_local") else tensor
 
 
 base_of = attrgetter("_base")  # the tensor that this one is a view of, or None

@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sanity_callbacks.config.options import Options
+from sanity_callbacks.introspect import reserve
 from sanity_callbacks.introspect.device_errors import is_out_of_memory
 from sanity_callbacks.introspect.sites import Site, frames_of, is_of_a_backward
 from sanity_callbacks.introspect.weak import WeakList, weak_batch
@@ -70,6 +71,7 @@ class Watcher(LoopEvents):
 
     def finish(self, error: BaseException | None) -> None:
         """Stop watching at the end of the block or the script, and raise any deferred error that is still due."""
+        reserve.give_back(error)
         was_watching = self.session is not None and not self.is_over
         self.end(error)
         if error is not None and not was_watching:

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from sanity_callbacks.introspect import graph_internals
 from sanity_callbacks.introspect.compiler_internals import never_compiled
 from sanity_callbacks.introspect.graph_internals import MAKE_GRADS, running_backward_id
@@ -82,8 +80,11 @@ class LossLog:
         self.spaced, self.stride, self.cleared_at = [], 1, self.count
 
     @property
-    def latest(self) -> Entry | None:
-        return Entry(*self.recent[-1]) if self.recent else None
+    def is_started(self) -> bool:
+        return self in _started
+
+    def latest(self, count: int) -> list[Entry]:
+        return [Entry(*kept) for kept in [*self.recent][-count:]]
 
     def entries(self) -> list[Entry]:
         """All that is kept, oldest first."""
@@ -118,7 +119,7 @@ def _log_and_make_grads(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         pass
     try:
         given = outputs[0]
-        if log.keeps_losses and type(given).__torch_dispatch__ is Tensor.__torch_dispatch__ and given.numel() == 1:
+        if log.keeps_losses and given.numel() == 1:
             held = given.untyped_storage().nbytes()
             if held > 8 and given.is_cpu and not given.ndim:  # on the host, its value is to be had without waiting
                 loss = given.tolist()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,6 +93,14 @@ def readable(tensor: Tensor) -> Tensor:
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         raise UnreadableError("a CUDA graph is being captured")
     return tensor
+
+
+def on_its_own(number: Tensor) -> Tensor:
+    """A detached loss that is safe to keep. The result of `mse_loss` and its like owns the memory of all its terms."""
+    with suppress(RuntimeError, NotImplementedError):  # it has no storage
+        if number.untyped_storage().nbytes() > number.nbytes:
+            return number.detach().clone()
+    return number.detach()
 
 
 def _unexpanded(tensor: Tensor) -> Tensor:

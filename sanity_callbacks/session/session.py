@@ -19,6 +19,7 @@ from sanity_callbacks.config.settings import Settings, settle
 from sanity_callbacks.contract.writer import ContractWriter
 from sanity_callbacks.crash.explainer import CrashExplainer, needs_explaining
 from sanity_callbacks.crash.failed_load import describing_worker_loop
+from sanity_callbacks.introspect import reserve
 from sanity_callbacks.introspect.device_errors import is_out_of_memory
 from sanity_callbacks.introspect.names import Names
 from sanity_callbacks.observe.loader_watch import LoaderWatch, Pass
@@ -133,6 +134,7 @@ class Session:
         if self.settings.rehearse_gpu and is_on_host and self._rehearsal is None:
             self._rehearsal = Rehearsal(self._reporter, self._adapter)
             self._followers.append(self._rehearsal)
+        reserve.set_aside()
         self._loaders.start()
         self._crashes.begin(info)
         if self._task in ("fit", "watch"):
@@ -228,6 +230,7 @@ class Session:
 
     def end(self, error: BaseException | None = None) -> None:
         """End the run, and any step that is still open. A run that goes on after all may use the session again."""
+        reserve.give_back(error)
         try:
             if step := self._latest_step():
                 step.close(error)

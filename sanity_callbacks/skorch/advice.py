@@ -37,6 +37,7 @@ _ADVICE = {
     "smaller-evaluation-batch": "lower `iterator_valid__batch_size`",
     "release-y_preds_": "pass `use_caching=False` to each scoring callback, "
     "as in `callbacks__valid_acc__use_caching=False`",
+    "release-gathered": "go through `net.forward_iter(X)` a batch at a time, in place of `net.forward(X)`",
     "use-regressor": "use `NeuralNetRegressor`",
 }
 _ON_THE_LABELS = ("cast-target", "subtract-one", "target-indices", "squeeze-target", "reshape-target")

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect import reserve, torch_internals
 from sanity_callbacks.introspect.containers import leaves
 from sanity_callbacks.observe import blind_spots
 from sanity_callbacks.observe.calls import Call, tensors_in
@@ -113,6 +113,7 @@ class StepAudit(Listener):
                 self._latest_loss = Objective(loss, origin, origin.site, trained)
 
     def close(self, error: BaseException | None = None) -> None:
+        reserve.give_back(error)
         if not self._is_open:
             return
         self._observer.detach()

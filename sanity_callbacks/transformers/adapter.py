@@ -33,7 +33,7 @@ class _Setup(Adapter):
     })  # fmt: skip
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer_ref, self.advice = weakref.ref(trainer), advice_for(trainer.args)
+        self._trainer_ref, self.advice = weakref.ref(trainer), advice_for(trainer)
 
     @property
     def _trainer(self) -> Any:

@@ -15,11 +15,8 @@ _ADVICE = {
     "tame-updates": "lower `learning_rate` or raise `warmup_steps`, and keep `max_grad_norm` above 0",
     "smaller-batch": "lower `per_device_train_batch_size`, and raise `gradient_accumulation_steps` to match",
     "smaller-evaluation-batch": "lower `per_device_eval_batch_size`",
-    "checkpoint-activations": "pass `gradient_checkpointing=True` or `bf16=True` in the `TrainingArguments`",
     "lighter-optimizer": 'pass `optim="adafactor"` or an 8-bit optimizer in the `TrainingArguments`',
     "truncate-rows": "truncate the longest rows, as with `tokenizer(..., truncation=True, max_length=...)`",
-    "release-all_preds": "pass `preprocess_logits_for_metrics` to the Trainer, and return from it only what the metric "
-    "needs, such as the argmax of the logits; or set `eval_accumulation_steps` to gather on the host",
     "move-batch": "return tensors, or dicts or lists of them, from the collator: the Trainer moves nothing else",
 }
 _IF_COLUMNS_ARE_DROPPED = {
@@ -37,7 +34,16 @@ _IF_COLUMNS_ARE_KEPT = {
 _HIDDEN_NAN = "the Trainer filters NaN out of its log, so it shows a loss of 0.0 for this; only `grad_norm` shows NaN"
 
 
-def advice_for(arguments: Any) -> dict[str, str]:
-    """The fixes, worded so that none suggests a setting that these `TrainingArguments` have already."""
+def advice_for(trainer: Any) -> dict[str, str]:
+    """The fixes, worded so that none suggests a setting that this Trainer has already."""
+    arguments = trainer.args
     advice = _ADVICE | (_IF_COLUMNS_ARE_DROPPED if arguments.remove_unused_columns else _IF_COLUMNS_ARE_KEPT)
+    savings = ["`gradient_checkpointing=True`"] * (not arguments.gradient_checkpointing)
+    savings += ["`bf16=True`"] * (not (arguments.bf16 or arguments.fp16))
+    advice["checkpoint-activations"] = f"pass {' or '.join(savings)} in the `TrainingArguments`" if savings else ""
+    reducing = "pass `preprocess_logits_for_metrics` to the Trainer, and return from it"
+    if getattr(trainer, "preprocess_logits_for_metrics", None):
+        reducing = "return from `preprocess_logits_for_metrics`"
+    moving = "; or set `eval_accumulation_steps` to gather on the host" * (not arguments.eval_accumulation_steps)
+    advice["release-all_preds"] = f"{reducing} only what the metric needs, such as the argmax of the logits{moving}"
     return advice | ({"hidden-nan": _HIDDEN_NAN} if arguments.logging_nan_inf_filter else {})

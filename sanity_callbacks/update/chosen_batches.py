@@ -14,6 +14,7 @@ from sanity_callbacks.update.nan_watch import NanWatch
 from sanity_callbacks.update.onset import NON_FINITE_BACKWARD
 
 _OPTION = "audit_batch"
+_MOST_IDLE_STEPS = 20
 
 
 class ChosenBatches(Follower, UpdateListener):
@@ -23,7 +24,8 @@ class ChosenBatches(Follower, UpdateListener):
         self._reporter, self._log, self._nan_watch = reporter, log, nan_watch
         first, _, last = (reporter.settings.audit_batch or "").partition("-")
         self._numbers = range(int(first), int(last or first) + 1) if first else range(0)
-        self._audits_left = len(self._numbers)  # a loop may make no backward pass once its loss is NaN
+        # A step may make no backward pass, and none does in some loops once the loss is NaN.
+        self._audits_left = self._most_audits = len(self._numbers) + _MOST_IDLE_STEPS * bool(self._numbers)
         self._hooks, self._trace = UpdateHooks(self), BackwardTrace()
         self._step: Step | None = None
 
@@ -75,7 +77,7 @@ class ChosenBatches(Follower, UpdateListener):
     def close(self) -> None:
         self._leave()
         self._reporter.unskip(_OPTION)
-        if self._numbers and self._audits_left == len(self._numbers):
+        if self._numbers and self._audits_left == self._most_audits:
             passes = counted(self._log.count, "backward pass", "backward passes")
             self._reporter.skip(_OPTION, f"no training batch began at that number, in a run of {passes}")
 

@@ -1,23 +1,19 @@
 """Looks between passes for a run that has turned NaN since its audited steps."""
 
 import math
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-from torch.amp import GradScaler
-
 from sanity_callbacks.introspect import device_errors, torch_internals
-from sanity_callbacks.introspect.patches import Patches
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.loader_watch import LoaderWatch, Pass
 from sanity_callbacks.observe.loss_log import LossLog
 from sanity_callbacks.observe.ops import Op
-from sanity_callbacks.ops import domains, values
+from sanity_callbacks.ops import domains
+from sanity_callbacks.ops.domains import UnguardedCalls
 from sanity_callbacks.report import Finding, SanityError
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.followers import Follower
@@ -26,14 +22,12 @@ from sanity_callbacks.step.view import Step
 from sanity_callbacks.update.audit import UpdateAudit
 from sanity_callbacks.update.epochs import Epochs
 from sanity_callbacks.update.nan_watch import NanWatch
-from sanity_callbacks.update.onset import LATE_NAN, RUINED_WEIGHTS, Onset, Unguarded, samples_of
+from sanity_callbacks.update.onset import LATE_NAN, RUINED_WEIGHTS, Harm, Onset, read_losses, samples_of
+from sanity_callbacks.update.scaler_watch import LONG_STALL, ScalerWatch
 from sanity_callbacks.update.trained_weights import TrainedWeights
 
 _TASK = "the look for a later NaN"  # as it is listed if it fails
-_LONG_STALL = 16  # steps that a scaler skips in a row. It may skip as many at the start, but not for a broken loss
-_LEAST_SCALE = 2.0**-14  # far below where any healthy run settles
 _LONGEST_RANGE_TEST = 1000  # backward passes
-_RANGE_TEST_GROWTH = 1.5  # of the rate, in one pass
 
 
 class LateNanWatch(Follower):
@@ -46,13 +40,12 @@ class LateNanWatch(Follower):
         self._updates, self._nan_watch = updates, nan_watch
         self._first: Step | None = None
         self._epochs: Epochs | None = None
-        self._weights = TrainedWeights()
-        self._scaler: Callable[[], Any] = lambda: None
-        self._patches, self._thread = Patches(), threading.get_ident()
-        self._steady_scale = self._rate_at_look = 0.0
+        self._weights, self._scaler = TrainedWeights(), ScalerWatch()
+        self._rate_at_look = 0.0
         self._looked_at = self._finite_norm_at = 0  # as numbers of backward passes
         self._broken_norms = 0  # in a row
-        self._is_first_open = self._has_warned = self._has_waited_for_a_copy = False
+        self._replaced: set[int] = set()  # the ids of ruined weights, beside which a sound copy was seen
+        self._is_first_open = self._has_warned = False
         reporter.revisers.append(self._with_onset)
 
     def begin(self) -> None:
@@ -65,15 +58,15 @@ class LateNanWatch(Follower):
         if self._first is None and step.stage == "train" and is_wanted:
             self._first, self._is_first_open = step, True
             self._epochs = Epochs(step, self._loaders, self._log)
-            self._patches.add(GradScaler, "scale", self._note_scaler)
+            self._scaler.start()
             self._start()
 
     def wants(self, op: Op) -> bool:
-        return self._is_first_open and op.name in domains.PARTIAL_FUNCTIONS
+        return self._is_first_open and op.name in domains.FOLLOWED
 
     def after(self, call: Call) -> None:
-        if self._first and self._first.origins.is_complete and domains.is_unguarded(call):
-            self._first.state(Unguarded).extend(call.made[:1])
+        if self._first and self._first.origins.is_complete:
+            self._first.state(UnguardedCalls).note(call)
 
     def step_dropped(self, step: Step) -> None:
         if step is self._first:
@@ -86,7 +79,8 @@ class LateNanWatch(Follower):
         elif step is self._first:
             self._is_first_open = False
             info = replace(step.info, batch=None, inputs=None, data=(None, None))
-            self._first = replace(step, info=info, states={Unguarded: step.state(Unguarded)})  # checks keep tensors
+            states: dict[type, Any] = {UnguardedCalls: step.state(UnguardedCalls)}  # other states may hold tensors
+            self._first = replace(step, info=info, states=states)
             self._weights = TrainedWeights(step)
             self._log.keeps_losses = not self._weights.are_lazy
             self._follow_rate()
@@ -95,21 +89,13 @@ class LateNanWatch(Follower):
         if optimizers := self._weights.optimizers():
             self._log.optimizer = weakref.ref(optimizers[0])
 
-    def _note_scaler(self, scale: Callable[..., Any], scaler: GradScaler, /, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == self._thread:
-            self._patches.remove()
-            if scaler.is_enabled():
-                self._scaler, self._steady_scale = weakref.ref(scaler), torch_internals.first_scale_of(scaler)
-        return scale(scaler, *args, **kwargs)
-
     def _start(self) -> None:
-        self._thread = threading.get_ident()
         self._loaders.when_a_pass_begins[self] = self.epoch_begins
         self._log.start()
 
     def _stop(self) -> None:
         self._loaders.when_a_pass_begins.pop(self, None)
-        self._patches.remove()
+        self._scaler.stop()
         self._log.stop()
 
     def epoch_begins(self, loader_pass: Pass | None = None) -> None:
@@ -126,7 +112,7 @@ class LateNanWatch(Follower):
             return
         self._broken_norms += 1
         steps = (self._log.count - self._finite_norm_at) // self._updates.passes_per_update
-        if self._scaler() is None or (self._broken_norms > 1 and steps > _LONG_STALL):
+        if not self._scaler.has_a_scaler or (self._broken_norms > 1 and steps > LONG_STALL):
             self._look(may_raise=True, is_suspect=True)
 
     def close(self, error: BaseException | None) -> None:
@@ -140,7 +126,7 @@ class LateNanWatch(Follower):
 
     def _look(self, may_raise: bool, is_suspect: bool = False, is_last: bool = False) -> None:
         is_told = self._has_warned or "error" in self._told_in_steps()
-        if is_told or not self._log.recent or self._nan_watch.is_holding or not self._reporter.due(LATE_NAN):
+        if is_told or not self._log.is_started or self._nan_watch.is_holding or not self._reporter.due(LATE_NAN):
             return
         findings: list[Finding] = []
         with self._contained():
@@ -149,7 +135,7 @@ class LateNanWatch(Follower):
             else:
                 self._log.clear()
             self._looked_at = self._log.count
-            self._rate_at_look = (latest.rate or 0) if (latest := self._log.latest) else 0
+            self._rate_at_look = sum(entry.rate or 0 for entry in self._log.latest(1))
             if self._weights.take_in_the_next_model():
                 self._follow_rate()
         self._has_warned |= any(finding.severity != "remark" for finding in findings)
@@ -173,65 +159,60 @@ class LateNanWatch(Follower):
         return {finding.severity for finding in told if finding.batch is not None}
 
     def _seems_healthy(self) -> bool:
-        """Read one number: the scaler's scale, which each skipped step halves, or else the latest loss."""
-        latest = self._log.latest
-        if latest is None or latest.number < self._looked_at:  # the loop may be leaving out each NaN loss
+        """Read once: the scaler's scale, or else the losses of the latest update, which are one in most runs."""
+        latest = self._log.latest(self._updates.passes_per_update)
+        if not latest or latest[-1].number < self._looked_at:  # the loop may be leaving out each NaN loss
             return False
-        if self._scaler() is not None:
-            return self._has_steady_scale()
-        loss = values.span(latest.loss).low if isinstance(latest.loss, Tensor) else latest.loss
-        return loss is not None and math.isfinite(loss)
-
-    def _scale(self) -> float | None:
-        scale = torch_internals.scale_of(scaler) if (scaler := self._scaler()) is not None else None
-        return None if scale is None else values.span(scale).low
-
-    def _has_steady_scale(self) -> bool:
-        if (scale := self._scale()) is None:
-            return True
-        self._steady_scale = max(self._steady_scale, scale)
-        return scale > max(self._steady_scale * 2.0 ** (1 - _LONG_STALL), _LEAST_SCALE)
+        if self._scaler.has_a_scaler:
+            return self._scaler.is_steady()
+        return all(loss and math.isfinite(loss) for loss in read_losses(latest))  # `nan_to_num` makes 0 of NaN
 
     def _onset(self, is_last: bool) -> Onset | None:
         """What the weights and the kept losses show, or None if that is no harm."""
-        weights, ruined = self._weights.tested()
-        if self._weights.are_alive and not ruined and self._has_steady_scale():
+        ruined = self._weights.ruined()
+        if self._weights.count and not ruined and self._scaler.is_steady():
             self._log.clear()
             return None
-        onset = self._read_losses(weights, ruined)
-        if onset.broken and not onset.before and self._told_in_steps():  # the first step has named where it began
+        onset = self._read_losses(ruined)
+        is_a_repeat = not onset.before or self._reporter.settings.audit_batch is not None
+        if is_a_repeat and self._told_in_steps():  # an audited step has named where it began
             return None
         if not onset.broken:  # then those of another training are not this run's concern
-            onset.ruined = self._weights.own(ruined)
+            onset.ruined = [key for key in self._weights.own(ruined) if key not in self._replaced]
         if onset.ruined:
             return None if self._may_be_a_range_test(onset, is_last) else onset
-        if not self._weights.are_alive:
-            onset.weights = 0
+        if not onset.weights:
             self._log.clear()
-            return onset if onset.passes_broken > 1 else None
-        is_long = onset.passes_broken >= _LONG_STALL * onset.passes_per_update or (onset.scale or 0) <= _LEAST_SCALE
-        if onset.scale is not None and is_long and torch_internals.has_skipped_last_step(self._scaler()):
-            return onset
-        return None
+            return replace(onset, harm=Harm.UNKNOWN) if onset.passes_broken > 1 else None
+        steps = onset.passes_broken // onset.passes_per_update
+        has_stalled = onset.scale is not None and self._scaler.has_stalled(onset.scale, steps)
+        return replace(onset, harm=Harm.STALLED) if has_stalled else None
 
-    def _read_losses(self, weights: int, ruined: list[int]) -> Onset:
+    def _read_losses(self, ruined: list[int]) -> Onset:
         assert self._first is not None and self._epochs is not None
         has_one_backward = len(self._first.record.trained_losses) == 1
-        samples = samples_of(self._log, self._first.adapter.losses_read(), self._epochs.ahead, has_one_backward)
-        window, optimizers = self._updates.passes_per_update, self._weights.optimizers()
-        return Onset(samples, self._log.cleared_at, window, ruined, weights, optimizers, self._scale())
+        return Onset(
+            samples_of(self._log, self._first.adapter.losses_read(), self._epochs.ahead, has_one_backward),
+            self._log.cleared_at,
+            self._updates.passes_per_update,
+            ruined,
+            self._weights.count,
+            self._weights.optimizers_of(ruined),
+            self._log.optimizer(),
+            self._scaler.read_scale(),
+        )
 
     def _may_be_a_range_test(self, onset: Onset, is_last: bool) -> bool:
         """Whether a plain loop may have ruined these weights on purpose: in a copy, or at a rate that still rises."""
         if not (self._first and self._first.info.is_stage_guessed):
             return False
-        has_a_copy = self._weights.has_a_sound_copy(onset.ruined)
-        if not onset.broken or is_last or self._log.count > _LONGEST_RANGE_TEST:
-            return has_a_copy and not onset.broken
-        has_waited, self._has_waited_for_a_copy = self._has_waited_for_a_copy, has_a_copy
-        earlier_rate = self._rate_at_look or next((sample.rate for sample in onset.samples if sample.rate), math.inf)
-        is_rising = (onset.samples[-1].rate or 0) > _RANGE_TEST_GROWTH * earlier_rate
-        return (has_a_copy and not has_waited) or is_rising
+        may_wait = not is_last and self._log.count <= _LONGEST_RANGE_TEST  # the next look will show
+        is_new = self._replaced.isdisjoint(onset.ruined)
+        if is_new and (may_wait or not onset.broken) and self._weights.has_a_sound_copy(onset.ruined):
+            self._replaced.update(onset.ruined)
+            return True
+        rates = [sample.rate for sample in onset.samples if sample.rate]
+        return may_wait and bool(rates) and rates[-1] > (self._rate_at_look or rates[0])
 
     def _findings(self, onset: Onset | None) -> list[Finding]:
         if onset is None or self._first is None:
@@ -245,9 +226,9 @@ class LateNanWatch(Follower):
         """Add when it began to a finding of an audited step or a crash that has come upon the ruined weights."""
         revised = list(findings)
         for at, found in enumerate(findings):
-            if found.cause == RUINED_WEIGHTS and self._log.recent and not self._has_warned:
+            if found.cause == RUINED_WEIGHTS and self._log.is_started and not self._has_warned:
                 self._has_warned = True
                 with self._contained():
-                    for late in self._findings(self._read_losses(*self._weights.tested())):
+                    for late in self._findings(self._read_losses(self._weights.ruined())):
                         revised[at] = replace(found, notes=(late.message, *late.notes), help=late.help or found.help)
         return revised

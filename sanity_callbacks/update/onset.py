@@ -3,21 +3,24 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from sanity_callbacks.observe.loader_watch import rows_in_order
 from sanity_callbacks.observe.loss_log import Entry, LossLog
-from sanity_callbacks.observe.origins import Origin
 from sanity_callbacks.ops import values
 from sanity_callbacks.step.registry import Codes, adding_check
 
 LATE_NAN, NON_FINITE_BACKWARD = "late NaN", "non-finite backward"  # the moments
 RUINED_WEIGHTS = "ruined weights"  # the cause of each finding about weights that training has made NaN
+_MOST_STRAY = 3  # finite losses among broken ones, under a scaler
 
 
 class Sample(NamedTuple):
@@ -35,41 +38,98 @@ class Sample(NamedTuple):
         return self.loss is not None and not math.isfinite(self.loss)
 
 
-class Unguarded(list[Origin]):
-    """The state of a step: its calls that `ops.domains` takes for unguarded."""
+class Harm(Enum):
+    """What has become of the run."""
+
+    RUINED = auto()  # weights are NaN
+    STALLED = auto()  # a scaler skips every step
+    UNKNOWN = auto()  # the losses are not finite, and the weights have been freed
 
 
 @dataclass
 class Onset:
     """A check's view of the kept losses, and of what has become of the weights."""
 
-    samples: list[Sample]  # oldest first, and never none
+    samples: list[Sample]  # oldest first; none if the loop makes its gradients with `torch.autograd.grad`
     sound_until: int  # the number of the first backward pass since the last look that found nothing
-    passes_per_update: int = 1
-    ruined: list[int] = field(default_factory=list)  # the ids of the weights that hold NaN
-    weights: int = 0  # how many were tested; none if they have been freed
-    optimizers: list[Optimizer] = field(default_factory=list)  # the one whose rate the samples have comes first
-    scale: float | None = None  # of the gradient scaler, if there is one
+    passes_per_update: int
+    ruined: list[int]  # the ids of the weights that hold NaN
+    weights: int  # how many of the run's own are alive
+    optimizers: list[Optimizer]  # of the ruined weights
+    rates_of: Optimizer | None  # whose first group's rate the samples have
+    scale: float | None  # of the gradient scaler, if there is one
+    harm: Harm = Harm.RUINED
 
-    @property
+    @cached_property
     def broken(self) -> list[Sample]:
-        """The losses that are not finite, and that no finite one has followed."""
-        return list(takewhile(lambda sample: sample.is_broken, reversed(self.samples)))[::-1]
+        """The last losses that are not finite. Other losses of the same update, or a stray one, may lie between.
+
+        Failing that, the last that are all the same, as they are where the step replaces NaN with a number.
+        """
+        found: list[Sample] = []
+        most_between, between = max(self.passes_per_update - 1, 0 if self.scale is None else _MOST_STRAY), 0
+        for sample in reversed(self.samples):
+            between = 0 if sample.is_broken else between + 1
+            if between > most_between:
+                break
+            found += [sample] * sample.is_broken
+        last = self.samples[-1].loss if self.samples and self.ruined and self.scale is None else None
+        same = [] if last is None else list(takewhile(lambda sample: sample.loss == last, reversed(self.samples)))
+        return (found or same * (len(same) > _MOST_STRAY))[::-1]
+
+    @cached_property
+    def before(self) -> list[Sample]:
+        """The finite losses before those. If only some of a step's have broken, a gap may hide more of that kind."""
+        start, period = self.broken[0].number if self.broken else math.inf, self.passes_per_update
+        finite = [one for one in self.samples if one.number < start and one.loss is not None and not one.is_broken]
+        if not finite or finite[-1].number + 1 == start or not self.broken:
+            return finite
+        recent = self.samples[-period:]
+        places = {sample.number % period for sample in recent if sample in self.broken} or set(range(period))
+        return [sample for sample in finite if sample.number % period in places]
 
     @property
-    def before(self) -> list[Sample]:
-        """The known losses before those."""
-        earlier = self.samples[: len(self.samples) - len(self.broken)]
-        return [sample for sample in earlier if sample.loss is not None]
+    def is_exact(self) -> bool:
+        """Whether the very first broken loss was kept."""
+        return bool(self.broken) and self.broken[0].number == (self.before[-1].number + 1 if self.before else 0)
 
     @property
     def passes_broken(self) -> int:
-        return broken[-1].number - broken[0].number + 1 if (broken := self.broken) else 0
+        return self.broken[-1].number - self.broken[0].number + 1 if self.broken else 0
 
-    def start_of_batch(self, number: int) -> int:
-        """The first backward pass of the batch that this one belongs to."""
-        place = next(((s.epoch, s.batches) for s in self.samples if s.number == number and s.batches), None)
-        return min((s.number for s in self.samples if (s.epoch, s.batches) == place), default=number)
+    @property
+    def is_in_the_forward(self) -> bool:
+        """Whether the first broken loss cannot have come from weights that were NaN already."""
+        if not self.is_exact:
+            return False
+        first = self.broken[0]
+        following = next((sample for sample in self.samples if sample.number == first.number + 1), first)
+        is_alone = len(self.optimizers) == 1 and following not in self.broken and following.batches != first.batches
+        return self.harm is Harm.STALLED or math.isinf(first.loss or 0) or is_alone
+
+    @cached_property
+    def suspected(self) -> range:
+        """The numbers of the backward passes in which it may have begun, from the start of a batch."""
+        last = (self.broken or self.samples[-1:])[0].number
+        if self.samples[-1].loss is None:
+            first = self.sound_until
+        elif self.is_in_the_forward or (self.harm is Harm.STALLED and not self.broken):
+            first = last
+        else:
+            first = (self.before[-1].number + 1 if self.before else 0) - self.passes_per_update
+        first = max(min(first, last), 0)
+        place = next(((one.epoch, one.batches) for one in self.samples if one.number == first and one.batches), None)
+        return range(
+            min((one.number for one in self.samples if (one.epoch, one.batches) == place), default=first), last + 1
+        )
+
+
+def read_losses(entries: Sequence[Entry]) -> list[float | None]:
+    """The entries' losses, in one read if they are alike."""
+    kept = [values.readable(entry.loss) for entry in entries if isinstance(entry.loss, Tensor)]
+    are_alike = len({(loss.device, loss.dtype, loss.shape) for loss in kept}) == 1 < len(kept)
+    read = iter(torch.stack(kept).flatten().tolist() if are_alike else (loss.item() for loss in kept))
+    return [next(read) if isinstance(entry.loss, Tensor) else entry.loss for entry in entries]
 
 
 def samples_of(log: LossLog, read: Sequence[float], ahead: int, has_one_backward: bool) -> list[Sample]:
@@ -77,11 +137,9 @@ def samples_of(log: LossLog, read: Sequence[float], ahead: int, has_one_backward
 
     `ahead` is how many batches the first step's loader had served beyond that step's own.
     """
-    entries = log.entries()
-    kept = [entry for entry in entries if isinstance(entry.loss, Tensor)]
-    spans = values.read_together([entry.loss.reshape(1).expand(2).contiguous() for entry in kept])
-    losses = {entry.number: span.low for entry, span in zip(kept, spans, strict=True)}
-    by_number = {entry.number: entry._replace(loss=losses.get(entry.number, entry.loss)) for entry in entries}
+    if not (entries := log.entries()):
+        return []
+    by_number = {one.number: one._replace(loss=loss) for one, loss in zip(entries, read_losses(entries), strict=True)}
     epoch = entries[-1].epoch
     for at, loss in enumerate(read if len(read) == log.count - epoch.start else ()):
         nearest = entries[max(bisect_right(entries, epoch.start + at, key=lambda entry: entry.number) - 1, 0)]

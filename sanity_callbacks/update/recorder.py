@@ -17,6 +17,7 @@ from sanity_callbacks.introspect.graph_internals import nodes_behind
 from sanity_callbacks.introspect.sites import Site, locate, outward
 from sanity_callbacks.observe.calls import tensors_in
 from sanity_callbacks.observe.update_hooks import OptimizerCall
+from sanity_callbacks.ops import values
 from sanity_callbacks.ops.gradients import Stamp, norms_of, not_finite, stamp
 from sanity_callbacks.ops.optimizers import (
     applies_as_given,
@@ -81,7 +82,7 @@ class UpdateRecorder:
         frames = (frame for frame in outward(caller) if author_of(frame) in (Author.USER, Author.LIBRARY))
         lines = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
         is_one_number = isinstance(losses, Tensor) and losses.numel() == 1
-        loss = losses.detach() if is_one_number and not updates.stepped else None
+        loss = values.on_its_own(losses) if is_one_number and not updates.stepped else None
         if not (updates.stepped or updates.has_discarded):
             self._note_discard()
         updates.rounds[-1].passes.append(Backward(locate(caller), lines, updates.rounds[-1], loss))

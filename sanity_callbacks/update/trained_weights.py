@@ -1,6 +1,7 @@
 """The weights that a run trains, held weakly, and which of them are NaN."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -38,8 +39,15 @@ class TrainedWeights:
         return [optimizer for optimizer in (*self._listed, *self._taken_in) if parameters_of([optimizer])]
 
     @property
-    def are_alive(self) -> bool:
-        return bool(self._own())
+    def count(self) -> int:
+        """How many of the run's own are alive."""
+        return len(self._own())
+
+    def optimizers_of(self, ruined: list[int]) -> list[Optimizer]:
+        """Those that hold one of these weights, or else the run's own. A wrapper and its inner one count once."""
+        holding = (one for one in (*self.optimizers(), *self._others()) if not optimized([one]).isdisjoint(ruined))
+        by_groups = {id(one.param_groups): one for one in reversed([*holding] or self.optimizers())}
+        return [*by_groups.values()][::-1]
 
     def take_in_the_next_model(self) -> bool:
         """Follow the optimizers in a plain loop's variables once its own are gone, as after a fold."""
@@ -48,25 +56,24 @@ class TrainedWeights:
             self._has_none = not self._taken_in
         return has_lost_them
 
-    def tested(self) -> tuple[int, list[int]]:
-        """How many weights there are, and the ids of those that hold NaN. It costs one read for each device."""
-        own = self._own()
-        weights = _by_id(parameters_of(self._others())) | own
+    def ruined(self) -> list[int]:
+        """The ids of the weights that hold NaN, in any optimizer that is in reach too. One read for each device."""
+        weights = _by_id(parameters_of(self._others())) | self._own()
         norms = norms_of({key: weight for key, weight in weights.items() if _is_readable(weight)})
         ruined = (key for key, norm in norms.items() if math.isnan(norm))
-        return len(own), [key for key in ruined if self._idle.get(key) != torch_internals.version_of(weights[key])]
+        return [key for key in ruined if self._idle.get(key) != torch_internals.version_of(weights[key])]
 
     def own(self, keys: Iterable[int]) -> list[int]:
         own = self._own()
         return [key for key in keys if key in own]
 
     def has_a_sound_copy(self, ruined: list[int]) -> bool:
-        """Whether one optimizer has ruined weights, and another has sound ones of the same shapes."""
-        shapes: dict[bool, set[tuple[object, ...]]] = {True: set(), False: set()}
-        for optimizer in (*self.optimizers(), *self._others()):
-            is_sound = optimized([optimizer]).isdisjoint(ruined)
-            shapes[is_sound].add(tuple(weight.shape for weight in parameters_of([optimizer]) if not is_lazy(weight)))
-        return bool(shapes[True] & shapes[False])
+        """Whether some optimizer has none of these weights, and has others of all their shapes."""
+        optimizers = [*self.optimizers(), *self._others()]
+        known = _by_id(parameters_of(optimizers)) | self._own()
+        shapes = Counter(known[key].shape for key in ruined)
+        sound = (_by_id(parameters_of([one])) for one in optimizers if optimized([one]).isdisjoint(ruined))
+        return any(shapes <= Counter(weight.shape for weight in weights.values()) for weights in sound)
 
     def _own(self) -> dict[int, Tensor]:
         unfrozen = (weight for weight in parameters_in(self._modules) if weight.requires_grad)

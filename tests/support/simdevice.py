@@ -286,7 +286,7 @@ def _run(op, *args, **kwargs):
         _launch(op)
     if is_upload and not is_blocking and _is_pinned(args[1]):
         _pinned_blocks[_address_of(args[1])] = True
-    stats.kernels += 1
+    stats.kernels += not op.is_view
     stats.host_reads += is_read
     given = {id(_to_host(t)): t for t in values if isinstance(t, torch.Tensor)}
     host_args, host_kwargs = tree_unflatten(map(_to_host, values), layout)

@@ -72,7 +72,7 @@ def test_it_warns_once_when_the_next_pass_begins():
             epoch_of(model, optimizer, batches)
             warned_by.append((epoch, len(caught)))
     assert warned_by == [(1, 0), (2, 1), (3, 1)] and len(caught) == 1
-    assert "since batch 3 of epoch 0" in report.findings[0].message
+    assert "since batch 3 of epoch 1" in report.findings[0].message
 
 
 def test_the_epoch_is_the_loops_own_and_each_may_have_a_loader_of_its_own():
@@ -96,7 +96,7 @@ def test_the_rows_are_those_that_were_drawn(loading):
 
 def test_an_interrupted_run_is_looked_at():
     model, optimizer = learner()
-    with pytest.warns(match="turned NaN"), pytest.raises(KeyboardInterrupt), watch() as report:
+    with pytest.warns(match="weights are NaN"), pytest.raises(KeyboardInterrupt), watch() as report:
         epoch_of(model, optimizer, itertools.islice(spoilt(3), 5))
         raise KeyboardInterrupt
     assert report.codes == ["non-finite"]
@@ -168,18 +168,21 @@ def test_skorchs_history_gives_the_very_batch_of_a_long_pass():
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim:0"])
-def test_a_loss_that_owns_all_its_terms_is_not_kept(device, sim):
+def test_a_loss_that_owns_much_memory_is_not_kept(device, sim):
     def loss(out, y):
-        storages.append(weakref.ref((value := F.mse_loss(out, y)).untyped_storage()))
+        value = (F.cross_entropy(out, y) * out.new_ones(2**16))[-1]  # as `mse_loss` owns the memory of its terms
+        storages.append(weakref.ref(value.untyped_storage()))
         most_alive.append(sum(storage() is not None for storage in storages))
         return value
 
     storages, most_alive = [], []
-    x, y = table()[0], torch.randn(48, 4096)
-    x[30] = torch.nan
-    outcome = audited(Job(mlp(4096), computed(lambda at: (x[at], y[at]), 48), loss=loss), "lightning", device)
-    assert max(most_alive[2:]) <= 2 and outcome.codes == ["non-finite"]
-    assert ("since batch 3" if device == "cpu" else "batch 5") in outcome.finding.message
+    finding = audited(Job(mlp(), spoilt(3).dataset, loss=loss), "loop", device).finding
+    assert max(most_alive) == 1
+    assert ("since batch 3" if device == "cpu" else "between batch 0 and batch 5") in finding.message
+
+
+def test_the_losses_are_kept_on_a_device(adapter, sim):
+    assert audited(Job(mlp(), spoilt(3).dataset), adapter, "sim:0").finding.batch == 3
 
 
 def test_a_healthy_pass_begins_with_one_read(sim):
@@ -231,7 +234,7 @@ def scaled_epochs(batches, epochs=2, term=lambda out: 0):
 
 def test_a_scaler_that_skips_every_step():
     finding = watched(lambda: scaled_epochs(spoilt(*range(5, 30), rows=240), epochs=1)).finding
-    assert "skips every step" in finding.message and "since batch 5" in finding.message
+    assert "skip every step" in finding.message and "since batch 5" in finding.message
 
 
 def test_a_scaler_that_skips_every_step_of_a_finite_loss():
@@ -239,7 +242,7 @@ def test_a_scaler_that_skips_every_step_of_a_finite_loss():
     outcome = watched(
         lambda: scaled_epochs(spoilt(rows=240), term=lambda out: (out * 0 + (next(steps) < 5)).sqrt().sum())
     )
-    assert "skips every step" in outcome.finding.message and "no gradient is finite" in str(outcome.finding)
+    assert "skip every step" in outcome.finding.message and "no gradient is finite" in str(outcome.finding)
 
 
 def test_a_scaler_that_skips_a_few_steps():
@@ -272,7 +275,7 @@ def test_a_range_test(kind):
         for _ in range(4 if kind == "several passes" else 1):
             for batch in batches:
                 epoch_of(trial, raising, [batch], F.mse_loss)
-                raising.param_groups[0]["lr"] *= 10
+                raising.param_groups[0]["lr"] *= 2 if kind == "several passes" else 10
         assert trial[0].weight.isnan().any()
         model.load_state_dict(start)
         optimizer.param_groups[0]["lr"] = 0.01
@@ -283,6 +286,77 @@ def test_a_range_test(kind):
     x = torch.randn(96, FEATURES)
     batches = loader(x, x[:, :CLASSES])
     assert watched(run).codes == []
+
+
+def test_a_slow_range_test():
+    def run():
+        model, optimizer = learner(lr=0.5)
+        start = copy.deepcopy(model.state_dict())
+        for _ in range(20):
+            epoch_of(model, optimizer, batches, F.mse_loss)
+            optimizer.param_groups[0]["lr"] += 0.5
+        assert model[0].weight.isnan().any()
+        return model.load_state_dict(start), model
+
+    batches = loader(x := torch.randn(16, FEATURES), 5 * x[:, :CLASSES])
+    assert watched(run).codes == []
+
+
+@pytest.mark.parametrize("on_the_training_data", [False, True])
+def test_a_roll_back_after_an_evaluation(on_the_training_data):
+    def run():
+        model, optimizer = learner()
+        for _ in range(2):
+            kept = copy.deepcopy(model.state_dict())
+            epoch_of(model.train(), optimizer, batches)
+            model.train(not on_the_training_data)
+            for x, _ in held_out:
+                with torch.no_grad():
+                    out = model(x)
+            if out.isnan().any():
+                model.load_state_dict(kept)
+        return model
+
+    batches = spoilt(3)
+    held_out = batches if on_the_training_data else spoilt()
+    assert watched(run).codes == []
+
+
+def test_one_of_two_like_networks():
+    def run():
+        pairs = [learner(), learner()]
+        for _ in range(2):
+            for x, y in batches:
+                for at, (model, optimizer) in enumerate(pairs):
+                    epoch_of(model, optimizer, [(x.nan_to_num() if at else x, y)])
+        return pairs
+
+    batches = spoilt(4)
+    assert "NaN since batch 4 of epoch 0" in watched(run).finding.message
+
+
+def test_the_batch_inside_a_window_of_accumulation():
+    finding = fitted(Task(mlp()), spoilt(13, rows=160), accumulate_grad_batches=4).finding
+    assert finding.batch == 13 and "audit_batch=13" in finding.help and "nan," not in str(finding)
+
+
+def test_a_loop_that_calls_no_backward():
+    def run():
+        model, optimizer = learner()
+        for x, y in spoilt(3):
+            weights = list(model.parameters())
+            gradients = torch.autograd.grad(F.cross_entropy(model(x), y), weights)
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight.grad = gradient
+            optimizer.step()
+        return model
+
+    assert "the weights are NaN" in watched(run).finding.message
+
+
+def test_a_step_that_replaces_nan_with_zero():
+    job = Job(mlp(), spoilt(3, rows=96).dataset, loss=lambda out, y: F.cross_entropy(out, y).nan_to_num())
+    assert "the loss has been 0 since batch 3" in audited(job, "loop").finding.message
 
 
 def test_an_ignored_rule_keeps_no_loss():

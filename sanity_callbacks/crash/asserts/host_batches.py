@@ -168,7 +168,10 @@ class HostBatches:
                 for getter in getters:
                     part = getter(part)
                 if part.is_cpu and size + (more := part.nbytes) <= MOST_BYTES:
-                    if copies or torch_internals.base_of(part) is not None:
+                    if self._wanted is None:  # before the first step, where there is time to hide it from any mode
+                        with torch_internals.Untracked():
+                            part = part.detach().clone()
+                    elif copies or torch_internals.base_of(part) is not None:
                         part = (part.detach() if part.requires_grad else part).clone()
                     parts[path], size = part, size + more
             except _NOT_KEPT:

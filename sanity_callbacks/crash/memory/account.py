@@ -1,53 +1,37 @@
 """Sums a device's memory by holder, in the user's names. The result holds only text and numbers."""
 
-import sys
+import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from itertools import pairwise, takewhile
-from traceback import walk_tb
-from types import FrameType
-from typing import Any
+from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from sanity_callbacks.authors import PACKAGE, comes_from, is_users
-from sanity_callbacks.crash.lines.running import layer_calls
+from sanity_callbacks.authors import package_of
 from sanity_callbacks.crash.memory.allocator import Allocator, allocator_of
-from sanity_callbacks.crash.memory.ledger import Block, Ledger
-from sanity_callbacks.crash.memory.search import Part, Search, reachable
-from sanity_callbacks.crash.optimizer_state import failed_optimizer
+from sanity_callbacks.crash.memory.claims import Claims, Held
+from sanity_callbacks.crash.memory.ledger import Block, bytes_shown, plain
+from sanity_callbacks.crash.memory.search import Part, lies_behind_a_cycle, reachable
 from sanity_callbacks.crash.view import Crash, Phase
 from sanity_callbacks.introspect import graph_internals, torch_internals
-from sanity_callbacks.introspect.containers import has_type, leaves
+from sanity_callbacks.introspect.containers import has_type
 from sanity_callbacks.introspect.descriptions import briefly
-from sanity_callbacks.introspect.sites import variables
 from sanity_callbacks.introspect.weak import instances_of
-from sanity_callbacks.ops.optimizers import optimized, parameters_of
 from sanity_callbacks.step.view import Step
 
 _DOMINANT = 0.75  # of a collection's bytes, for one item to be named in its place
 _NEARLY_ALL = 0.8  # of what is allocated, after which the heap is not searched
 _MANY = 4  # results of a model in one list, which are no single step's
 _LONGEST_PATH = 3
-
-
-class Held(Enum):
-    """What memory is for."""
-
-    WEIGHTS = auto()
-    GRADIENTS = auto()
-    STATE = auto()  # of an optimizer
-    STEP = auto()  # its batch and its activations
-    KEPT = auto()  # by a variable or an attribute
-    GARBAGE = auto()  # nothing in Python leads to it
-    UNNAMED = auto()  # something does, but no variable of the run
+_STRAYS = {
+    Held.UNNAMED: "what no variable of this run leads to",
+    Held.GATHERED: "what the running call has gathered",
+    Held.GARBAGE: "garbage in reference cycles",
+}
 
 
 @dataclass
@@ -61,9 +45,11 @@ class Holding:
     tensors: int = 0
     in_views: int = 0  # the bytes that those tensors show, which is less if they are slices
     largest: str = ""  # its dtype and shape
-    names_inside: tuple[str, ...] = ()  # the variable and the attributes on the way to that one
+    names_inside: tuple[str, ...] = ()  # of the variable, the attributes and the packages on the way to that one
     is_model: bool = False
     is_data: bool = False
+    is_pile: bool = False  # a list of many, as a loop appends to
+    is_sampled: bool = False  # it has so many items that the figures are estimates
     by_layer: Counter[str] = field(default_factory=Counter)
 
 
@@ -74,13 +60,14 @@ class Account:
     allocator: Allocator
     holdings: list[Holding]
     trainable: int  # bytes of the weights that get a gradient
+    untrained: set[str]  # the layers that have such weights, and that no optimizer updates, beside some that it does
 
     def size_of(self, *kinds: Held) -> int:
         return sum(holding.size for holding in self.holdings if holding.kind in kinds)
 
     @property
     def found(self) -> int:
-        return self.size_of(*set(Held) - {Held.UNNAMED}) + self.allocator.freed
+        return self.size_of(*Held) + self.allocator.freed
 
     @property
     def covers_most(self) -> bool:
@@ -89,210 +76,130 @@ class Account:
 
 def account_for(step: Step, crash: Crash, first_node: int) -> Account:
     """Take the account. What the autograd nodes from number `first_node` on hold belongs to the running step."""
-    return _Accountant(step, crash, first_node).account()
+    allocator = allocator_of(crash.error, crash.history.resident_at_start)
+    claims = Claims(step, crash, counts_arrays=allocator.is_host)
+    device = _device(claims, allocator)
+    of_the_step, kept = list(claims.running), []
+    for holder, members in _by_holder(claims, device).items():
+        # Before any step has ended, nothing else tells the results of many batches from those of one.
+        is_no_step = _is_pile(holder, members) and not step.has_trained and crash.phase is not Phase.BACKWARD
+        earlier: list[Block] = []
+        for block in (block for _, blocks in members for block in blocks):
+            is_earlier = block.node is None or is_no_step or graph_internals.number_of(block.node) < first_node
+            (earlier if is_earlier else of_the_step).append(block)
+        kept.append(_kept(holder, [part for part, _ in members], earlier))
+    fixed = [Holding(kind, name, _size(blocks, device)) for (kind, name), blocks in claims.fixed.items()]
+    for weights in (holding for holding in fixed if holding.kind is Held.WEIGHTS):
+        for layer, blocks in claims.trainable.values():
+            weights.by_layer[layer] += _size(blocks, device) * bool(layer)
+    holdings = [*fixed, _activations(claims, [block for block in of_the_step if block.device == device], first_node)]
+    unfound = (allocator.allocated or 0) - allocator.freed - sum(holding.size for holding in (*holdings, *kept))
+    if allocator.allocated is not None and not allocator.is_host:
+        kept = _within_the_allocators_figure(kept, -unfound)
+    is_sampled = any(holding.is_sampled and holding.size > unfound / 10 for holding in kept)  # its rest would be strays
+    if unfound > (1 - _NEARLY_ALL) * (allocator.allocated or 0) and not is_sampled:
+        with suppress(MemoryError):  # the search needs some of the host's
+            kept += _on_the_heap(claims, crash, device, math.inf if allocator.is_host else unfound)
+    holdings = sorted((one for one in (*holdings, *kept) if one.size), key=lambda holding: -holding.size)
+    trained = {layer for key, (layer, _) in claims.trainable.items() if key in claims.optimized}
+    untrained = {layer for layer, _ in claims.trainable.values()} - trained if trained else set()
+    return Account(
+        allocator, holdings, sum(_size(blocks, device) for _, blocks in claims.trainable.values()), untrained
+    )
 
 
-class _Accountant:
-    """Looks at the models first, then at the variables from the error outward, and at the heap only if it must."""
-
-    def __init__(self, step: Step, crash: Crash, first_node: int) -> None:
-        self._step, self._crash, self._first_node = step, crash, first_node
-        self._allocator = allocator_of(crash.error, crash.history.resident_at_start)
-        self._kinds = Tensor | Optimizer | np.ndarray if self._allocator.is_host else Tensor | Optimizer
-        self._ledger, self._search = Ledger(), Search()
-        self._calls = layer_calls(crash.lines)
-        self._fixed: dict[tuple[Held, str], list[Block]] = defaultdict(list)
-        self._of_the_step: list[Block] = []
-        self._found: list[tuple[Part, list[Block]]] = []
-        self._layer_of_weight: dict[int, str] = {}
-        self._trainable = 0
-
-    def account(self) -> Account:
-        self._claim_models()
-        self._claim_variables()
-        device = self._device()
-        holdings = [Holding(kind, name, _size(blocks, device)) for (kind, name), blocks in self._fixed.items()]
-        kept = self._kept(device)
-        holdings += [self._activations(device), *kept]
-        self._drop_what_cannot_be_on_it(holdings, kept)
-        unfound = (self._allocator.allocated or 0) - self._allocator.freed - sum(one.size for one in holdings)
-        if unfound > (1 - _NEARLY_ALL) * (self._allocator.allocated or 0):
-            with suppress(MemoryError):  # the search needs some of the host's
-                holdings += self._on_the_heap(device, unfound)
-        holdings = sorted((holding for holding in holdings if holding.size), key=lambda holding: -holding.size)
-        return Account(self._allocator, holdings, self._trainable)
-
-    def _claim_models(self) -> None:
-        modules = dict(self._step.names.registered_modules())
-        known = set(map(id, modules.values()))
-        for running in (call.layer for call in reversed(self._calls) if id(call.layer) not in known):
-            modules |= dict(nn.Module.named_modules(running, prefix=type(running).__name__))
-            known |= set(map(id, modules.values()))
-        self._search.pass_over(modules.values())
-        for name, module in modules.items():
-            for key, tensor in torch_internals.registered_tensors(module):
-                self._claim_weight(tensor, torch_internals.without_wrappers(name) or key)
-        for optimizer in filter(None, [*self._step.info.optimizers, failed_optimizer(self._crash.error)]):
-            self._claim_optimizer(optimizer)
-        for leaf in leaves(self._step.batch, "", kinds=(Tensor,)):
-            with suppress(RuntimeError, NotImplementedError):  # a slice of the whole data is left to the data's holder
-                if 2 * leaf.value.nbytes >= leaf.value.untyped_storage().nbytes():
-                    self._of_the_step += self._ledger.claim(leaf.value)
-        for name, module in modules.items():
-            for key, value in torch_internals.plain_attributes(module):
-                if not comes_from(type(value), *self._step.adapter.packages):  # its Trainer leads everywhere
-                    self._claim_inside(f"{torch_internals.without_wrappers(name) or 'self'}.{key}", value)
-
-    def _claim_weight(self, weight: Tensor, layer: str) -> None:
-        if not is_lazy(weight) and id(weight) not in self._layer_of_weight:
-            self._layer_of_weight[id(weight)] = layer
-            is_buffer_with_a_graph = weight.grad_fn is not None
-            blocks = [] if is_buffer_with_a_graph else self._ledger.claim(weight)
-            self._fixed[Held.WEIGHTS, "the weights"] += blocks
-            self._trainable += sum(block.size for block in blocks) * weight.requires_grad
-            if is_buffer_with_a_graph:
-                self._claim_inside(f"a buffer of {layer}", weight)
-            elif weight.grad is not None:
-                self._fixed[Held.GRADIENTS, "the gradients"] += self._ledger.claim(weight.grad)
-
-    def _claim_optimizer(self, optimizer: Any) -> None:
-        for weight in parameters_of([optimizer]):
-            self._claim_weight(weight, "")
-        for part in self._search.leaves("", getattr(optimizer, "state", None), Tensor):
-            self._fixed[Held.STATE, f"the state of {type(optimizer).__name__}"] += self._ledger.claim(part.value)
-
-    def _claim_inside(self, name: str, value: Any, is_running: bool = False) -> None:
-        for part in self._search.leaves(name, value, self._kinds):
-            if not has_type(part.value, Optimizer):
-                blocks = list(self._ledger.claim_with_graph(part.value))
-            elif optimized([part.value]).isdisjoint(self._layer_of_weight):  # that of another model
-                inside = self._search.leaves("", [part.value.param_groups, part.value.state], Tensor)
-                blocks = [block for inner in inside for block in self._ledger.claim_with_graph(inner.value)]
-            else:
-                self._claim_optimizer(part.value)
-                continue
-            if is_running:
-                self._of_the_step += blocks
-            elif blocks:
-                self._found.append((part, blocks))
-
-    def _claim_variables(self) -> None:
-        frames = self._crash.frames
-        calls = [depth for depth, frame in enumerate(frames) if frame.f_code is torch_internals.MODULE_CALL_CODE]
-        in_torch = len([*takewhile(lambda frame: comes_from(frame, "torch", PACKAGE), frames)])
-        depth = max(in_torch, calls[-1] + 1 if calls else 0)
-        running, outer = frames[:depth], [frame for frame in frames[depth:] if not comes_from(frame, PACKAGE)]
-        late: list[Any] = []
-        unwound = {line.frame for line in self._crash.lines}
-        for frame in filter(is_users, outer):
-            for name, value in variables(frame).items():
-                self._claim_inside(name, value)
-        for frame in reversed([frame for frame in outer if not is_users(frame)]):
-            for name, value in variables(frame).items():
-                if has_type(value, Tensor):  # a library's own is on its way through the step
-                    late.append(value)
-                elif comes_from(frame, *self._step.adapter.packages) or frame in unwound:
-                    self._claim_inside(name, value)
-        for namespace in {id(frame.f_globals): frame.f_globals for frame in frames if is_users(frame)}.values():
-            for name, value in list(namespace.items()):
-                self._claim_inside(name, None if name.startswith("__") else value)
-        self._claim_inside("", [late, *(_values_in(frame) for frame in running)], is_running=True)
-        earlier = (self._crash.raised.__context__, getattr(sys, "last_value", None))
-        tracebacks = (error.__traceback__ for error in earlier if has_type(error, BaseException) and error)
-        left = {frame for traceback in tracebacks for frame, _ in walk_tb(traceback)}.difference(frames)
-        self._claim_inside(EARLIER_ERROR, {id(frame): _values_in(frame) for frame in left})
-
-    def _device(self) -> torch.device | None:
-        """The device that the error names, or if nothing lies there, the accelerator or else the host that is used."""
-        sizes: Counter[torch.device] = Counter()
-        for blocks in (*self._fixed.values(), self._of_the_step, *(blocks for _, blocks in self._found)):
-            for block in blocks:
-                sizes[block.device] += block.size
-        named = self._allocator.device
-        fitting = [one for one in sizes if named and one.type == named.type and named.index in (None, one.index)]
-        if not fitting and named and (named.type == "cpu" or torch_internals.is_initialized(named.type)):
-            return named
-        return max(fitting or sizes, key=lambda device: (device.type != "cpu", sizes[device]), default=named)
-
-    def _kept(self, device: torch.device | None) -> list[Holding]:
-        """The holdings of variables and attributes, in the order of the search, less the running step's part."""
-        found = [(part, here) for part, blocks in self._found if (here := [b for b in blocks if b.device == device])]
-        for part, blocks in found:
-            size = _size(blocks, device)
-            for around in part.path():
-                around.size += size
-        groups: dict[Part, list[tuple[Part, list[Block]]]] = defaultdict(list)
-        for part, blocks in found:
-            groups[_holder_of(part)].append((part, blocks))
-        return [self._holding(holder, members) for holder, members in groups.items()]
-
-    def _holding(self, holder: Part, members: list[tuple[Part, list[Block]]]) -> Holding:
-        holding = Holding(Held.KEPT, _name_of(holder), tensors=len(members), is_data=holder.is_data)
-        is_pile = has_type(holder.value, list | deque) and len(members) >= _MANY
-        is_no_step = is_pile and not self._step.has_trained and self._crash.phase is not Phase.BACKWARD
-        for part, blocks in members:
-            holding.in_views += 0 if has_type(part.value, Optimizer) else _bytes_shown(part.value)
-            for block in blocks:
-                if block.node is None or is_no_step or graph_internals.number_of(block.node) < self._first_node:
-                    holding.size += block.size
-                    holding.in_graphs += block.size * (block.node is not None)
-                else:
-                    self._of_the_step.append(block)
-        largest = max((part for part, _ in members), key=lambda part: part.size)
-        holding.names_inside = tuple(part.access.rpartition(".")[2] for part in largest.path())
-        holding.is_model = has_type(largest.value, nn.Parameter | Optimizer)
-        inside = [part.access for part in largest.path()[len(holder.path()) :]]
-        where = f" at `{''.join(inside)}`" if len(inside) > 1 and all(inside) else ""
-        holding.largest = "" if holding.is_model else briefly(largest.value) + where
-        return holding
-
-    def _activations(self, device: torch.device | None) -> Holding:
-        holding = Holding(Held.STEP, "this step's batch and activations")
-        layers = self._ledger.layers_of_nodes(self._first_node, self._layer_of_weight)
-        for block in self._of_the_step:
-            if block.device == device:
-                holding.size += block.size
-                holding.in_graphs += block.size * (block.node is not None)
-                if layer := layers.get(block.node):
-                    holding.by_layer[layer] += block.size
-        return holding
-
-    def _drop_what_cannot_be_on_it(self, holdings: list[Holding], kept: list[Holding]) -> None:
-        """Where more was found than the allocator has given out, leave out datasets, and then the farthest holders."""
-        if self._allocator.is_host or self._allocator.allocated is None:
-            return
-        excess = sum(holding.size for holding in holdings) - self._allocator.allocated
-        for holding in sorted(kept, key=lambda holding: holding.is_data)[::-1]:
-            if 2 * excess > holding.size:
-                excess, holding.size = excess - holding.size, 0
-
-    def _on_the_heap(self, device: torch.device | None, unfound: int) -> Iterator[Holding]:
-        strays = [tensor for tensor in instances_of(Tensor) if tensor.device == device and self._search.is_new(tensor)]
-        alive = reachable(self._crash.frames) if sum(map(_bytes_shown, strays)) * 10 > unfound else set(map(id, strays))
-        for kind, name in _STRAYS.items():
-            tensors = (tensor for tensor in strays if (id(tensor) in alive) == (kind is Held.UNNAMED))
-            size = _size([block for tensor in tensors for block in self._ledger.claim_with_graph(tensor)], device)
-            if self._allocator.is_host or size <= 1.25 * unfound:  # else they cannot all be the allocator's
-                yield Holding(kind, name, size)
+def _device(claims: Claims, allocator: Allocator) -> torch.device | None:
+    """The device that the error names. If that is not in use, as under a limit of a test's, the one that is."""
+    sizes: Counter[torch.device] = Counter()
+    for blocks in (*claims.fixed.values(), claims.running, *(blocks for _, blocks in claims.named)):
+        for block in blocks:
+            sizes[block.device] += block.size
+    named = allocator.device
+    fitting = [one for one in sizes if named and one.type == named.type and named.index in (None, one.index)]
+    if not fitting and named and (named.type == "cpu" or torch_internals.is_initialized(named.type)):
+        return named
+    return max(fitting or sizes, key=lambda device: (device.type != "cpu", sizes[device]), default=named)
 
 
-EARLIER_ERROR = "the traceback of an earlier error"
-_STRAYS = {
-    Held.UNNAMED: "tensors that no variable of this run leads to",
-    Held.GARBAGE: "tensors that nothing in Python leads to any more",
-}
+def _by_holder(claims: Claims, device: torch.device | None) -> dict[Part, list[tuple[Part, list[Block]]]]:
+    found = [(part, here) for part, blocks in claims.named if (here := [b for b in blocks if b.device == device])]
+    for part, blocks in found:
+        size = _size(blocks, device)
+        for around in part.path():
+            around.size += size
+    groups = defaultdict(list)
+    for part, blocks in found:
+        groups[_holder_of(part)].append((part, blocks))
+    return groups
 
 
-def _values_in(frame: FrameType) -> list[Any]:
-    return list(variables(frame).values())
+def _is_pile(holder: Part, members: Sized) -> bool:
+    return has_type(holder.value, list | deque) and len(members) >= _MANY
+
+
+def _kept(holder: Part, parts: list[Part], blocks: list[Block]) -> Holding:
+    largest = max(parts, key=lambda part: part.size)
+    path, is_model = largest.path(), has_type(largest.value, nn.Parameter | Optimizer)
+    inside = [part.access for part in path[len(holder.path()) :]]
+    where = f" at `{''.join(inside)}`" if len(inside) > 1 and all(inside) else ""
+    owners = (path[0].owner, *(part.value for part in path))
+    return Holding(
+        Held.KEPT,
+        _name_of(holder),
+        sum(block.size for block in blocks),
+        sum(block.size for block in blocks if block.node is not None),
+        sum(part.stands_for for part in parts),
+        sum(bytes_shown(part.value) * part.stands_for for part in parts if not has_type(part.value, Optimizer)),
+        "" if is_model else briefly(largest.value) + where,
+        (*(part.access.rpartition(".")[2] for part in path), *(package_of(type(owner)) for owner in owners)),
+        is_model,
+        holder.is_data,
+        _is_pile(holder, parts),
+        any(part.stands_for > 1 for part in parts),
+    )
+
+
+def _activations(claims: Claims, blocks: list[Block], first_node: int) -> Holding:
+    holding, layers = Holding(Held.STEP, "this step's batch and activations"), claims.ledger.layers_of_nodes(first_node)
+    for block in blocks:
+        holding.size += block.size
+        holding.in_graphs += block.size * (block.node is not None)
+        if layer := layers.get(block.node):
+            holding.by_layer[layer] += block.size
+    return holding
+
+
+def _within_the_allocators_figure(kept: list[Holding], excess: int) -> list[Holding]:
+    """Where more was found than the allocator has given out, leave out datasets, and then the farthest holders."""
+    left = []
+    for holding in sorted(kept, key=lambda holding: holding.is_data)[::-1]:
+        if 2 * excess > holding.size:
+            excess -= holding.size
+        else:
+            left.append(holding)
+    return left
+
+
+def _on_the_heap(claims: Claims, crash: Crash, device: torch.device | None, unfound: float) -> Iterator[Holding]:
+    """The tensors that no name has led to: those that something else does, and those that nothing does."""
+    strays = [one for one in instances_of(Tensor) if plain(one).device == device and claims.search.is_new(one)]
+    strays.sort(key=bytes_shown, reverse=True)
+    alive = reachable(crash.frames) if strays else set()
+    for is_alive in (True, False):
+        sizes = {
+            at: size
+            for at, tensor in enumerate(strays)
+            if (id(tensor) in alive) == is_alive and (size := _size(claims.ledger.claim_with_graph(tensor), device))
+        }
+        if not sizes or sum(sizes.values()) > 1.25 * unfound:  # they cannot all be the allocator's
+            continue
+        largest = max(sizes, key=sizes.__getitem__)
+        kind = Held.UNNAMED if is_alive else Held.GARBAGE if lies_behind_a_cycle(strays, largest) else Held.GATHERED
+        yield Holding(kind, _STRAYS[kind], sum(sizes.values()), tensors=len(sizes), largest=briefly(strays[largest]))
 
 
 def _size(blocks: Iterable[Block], device: torch.device | None) -> int:
     return sum(block.size for block in blocks if block.device == device)
-
-
-def _bytes_shown(array: Any) -> int:
-    return int(array.nbytes if has_type(array, np.ndarray) else array.numel() * array.element_size())
 
 
 def _holder_of(leaf: Part) -> Part:

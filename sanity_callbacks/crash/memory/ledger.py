@@ -1,7 +1,7 @@
 """Counts each block of memory once, for the first tensor or graph that is found to hold it. It reads no value."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sanity_callbacks.introspect import graph_internals, torch_internals
 from sanity_callbacks.introspect.containers import has_type
+from sanity_callbacks.introspect.graph_internals import nodes_behind, number_of
 
 _HOST = torch.device("cpu")
 _MOST_NODES = 150_000  # which take about a second
@@ -21,50 +22,63 @@ class Block(NamedTuple):
     device: torch.device
     size: int
     node: Any = None  # of the graph, that has made it or saved it
-    is_saved: bool = False  # only the graph is known to hold it
-    is_array: bool = False
+
+
+def plain(tensor: Tensor) -> Any:
+    """The tensor's own attributes and methods, past any override in its class."""
+    return super(Tensor, tensor)
 
 
 class Ledger:
     """The blocks and the nodes that have been counted."""
 
     def __init__(self) -> None:
-        self._addresses: set[tuple[torch.device, int]] = set()
-        self._nodes: set[Any] = set()
+        self._layer_at: dict[tuple[torch.device, int], str] = {}  # by address; empty unless it is a weight's
+        self._nodes: dict[Any, str] = {}  # each with the layer of a weight that it has saved
 
-    def claim(self, value: Any, node: Any = None, is_saved: bool = False) -> list[Block]:
-        """The memory of a tensor or an array, unless it has been counted."""
-        with suppress(RuntimeError, NotImplementedError):  # it has no memory of its own, as a tensor under `vmap`
-            device, address, size = _memory_of(value)
-            if size and device.type != "meta" and (device, address) not in self._addresses:
-                self._addresses.add((device, address))
-                return [Block(device, size, node, is_saved, has_type(value, np.ndarray))]
-        return []
+    def claim(self, value: Any, node: Any = None, layer: str = "") -> list[Block]:
+        """The memory of a tensor or an array, unless it has been counted. `layer` is for a weight."""
+        device, address, size = _memory_of(value)
+        if not size or device.type == "meta" or (device, address) in self._layer_at:
+            return []
+        self._layer_at[device, address] = layer
+        return [Block(device, size, node)]
 
     def claim_with_graph(self, value: Any) -> Iterator[Block]:
         """The same, with the tensor's gradient, and all that its graph has saved for backward."""
-        last = value.grad_fn if has_type(value, Tensor) else None
+        last = plain(value).grad_fn if has_type(value, Tensor) else None
         yield from self.claim(value, last)
-        if last is None and has_type(value, Tensor) and value.grad is not None:
-            yield from self.claim(value.grad)
-        pending = [last]
-        while pending and len(self._nodes) < _MOST_NODES:
-            if (node := pending.pop()) is not None and node not in self._nodes:
-                self._nodes.add(node)
-                for saved in graph_internals.saved_tensors(node):
-                    yield from self.claim(saved, saved.grad_fn or node, is_saved=True)
-                pending += [before for before, _ in node.next_functions]
+        if last is None and has_type(value, Tensor) and plain(value).grad is not None:
+            yield from self.claim(plain(value).grad)
+        if last is None or last in self._nodes:
+            return
+        uncounted = (node for node in nodes_behind([last], self._is_new) if node not in self._nodes)
+        for node in list(islice(uncounted, max(_MOST_NODES - len(self._nodes), 0))):
+            self._nodes[node] = ""
+            for saved in graph_internals.saved_tensors(node):
+                yield from self.claim(saved, plain(saved).grad_fn or node)
+                self._nodes[node] = self._nodes[node] or self._layer_of(saved)
 
-    def layers_of_nodes(self, first: int, layer_of_weight: dict[int, str]) -> dict[Any, str | None]:
+    def _is_new(self, node: Any) -> bool:
+        return node not in self._nodes
+
+    def _layer_of(self, tensor: Any) -> str:
+        return self._layer_at.get(_memory_of(tensor)[:2], "") if has_type(tensor, Tensor) else ""
+
+    def layers_of_nodes(self, first: int) -> dict[Any, str]:
         """For each node from number `first` on, the layer whose weights it has used, or else the latest before it."""
-        layers: dict[Any, str | None] = {}
-        numbered = [(number, node) for node in self._nodes if (number := graph_internals.number_of(node)) >= first]
-        for _, node in sorted(numbered, key=lambda pair: pair[0]):
+        layers: dict[Any, str] = {}
+        for node in sorted((node for node in self._nodes if number_of(node) >= first), key=number_of):
             inputs = [before for before, _ in node.next_functions if before is not None]
-            own = (layer_of_weight.get(id(getattr(before, "variable", None))) for before in inputs)
-            earlier = max((before for before in inputs if layers.get(before)), key=graph_internals.number_of, default=0)
-            layers[node] = next(filter(None, own), layers.get(earlier))
+            own = (self._layer_of(getattr(before, "variable", None)) for before in inputs)
+            earlier = max((before for before in inputs if layers.get(before)), key=number_of, default=None)
+            layers[node] = self._nodes[node] or next(filter(None, own), layers.get(earlier, ""))
         return layers
+
+
+def bytes_shown(array: Any) -> int:
+    """The size of its values, which for a slice is less than that of its memory."""
+    return int(array.nbytes if has_type(array, np.ndarray) else plain(array).numel() * plain(array).element_size())
 
 
 def _memory_of(value: Any) -> tuple[torch.device, int, int]:
@@ -74,6 +88,10 @@ def _memory_of(value: Any) -> tuple[torch.device, int, int]:
         if not has_type(value.base, Tensor):  # else it is a tensor's; with any other base, a file's or a buffer's
             return _HOST, np.asarray(value).ctypes.data, value.nbytes if value.base is None else 0
         value = value.base
-    tensor = torch_internals.local_part(value)
-    storage = (tensor if tensor.layout is torch.strided else torch_internals.stored_values(tensor)).untyped_storage()
-    return tensor.device, torch_internals.address_of(storage), storage.nbytes()
+    try:
+        tensor = torch_internals.local_part(value)
+        tensor = plain(tensor if plain(tensor).layout is torch.strided else torch_internals.stored_values(tensor))
+        storage = tensor.untyped_storage()
+        return tensor.device, torch_internals.address_of(storage), storage.nbytes()
+    except RuntimeError:  # it has no memory of its own, as a tensor under `vmap`
+        return _HOST, 0, 0

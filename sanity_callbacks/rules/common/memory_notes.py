@@ -9,6 +9,7 @@ from torch import Tensor
 from sanity_callbacks.crash.failures import is_operator
 from sanity_callbacks.crash.lines.running import layer_calls
 from sanity_callbacks.crash.memory.account import Account, Holding
+from sanity_callbacks.crash.memory.claims import Held
 from sanity_callbacks.crash.memory.growth import Growth
 from sanity_callbacks.introspect.descriptions import briefly
 from sanity_callbacks.plugin import Crash, Phase, Step
@@ -21,7 +22,8 @@ _SMALLEST_SHOWN = 0.02  # of the whole
 def of_the_account(account: Account) -> Iterator[str]:
     allocator = account.allocator
     if allocator.allocated is not None and allocator.is_host:
-        yield f"{amount(account.found)} was found; the process has taken {amount(allocator.allocated)} for the run"
+        taken = f"; the process has taken {amount(allocator.allocated)} for the run"
+        yield f"{amount(account.found)} was found{taken * (allocator.allocated > account.found)}"
     elif allocator.allocated is not None:
         capacity = f", of the device's {amount(allocator.capacity)}" if allocator.capacity else ""
         is_much = allocator.outside * 10 > (allocator.in_use or 0)
@@ -35,6 +37,9 @@ def of_the_account(account: Account) -> Iterator[str]:
 
 
 def _details(holding: Holding) -> str:
+    if holding.kind is Held.WEIGHTS:
+        largest = [pair for pair in holding.by_layer.most_common(1) if holding.size > pair[1] > holding.size / 2]
+        return "".join(f", with {amount(size)} in `{layer}`" for layer, size in largest)
     if holding.by_layer:
         alike = defaultdict(list)  # the same layer of each block
         for layer in holding.by_layer:
@@ -50,7 +55,8 @@ def _details(holding: Holding) -> str:
         return ""
     what = holding.largest if holding.tensors == 1 else f"{holding.tensors} tensors, the largest {holding.largest}"
     graphs = ", with its graph" if holding.tensors == 1 else ", with their graphs"
-    return f", {what}{graphs if 2 * holding.in_graphs > holding.size else ''}"
+    estimated = ", as estimated from a sample" * holding.is_sampled
+    return f", {what}{graphs if 2 * holding.in_graphs > holding.size else ''}{estimated}"
 
 
 def of_the_call(step: Step, crash: Crash, account: Account) -> str | None:

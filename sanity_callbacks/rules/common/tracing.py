@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from sanity_callbacks.introspect.sites import Site
+from sanity_callbacks.observe.ops import WEIGHTED
 from sanity_callbacks.observe.origins import BATCH, OUTSIDE, PARAMETER, UNTRACED, Origin, ancestry
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.losses import LOSSES, REGRESSION_LOSSES
@@ -83,9 +84,15 @@ def likeliest_call(step: Step, last: Origin) -> Origin:
 
 
 def _suspects(first: Origin, unseen: list[Origin]) -> list[Origin]:
-    """The candidate calls, likeliest first, except a framework's harmless division for gradient accumulation."""
+    """The candidate calls, likeliest first. A division by a plain number, as for accumulation, comes after others."""
+
+    def rank(one: Origin) -> float:
+        if one.op.name == "div" and len(one.parents) == 1:
+            return len(_RISKY)
+        return _RISKY.index(one.op.name) if one.op.name in _RISKY else len(_RISKY) + 1 + (one.op.name not in WEIGHTED)
+
     suspects = [one for one in (first, *unseen) if not (one.site.by_framework and one.op.name == "div")] or [first]
-    return sorted(suspects, key=lambda one: _RISKY.index(one.op.name) if one.op.name in _RISKY else len(_RISKY))
+    return sorted(suspects, key=rank)
 
 
 def _call_advice(step: Step, culprit: Origin) -> str:

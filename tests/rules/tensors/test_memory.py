@@ -88,7 +88,7 @@ def test_a_first_batch_that_is_too_large(adapter):
     job = Job(wide(), *table(96), loading={"batch_size": 48})
     finding = refused_fit(4, lambda callback: job.fit(adapter, [callback]), adapter)
     edits = {"skorch": "`batch_size`", "transformers": "per_device_train", "lightning": "accumulate_grad_batches"}
-    assert finding.message.endswith("the activations of 48 rows do not fit")
+    assert finding.message.endswith("the activations of a batch of shape (48, 6) do not fit")
     assert edits.get(adapter, "a smaller batch") in finding.help
     assert re.search(r"3 MiB from `(net\.)?body\.stem`", str(finding)) and "(GELU) asked for 1.5 MiB" in str(finding)
 
@@ -262,6 +262,86 @@ def test_models_in_cycles_are_named_and_not_collected():
     assert fits(4, lambda: run(gc.collect))
 
 
+@shows_graphs
+def test_large_frozen_weights_still_leave_the_batch_to_blame():
+    def run(size):
+        model = wide()
+        model.body.spare = nn.Parameter(torch.zeros(2 * MIB), requires_grad=False)
+        train(model, loader(*data, batch_size=size))
+
+    data = table()
+    assert refused(10.5, lambda: run(24)).help.startswith("use a smaller batch")
+    assert fits(10.5, lambda: run(8))
+
+
+@shows_graphs
+def test_a_teacher_that_keeps_its_activations():
+    def run():
+        student, teacher = mlp(), wide()
+        optimizer = torch.optim.SGD(student.parameters(), lr=0.1)
+        for x, _ in batches:
+            F.mse_loss(student(x), teacher(x)).backward()
+            optimizer.step()
+
+    batches = loader(*table())
+    assert "no optimizer updates, such as `teacher.body.stem`" in refused(0.9, run).message
+
+
+def test_what_a_hook_keeps():
+    def hook_that_keeps():
+        def keep(layer, given, result):
+            seen.append(result.detach())
+
+        seen = []
+        return keep
+
+    def run():
+        (model := mlp(2048))[2].register_forward_hook(hook_that_keeps())
+        train(model, batches)
+
+    batches = loader(*table(800))
+    assert "`keep.seen` keeps" in refused(3, run).message
+
+
+def test_a_list_that_skorch_is_building_is_no_garbage():
+    skorch = pytest.importorskip("skorch")
+
+    def forward(callback):
+        skorch.NeuralNet(mlp(2048), nn.CrossEntropyLoss, batch_size=BATCH, callbacks=[callback]).initialize().forward(x)
+
+    x, _ = table(800)
+    assert "`net.forward_iter(X)`" in refused_fit(3, forward, "skorch").help
+
+
+def test_a_model_that_is_too_large_to_move():
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(8)))
+    assert refused(3, lambda: model.double()).message.endswith("the weights do not fit")
+
+
+def test_the_audit_adds_nothing_to_the_peak_of_a_loss_that_owns_its_terms():
+    def peak(block):
+        with Capacity(100) as capacity, block:
+            model = mlp(4096)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+            for _ in range(5):
+                optimizer.zero_grad()
+                F.mse_loss(model(x), y).backward()
+                optimizer.step()
+        return capacity.peak
+
+    x, y = table()[0], torch.randn(48, 4096)
+    assert peak(watch()) <= peak(nullcontext()) + 1024
+
+
+def test_a_replay_buffer_is_sampled():
+    def run():
+        replay = [(torch.ones(64), index, torch.ones(64)) for index in range(30_000)]
+        return replay, torch.ones(MIB)
+
+    finding = refused(16, run)
+    assert "`replay` keeps 14.6 MiB" in finding.message and "60000 tensors" in str(finding) and "sample" in str(finding)
+
+
 def test_another_process():
     batches = loader(*table())
     finding = refused(10, lambda: train(wide(), batches), others=9.5)
@@ -294,7 +374,7 @@ def test_one_request_that_no_machine_could_meet(adapter):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
-@pytest.mark.parametrize("keep", ["out", "out.numpy().copy()"])
+@pytest.mark.parametrize("keep", ["out", "out.numpy().copy()", "tuple(out.numpy().copy().reshape(-1, 16))"])
 def test_the_hosts_allocator(keep):
     done = python(script(f"""
         import resource, torch, sanity_callbacks
@@ -307,7 +387,8 @@ def test_the_hosts_allocator(keep):
                 out = model(torch.ones(8, 4))
                 results.append({keep})
     """))  # fmt: skip
-    assert "the host is out of memory: `results` keeps" in done.stdout, done.stdout
+    cause = "" if "tuple" in keep else "`results` keeps"  # small objects fill the host to its last page
+    assert f"the host is out of memory: {cause}" in done.stdout and "During handling" not in done.stdout, done.stdout
 
 
 def test_no_code_of_the_users_runs_and_no_text_is_quoted():

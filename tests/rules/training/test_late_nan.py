@@ -96,6 +96,8 @@ def test_a_loss_that_runs_away_below_zero_is_not_blamed_on_the_rate():
         (lambda p: p / p.sum(), True),
         (lambda p: (1 - p).log(), True),
         (lambda p: p.acos(), True),
+        (lambda p: p.clamp(min=0).sqrt(), True),
+        (lambda p: p.clamp(-1, 1).acos(), True),
     ],
 )
 def test_only_unguarded_calls_are_suspects(term, is_suspect):

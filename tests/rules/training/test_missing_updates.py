@@ -5,6 +5,7 @@ from support.runs import BATCH, Job, Task, audited, audited_block, fitted, loade
 from support.updating import remarks_of, sgd, update, watched
 from torch.optim.lr_scheduler import LambdaLR
 
+from sanity_callbacks.report.summary_line import summary
 from sanity_callbacks.update.audit import MOST_BATCHES
 
 NOT_SEEN = "sanity_callbacks: no update seen"
