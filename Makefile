@@ -18,6 +18,8 @@ demo: $(READY)
 	$(BIN)/python examples/digits_loop.py
 	$(BIN)/python examples/suspect_row.py
 	$(BIN)/python examples/late_crash.py
+	$(BIN)/python examples/late_nan.py
+	$(BIN)/python examples/out_of_memory.py
 
 test: $(READY)
 	$(BIN)/python $(PYTEST)
@@ -70,3 +72,4 @@ bench: .venvs/peers/.ready
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/evidence.py
+	$(BIN)/python benchmarks/failures.py

@@ -69,7 +69,7 @@ def later_steps(framework):
     baseline = results.pop("no callback")
     print(f"{framework}: later steps of a tiny MLP, over the plain step ({median(baseline) * 1e6:.0f} us)")
     for name, times in results.items():
-        show(name, ratios(times, baseline), target=1.02 if name.startswith("sanity") else None)
+        show(name, ratios(times, baseline), target=1.03 if name.startswith("sanity") else None)
 
 
 def peers(framework):

@@ -46,7 +46,7 @@ from support.runs import (
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sanity_callbacks import SanityError, audit
+from sanity_callbacks import SanityError, audit, watch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(ACCELERATOR is None, reason="needs an accelerator")]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="about CUDA itself")
@@ -341,3 +341,43 @@ def test_plain_bce_under_autocast():
     with audit(model) as report, torch.autocast("cuda"):
         nn.BCEWithLogitsLoss()(model(x), y)
     assert report.findings == []
+
+
+def test_a_late_nan(framework):
+    x, y = table()
+    x[3 * BATCH] = torch.nan
+    finding = audited(Job(mlp(), computed(lambda row: (x[row], y[row]))), framework, ACCELERATOR).finding
+    assert (finding.code, finding.severity, finding.batch) == ("non-finite", "warning", 3)
+
+
+def filling_the_device():
+    """The error's type, its notes, the account's allocations, and the bytes that are left after it."""
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties(0).total_memory)
+    model, (x, y) = mlp(2**18).cuda(), (column.cuda() for column in table(BATCH))
+    optimizer, allocations = torch.optim.SGD(model.parameters(), lr=0.01), []
+
+    def train():
+        results = []
+        try:
+            for _ in range(1000):
+                optimizer.zero_grad()
+                F.cross_entropy(scores := model(x), y).backward()
+                optimizer.step()
+                results.append(scores.detach())
+        finally:
+            allocations.append(torch.cuda.memory_stats()["allocation.all.allocated"])
+
+    try:
+        with watch():
+            train()
+    except RuntimeError as error:
+        kind, notes = type(error), error.__notes__
+        allocations.append(torch.cuda.memory_stats()["allocation.all.allocated"])
+    return kind, notes, allocations[1] - allocations[0], torch.cuda.memory_allocated()
+
+
+@needs_cuda
+def test_a_real_out_of_memory_error():
+    kind, (note,), allocations, left = apart(filling_the_device)
+    assert kind is torch.OutOfMemoryError and "`results`" in note, note
+    assert allocations == 0 and left < 2**28

@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,9 @@ def test_print_config_shows_the_options_as_given():
         ("rehearse_gpu", "tensor-device"),
         ("digits_loop", "stale-gradient"),
         ("late_crash", "label-range"),
+        pytest.param(
+            "out_of_memory", "out-of-memory", marks=pytest.mark.skipif(sys.platform != "linux", reason="rlimit")
+        ),
     ],
 )
 def test_example(example, code):
@@ -85,6 +89,13 @@ def test_example(example, code):
     assert done.returncode == 0, done.stdout
     assert done.stdout.count(f"[{code}]") == 1
     assert "sanity_callbacks: no findings" in done.stdout
+    assert float(re.findall(r"accuracy: ([\d.]+)", done.stdout)[-1]) > 0.9
+
+
+def test_the_example_of_a_late_nan():
+    done = python(ROOT / "examples/late_nan.py")
+    assert (done.returncode, re.findall(r"(\w+)\[non-finite\]", done.stdout)) == (0, ["warning", "error"]), done.stdout
+    assert '`audit_batch="21-22"`' in done.stdout and "the backward of `torch.sqrt`" in done.stdout
     assert float(re.findall(r"accuracy: ([\d.]+)", done.stdout)[-1]) > 0.9
 
 

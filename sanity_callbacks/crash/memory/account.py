@@ -118,7 +118,7 @@ def _device(claims: Claims, allocator: Allocator) -> torch.device | None:
     fitting = [one for one in sizes if named and one.type == named.type and named.index in (None, one.index)]
     if not fitting and named and (named.type == "cpu" or torch_internals.is_initialized(named.type)):
         return named
-    return max(fitting or sizes, key=lambda device: (device.type != "cpu", sizes[device]), default=named)
+    return max(fitting or sizes, key=lambda device: (device.type != "cpu", sizes[device]), default=torch.device("cpu"))
 
 
 def _by_holder(claims: Claims, device: torch.device | None) -> dict[Part, list[tuple[Part, list[Block]]]]:

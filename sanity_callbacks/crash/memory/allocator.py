@@ -1,5 +1,6 @@
 """The allocator's own figures, from the words of its error. Nothing here touches a device."""
 
+import ctypes
 import mmap
 import re
 from pathlib import Path
@@ -51,6 +52,20 @@ def resident_bytes() -> int | None:
     return (resident - shared) * mmap.PAGESIZE
 
 
+class _HeapFigures(ctypes.Structure):
+    """The result of glibc's `mallinfo2`."""
+
+    _fields_ = (("_before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("_after", ctypes.c_size_t))
+
+
+def _free_in_the_heap() -> int:
+    """What the C library has been given back and still holds. Between kept results, that can be as much again."""
+    if (figures := getattr(ctypes.CDLL(None), "mallinfo2", None)) is None:
+        return 0
+    figures.restype = _HeapFigures
+    return int(figures().free)
+
+
 def allocator_of(error: BaseException, resident_at_start: int | None) -> Allocator:
     text = text_of(error)
     found = {name: re.search(pattern, text, re.IGNORECASE) for name, pattern in _FIGURES.items()}
@@ -58,7 +73,8 @@ def allocator_of(error: BaseException, resident_at_start: int | None) -> Allocat
     requested = said.get("requested", 0)
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text:
         now, libraries = resident_bytes(), min(resident_at_start or 0, _MOST_OF_LIBRARIES)
-        return Allocator(torch.device("cpu"), requested, allocated=None if now is None else max(now - libraries, 0))
+        taken = None if now is None else max(now - libraries - _free_in_the_heap(), 0)
+        return Allocator(torch.device("cpu"), requested, allocated=taken)
     device, allocated, cached = _device_in(text), said.get("allocated"), said.get("cached", 0)
     now = None
     if device is not None and device.type == "cuda" and torch_internals.is_initialized("cuda"):

@@ -24,12 +24,13 @@ NON_FINITE = register(
     "One such step turns every weight into NaN. The finding names where it began: an input, the target, a "
     "parameter, a call, or the backward of a call such as `sqrt` at 0, whose loss is finite and whose gradient is "
     "not. It is an error only where it would reach the weights. It is a warning where the gradients stay finite "
-    "or are cleaned before the update, under a gradient scaler, which skips such steps, and outside training.",
+    "or are cleaned before the update, under a gradient scaler, which skips such steps, and outside training. "
+    "Later in a run it is a warning, once the weights are NaN or a scaler skips every step.",
     ("loss=nan", "Function 'LogSoftmaxBackward0' returned nan values in its 0th output", "Input y contains NaN."),
     setup="x[0, 0] = torch.nan",
     failing="F.cross_entropy(model(x), y).backward()",
     fixed="F.cross_entropy(model(x.nan_to_num()), y).backward()",
-    quiet_for="Masks of -inf, and NaN that never reaches the loss.",
+    quiet_for="Masks of -inf, NaN that never reaches the loss, and range tests that restore the weights.",
 )
 
 _NON_FINITE_WORDS = re.compile(
