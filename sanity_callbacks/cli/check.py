@@ -96,6 +96,8 @@ def _verdict(entries: list[dict[str, Any]], exit_code: int | None) -> int:
         problem = printable(f"the audit could not be completed: before its second update, the script would {harms[0]}")
     elif bugs := [entry for report in reports for entry in report.skipped if entry.why.startswith(BUG_IN)]:
         problem = printable(f"the audit could not be completed: {bugs[0]}")
+    elif any(entry.what == "audit_batch" for report in reports for entry in report.skipped):
+        problem = "`check` ended the script before the batch that `audit_batch` names; use `sanity-callbacks run`"
     elif any(report.lacks_an_update for report in reports) and not any("train" in one.batches for one in reports):
         problem = "no training step was audited: the script computes a loss in train mode, and never backpropagates it"
     elif not audited:

@@ -25,7 +25,7 @@ from sanity_callbacks.introspect.names import Names
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.loader_watch import LoaderWatch, rows_in_order
 from sanity_callbacks.observe.observer import Observer
-from sanity_callbacks.report import Finding, SanityError
+from sanity_callbacks.report import Finding, SanityError, SanityWarning
 from sanity_callbacks.report.evidence import OPENING
 from sanity_callbacks.step.adapter import Adapter, StepInfo
 from sanity_callbacks.step.findings import any_error
@@ -229,7 +229,7 @@ def _is_left_to_the_run(error: BaseException) -> bool:
 
 def needs_explaining(error: BaseException) -> bool:
     """Whether this is a failure that no audit has explained yet."""
-    is_named = any(isinstance(cause, SanityError) for cause in _causes(error))
+    is_named = any(isinstance(cause, SanityError | SanityWarning) for cause in _causes(error))
     return not (is_named or _has_a_note(error) or steers_the_run(error) or error.__traceback__ is None)
 
 

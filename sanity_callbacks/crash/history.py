@@ -83,6 +83,7 @@ class Baseline:
         self.record, self.contract = step.record, step.state(Contract)
         self.stage, self._epoch, self._batch_index = step.stage, step.info.epoch, step.info.batch_index
         self.batch = layouts_of(step.batch)
+        self.has_trained_in_eval_mode = step.stage == "train" and not any(module.training for module in step.modules)
         self.nodes = range(step.state(History).first_node or 0, graph_internals.nodes_made())
         given = (origin for origin in step.origins if not origin.parents and origin.op is not BATCH)
         self._origin_by_id = {id(tensor): origin for origin in given if (tensor := origin.tensor()) is not None}

@@ -6,7 +6,7 @@ from sanity_callbacks.introspect.error_text import mentions
 
 NO_SUCH_GPU = "invalid device ordinal"
 
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "std::bad_alloc")
 # These are specific, since torch adds a hint about "device-side assertions" to every runtime error.
 _ASSERT = ("device-side assert triggered", "cudaerrorassert")
 _RUNTIME = ("cuda error", "cuda runtime error", "cuda driver error", "hip error", "triton error")

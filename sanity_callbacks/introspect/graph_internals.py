@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -46,16 +46,26 @@ def complaints_about_saved_tensors(node: Any) -> Iterator[str]:
             yield str(error)
 
 
-def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
-    """What the node keeps for backward, as it is stored, so that no hook runs. Torch 2.6 does not show it."""
+def stored_in(node: Any) -> Iterator[Any]:
+    """What the node keeps for backward: tensors, or what a hook has packed them in. No hook runs.
+
+    Torch 2.6 shows only the attributes of a custom function's context.
+    """
     if (names := _saved_names.get(type(node))) is None:
         names = _saved_names[type(node)] = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
     for name in names:
         with suppress(RuntimeError):  # a backward pass has freed it
             saved = getattr(node, name)
             for part in saved if isinstance(saved, tuple) else (saved,):
-                if issubclass(type(stored := getattr(part, "data", None)), torch.Tensor):
-                    yield cast(torch.Tensor, stored)
+                stored = (getattr(part, "data", None), getattr(part, "unpack_hook", None))
+                yield from (one for one in stored if one is not None)
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        yield vars(node)
+
+
+def tensor_in(value: Any) -> Any:
+    """What a saved tensor stores, if the value is one. A checkpoint keeps its inputs so."""
+    return getattr(value, "data", None) if type(value) is torch._C._autograd.SavedTensor else None
 
 
 def nodes_behind(last: Iterable[Any], goes_past: Callable[[Any], bool] = bool) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
 from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -15,33 +15,68 @@ from sanity_callbacks.introspect import torch_internals
 _Item = TypeVar("_Item")
 
 
+class WeakValues(MutableMapping[Any, _Item]):
+    """A mapping that holds its values weakly, and leaves out those that cannot be.
+
+    `WeakValueDictionary` gives each reference a callback. Python 3.11 crashes if a collection begins just as an object
+    with several such references is freed, and finds some of them to be garbage, as those of a finished run are.
+    """
+
+    def __init__(self, entries: Mapping[Any, _Item] | None = None) -> None:
+        self._references: dict[Any, weakref.ref[_Item]] = {}
+        self.update(entries or {})
+
+    def __getitem__(self, key: Any) -> _Item:
+        if (value := self._references[key]()) is None:
+            raise KeyError(key)
+        return value
+
+    def __setitem__(self, key: Any, value: _Item) -> None:
+        if key not in self:
+            self._references.pop(key, None)  # so that it comes last
+        with suppress(TypeError):
+            self._references[key] = weakref.ref(value)
+
+    def __delitem__(self, key: Any) -> None:
+        del self._references[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._references and self._references[key]() is not None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.alive())
+
+    def __len__(self) -> int:
+        return len(self.alive())
+
+    def items(self) -> ItemsView[Any, _Item]:
+        return self.alive().items()
+
+    def values(self) -> ValuesView[_Item]:
+        return self.alive().values()
+
+    def alive(self) -> dict[Any, _Item]:
+        return {key: value for key, reference in [*self._references.items()] if (value := reference()) is not None}
+
+
 class WeakList(Generic[_Item]):
     """An ordered set of weakly referenced objects. They are compared by identity, and need no hash."""
 
     def __init__(self, items: Iterable[_Item] = ()) -> None:
-        self._by_id: weakref.WeakValueDictionary[int, _Item] = weakref.WeakValueDictionary()
+        self._by_id: WeakValues[_Item] = WeakValues()
         self.extend(items)
 
     def extend(self, items: Iterable[_Item]) -> None:
-        self._by_id.update(weak_values({id(item): item for item in items}))
+        self._by_id.update({id(item): item for item in items})
 
     def __iter__(self) -> Iterator[_Item]:
-        return iter([*self._by_id.values()])
+        return iter(self._by_id.values())
 
     def __len__(self) -> int:
         return len(self._by_id)
 
     def __contains__(self, item: object) -> bool:
         return id(item) in self._by_id
-
-
-def weak_values(entries: Mapping[Any, Any]) -> "weakref.WeakValueDictionary[Any, Any]":
-    """A weak-valued copy of the mapping, without the values that cannot be weakly referenced."""
-    weak: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
-    for key, value in entries.items():
-        with suppress(TypeError):
-            weak[key] = value
-    return weak
 
 
 def weak_batch(batch: Any) -> Callable[[], Any]:

@@ -95,7 +95,7 @@ def readable(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def on_its_own(number: Tensor) -> Tensor:
+def detached_number(number: Tensor) -> Tensor:
     """A detached loss that is safe to keep. The result of `mse_loss` and its like owns the memory of all its terms."""
     with suppress(RuntimeError, NotImplementedError):  # it has no storage
         if number.untyped_storage().nbytes() > number.nbytes:

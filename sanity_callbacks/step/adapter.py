@@ -5,13 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapp
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
-from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
 from sanity_callbacks.introspect.containers import Path
-from sanity_callbacks.introspect.weak import WeakList, weak_values
+from sanity_callbacks.introspect.weak import WeakList, WeakValues
 
 LEAST_CHECKED_BATCHES = 2  # of training under `check`: a graph that is carried over fails only in the second
 
@@ -49,8 +48,8 @@ class StepInfo:
 
     def __post_init__(self) -> None:
         """Hold the models and optimizers weakly, since the record of a step lasts as long as its run."""
-        if not isinstance(self.roots, WeakValueDictionary):
-            self.roots = weak_values(self.roots)
+        if not isinstance(self.roots, WeakValues):
+            self.roots = WeakValues(self.roots)
         if not isinstance(self.optimizers, WeakList):
             self.optimizers = WeakList(self.optimizers)
 

@@ -110,7 +110,7 @@ class StepRecord(Listener):
         result = self.origins.of(call.result)
         with torch_internals.Untracked():
             labels = loss.target.clone() if loss.name in CLASS_LOSSES and not loss.takes_probabilities else None
-            value = None if result.shape else values.on_its_own(call.result)
+            value = None if result.shape else values.detached_number(call.result)
         if len(self.losses) >= _MOST_KEPT:
             del self.losses[_MOST_KEPT // 2]  # the first and the latest tell the most
         is_weighted = call.get("weight") is not None or call.get("pos_weight") is not None

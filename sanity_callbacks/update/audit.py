@@ -94,6 +94,7 @@ class UpdateAudit(Follower, UpdateListener):
         finally:
             self._first_update.stop()
             self._leave()
+            self._built_at.clear()
 
     def cut_short(self) -> None:
         """Run the checks now, though other optimizers might yet have stepped."""

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from sanity_callbacks.observe.loss_log import LossLog
 from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.ops import domains
 from sanity_callbacks.ops.domains import UnguardedCalls
-from sanity_callbacks.report import Finding, SanityError
+from sanity_callbacks.report import Finding, SanityError, SanityWarning
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.reporter import Reporter
@@ -45,6 +45,7 @@ class LateNanWatch(Follower):
         self._looked_at = self._finite_norm_at = 0  # as numbers of backward passes
         self._broken_norms = 0  # in a row
         self._replaced: set[int] = set()  # the ids of ruined weights, beside which a sound copy was seen
+        self._warning: Finding | None = None  # that was given, or that waits for the next look
         self._is_first_open = self._has_warned = False
         reporter.revisers.append(self._with_onset)
 
@@ -134,13 +135,19 @@ class LateNanWatch(Follower):
                 findings = self._findings(self._onset(is_last))
             else:
                 self._log.clear()
+            if self._warning and not self._weights.count:  # they were NaN when they were last seen
+                findings = [self._warning]
             self._looked_at = self._log.count
             self._rate_at_look = sum(entry.rate or 0 for entry in self._log.latest(1))
             if self._weights.take_in_the_next_model():
                 self._follow_rate()
-        self._has_warned |= any(finding.severity != "remark" for finding in findings)
-        self._reporter.publish(findings, StepInfo({}, "train"), may_raise)
-        if findings and not may_raise:
+        self._warning = next((finding for finding in findings if finding.severity != "remark"), None)
+        self._has_warned = self._warning is not None
+        if may_raise:
+            self._reporter.publish(findings, StepInfo({}, "train"))
+        elif findings:
+            with suppress(SanityWarning):  # a filter may raise it, in the place of the error that has ended the run
+                self._reporter.publish(findings, StepInfo({}, "train"), may_raise=False)
             self._reporter.amended()
 
     @contextmanager
@@ -223,12 +230,21 @@ class LateNanWatch(Follower):
             self._first.names.refresh()
 
     def _with_onset(self, findings: Sequence[Finding]) -> list[Finding]:
-        """Add when it began to a finding of an audited step or a crash that has come upon the ruined weights."""
-        revised = list(findings)
-        for at, found in enumerate(findings):
-            if found.cause == RUINED_WEIGHTS and self._log.is_started and not self._has_warned:
-                self._has_warned = True
+        """Revise the finding of an audited step or a crash that has come upon the ruined weights.
+
+        An error gains when it began. A warning waits for the next look, since a roll-back may follow a validation.
+        """
+        revised = []
+        for found in findings:
+            is_of_a_step = found.cause == RUINED_WEIGHTS and found is not self._warning and self._log.is_started
+            if is_of_a_step and not self._has_warned:
                 with self._contained():
-                    for late in self._findings(self._read_losses(self._weights.ruined())):
-                        revised[at] = replace(found, notes=(late.message, *late.notes), help=late.help or found.help)
+                    onset = self._read_losses(self._weights.ruined())
+                    self._warning = next(iter(self._findings(onset)), None)
+                    if onset.ruined and found.severity == "warning":
+                        continue
+                self._has_warned = True
+            if is_of_a_step and (late := self._warning):
+                found = replace(found, notes=(late.message, *late.notes), help=late.help or found.help)
+            revised.append(found)
         return revised

@@ -32,6 +32,7 @@ class Sample(NamedTuple):
     epoch: int | None = None
     batches: range | None = None  # the batch in its epoch, or the few that it may have been
     rows: list[int] | None = None
+    dataset: Any = None  # that those are rows of, if it is still alive
 
     @property
     def is_broken(self) -> bool:
@@ -85,13 +86,17 @@ class Onset:
         if not finite or finite[-1].number + 1 == start or not self.broken:
             return finite
         recent = self.samples[-period:]
-        places = {sample.number % period for sample in recent if sample in self.broken} or set(range(period))
+        places = {sample.number % period for sample in recent if sample.is_broken} or set(range(period))
         return [sample for sample in finite if sample.number % period in places]
 
     @property
     def is_exact(self) -> bool:
         """Whether the very first broken loss was kept."""
-        return bool(self.broken) and self.broken[0].number == (self.before[-1].number + 1 if self.before else 0)
+        return bool(self.broken) and self.broken[0].number == self._after_the_last_finite
+
+    @property
+    def _after_the_last_finite(self) -> int:
+        return self.before[-1].number + 1 if self.before else self.sound_until
 
     @property
     def passes_broken(self) -> int:
@@ -104,7 +109,8 @@ class Onset:
             return False
         first = self.broken[0]
         following = next((sample for sample in self.samples if sample.number == first.number + 1), first)
-        is_alone = len(self.optimizers) == 1 and following not in self.broken and following.batches != first.batches
+        is_alone = len(self.optimizers) == 1 and following.number not in {sample.number for sample in self.broken}
+        is_alone = is_alone and following.batches != first.batches
         return self.harm is Harm.STALLED or math.isinf(first.loss or 0) or is_alone
 
     @cached_property
@@ -116,7 +122,7 @@ class Onset:
         elif self.is_in_the_forward or (self.harm is Harm.STALLED and not self.broken):
             first = last
         else:
-            first = (self.before[-1].number + 1 if self.before else 0) - self.passes_per_update
+            first = self._after_the_last_finite - self.passes_per_update
         first = max(min(first, last), 0)
         place = next(((one.epoch, one.batches) for one in self.samples if one.number == first and one.batches), None)
         return range(
@@ -159,7 +165,8 @@ def _sample(entry: Entry, count: int, ahead: int, has_one_backward: bool) -> Sam
         first = last = at  # each batch has had one backward pass
     rows = (loader_pass.rows(first) or rows_in_order(loader_pass.loader(), first)) if first == last else None
     skipped = loader_pass.batches_skipped
-    return sample._replace(epoch=epoch.index, batches=range(first + skipped, last + skipped + 1), rows=rows)
+    batches, dataset = range(first + skipped, last + skipped + 1), getattr(loader_pass.loader(), "dataset", None)
+    return sample._replace(epoch=epoch.index, batches=batches, rows=rows, dataset=dataset)
 
 
 def on_late_nan(*, codes: Codes) -> Callable[[Any], Any]:

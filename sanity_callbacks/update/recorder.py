@@ -82,7 +82,7 @@ class UpdateRecorder:
         frames = (frame for frame in outward(caller) if author_of(frame) in (Author.USER, Author.LIBRARY))
         lines = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
         is_one_number = isinstance(losses, Tensor) and losses.numel() == 1
-        loss = values.on_its_own(losses) if is_one_number and not updates.stepped else None
+        loss = values.detached_number(losses) if is_one_number and not updates.stepped else None
         if not (updates.stepped or updates.has_discarded):
             self._note_discard()
         updates.rounds[-1].passes.append(Backward(locate(caller), lines, updates.rounds[-1], loss))

@@ -25,12 +25,14 @@ from support.runs import (
     loader,
     mlp,
     outcome_of,
+    python,
+    script,
     table,
 )  # fmt: skip
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
-from sanity_callbacks import ConfigError, watch
+from sanity_callbacks import ConfigError, SanityWarning, watch
 
 
 def spoilt(*batches, rows=48, value=torch.nan, **loading):
@@ -320,6 +322,62 @@ def test_a_roll_back_after_an_evaluation(on_the_training_data):
     batches = spoilt(3)
     held_out = batches if on_the_training_data else spoilt()
     assert watched(run).codes == []
+
+
+def test_a_roll_back_after_the_audited_validation():
+    def run():
+        model, optimizer = learner()
+        kept = copy.deepcopy(model.state_dict())
+        epoch_of(model, optimizer, spoilt(3))
+        with torch.no_grad():
+            assert sum(F.cross_entropy(model.eval()(x), y) for x, y in spoilt()).isnan()
+        return model if restores and model.load_state_dict(kept) else None
+
+    for restores in (True, False):  # without a roll-back, the model is freed before the last look
+        outcome = watched(run)
+        assert "validation" in outcome.report.batches and outcome.codes == ["non-finite"] * (not restores)
+
+
+def test_a_crash_after_the_warning_repeats_when_it_began():
+    model, optimizer = learner()
+    with pytest.warns(match="since batch 3"), pytest.raises(ValueError, match="invalid") as raised, watch():
+        for _ in range(2):
+            epoch_of(model, optimizer, spoilt(3))
+        torch.distributions.Categorical(logits=model(table()[0]))
+    assert "NaN since batch 3" in raised.value.__notes__[0]
+
+
+@pytest.mark.filterwarnings("error::sanity_callbacks.SanityWarning")
+@pytest.mark.parametrize(("epochs", "kind"), [(2, SanityWarning), (1, KeyboardInterrupt)])
+def test_with_warnings_as_errors(epochs, kind):
+    (model, optimizer), batches = learner(), spoilt(3)
+    with pytest.raises(kind), watch() as report:
+        for _ in range(epochs):
+            epoch_of(model, optimizer, batches)
+        raise KeyboardInterrupt
+    assert [finding.severity for finding in report.findings] == ["warning"]
+
+
+def test_the_rows_of_a_split_are_the_datasets_own():
+    batches = DataLoader(Subset(spoilt(5).dataset, range(47, 0, -1)), 4)
+    finding = watched(lambda: epoch_of(*(held := learner()), batches) or held).finding
+    assert "batch 1 holds rows 43, 42, 41, 40 of the dataset before its split" in str(finding)
+
+
+def test_check_does_not_pass_a_batch_that_it_never_reached():
+    text = """
+        import torch
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(20):
+            optimizer.zero_grad()
+            model(torch.ones(4, 2)).mean().backward()
+            optimizer.step()
+    """
+    checked, run = (
+        python("-m", "sanity_callbacks", how, "--audit-batch", "12", script(text)) for how in ("check", "run")
+    )
+    assert (checked.returncode, run.returncode) == (2, 0) and "use `sanity-callbacks run`" in checked.stdout
 
 
 def test_one_of_two_like_networks():

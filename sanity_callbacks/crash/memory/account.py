@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import torch
@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from sanity_callbacks.authors import package_of
 from sanity_callbacks.crash.memory.allocator import Allocator, allocator_of
-from sanity_callbacks.crash.memory.claims import Claims, Held
-from sanity_callbacks.crash.memory.ledger import Block, bytes_shown, plain
+from sanity_callbacks.crash.memory.claims import EARLIER_ERROR, Claims, Held
+from sanity_callbacks.crash.memory.ledger import MOST_NODES, Block, bytes_shown, plain
 from sanity_callbacks.crash.memory.search import Part, lies_behind_a_cycle, reachable
 from sanity_callbacks.crash.view import Crash, Phase
 from sanity_callbacks.introspect import graph_internals, torch_internals
@@ -29,7 +29,7 @@ _MANY = 4  # results of a model in one list, which are no single step's
 _LONGEST_PATH = 3
 _STRAYS = {
     Held.UNNAMED: "what no variable of this run leads to",
-    Held.GATHERED: "what the running call has gathered",
+    Held.GATHERED: "what a running call or a library holds",
     Held.GARBAGE: "garbage in reference cycles",
 }
 
@@ -61,6 +61,7 @@ class Account:
     holdings: list[Holding]
     trainable: int  # bytes of the weights that get a gradient
     untrained: set[str]  # the layers that have such weights, and that no optimizer updates, beside some that it does
+    long_graph: str  # the variable whose graph is too long to be counted whole, if there is one
 
     def size_of(self, *kinds: Held) -> int:
         return sum(holding.size for holding in self.holdings if holding.kind in kinds)
@@ -81,8 +82,8 @@ def account_for(step: Step, crash: Crash, first_node: int) -> Account:
     device = _device(claims, allocator)
     of_the_step, kept = list(claims.running), []
     for holder, members in _by_holder(claims, device).items():
-        # Before any step has ended, nothing else tells the results of many batches from those of one.
-        is_no_step = _is_pile(holder, members) and not step.has_trained and crash.phase is not Phase.BACKWARD
+        is_trained_on = crash.phase is Phase.BACKWARD and not step.has_trained
+        is_no_step = holder.path()[0].access == EARLIER_ERROR or (_is_pile(holder, members) and not is_trained_on)
         earlier: list[Block] = []
         for block in (block for _, blocks in members for block in blocks):
             is_earlier = block.node is None or is_no_step or graph_internals.number_of(block.node) < first_node
@@ -103,8 +104,10 @@ def account_for(step: Step, crash: Crash, first_node: int) -> Account:
     holdings = sorted((one for one in (*holdings, *kept) if one.size), key=lambda holding: -holding.size)
     trained = {layer for key, (layer, _) in claims.trainable.items() if key in claims.optimized}
     untrained = {layer for layer, _ in claims.trainable.values()} - trained if trained else set()
+    trainable = sum(_size(blocks, device) for _, blocks in claims.trainable.values())
+    nodes, variable = claims.longest_graph
     return Account(
-        allocator, holdings, sum(_size(blocks, device) for _, blocks in claims.trainable.values()), untrained
+        allocator, holdings, trainable, untrained, variable.access if variable and 2 * nodes > MOST_NODES else ""
     )
 
 
@@ -148,8 +151,8 @@ def _kept(holder: Part, parts: list[Part], blocks: list[Block]) -> Holding:
         _name_of(holder),
         sum(block.size for block in blocks),
         sum(block.size for block in blocks if block.node is not None),
-        sum(part.stands_for for part in parts),
-        sum(bytes_shown(part.value) * part.stands_for for part in parts if not has_type(part.value, Optimizer)),
+        holder.tensors,
+        holder.shown,
         "" if is_model else briefly(largest.value) + where,
         (*(part.access.rpartition(".")[2] for part in path), *(package_of(type(owner)) for owner in owners)),
         is_model,
@@ -173,7 +176,10 @@ def _within_the_allocators_figure(kept: list[Holding], excess: int) -> list[Hold
     """Where more was found than the allocator has given out, leave out datasets, and then the farthest holders."""
     left = []
     for holding in sorted(kept, key=lambda holding: holding.is_data)[::-1]:
-        if 2 * excess > holding.size:
+        if holding.is_sampled and 0 < excess < holding.size:  # its items share more memory than the sample's do
+            left.append(replace(holding, size=holding.size - excess))
+            excess = 0
+        elif 2 * excess > holding.size:
             excess -= holding.size
         else:
             left.append(holding)

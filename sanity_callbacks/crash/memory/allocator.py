@@ -71,7 +71,7 @@ def allocator_of(error: BaseException, resident_at_start: int | None) -> Allocat
     found = {name: re.search(pattern, text, re.IGNORECASE) for name, pattern in _FIGURES.items()}
     said = {name: int(float(at[1]) * 1024 ** "BKMGTPE".index(at[2][0].upper())) for name, at in found.items() if at}
     requested = said.get("requested", 0)
-    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text:
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text or "std::bad_alloc" in text:
         now, libraries = resident_bytes(), min(resident_at_start or 0, _MOST_OF_LIBRARIES)
         taken = None if now is None else max(now - libraries - _free_in_the_heap(), 0)
         return Allocator(torch.device("cpu"), requested, allocated=taken)

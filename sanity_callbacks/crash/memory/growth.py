@@ -3,10 +3,13 @@
 import math
 from typing import NamedTuple
 
+from torch import Tensor
+
 from sanity_callbacks.crash.history import Baseline, Layout, layouts_of
 from sanity_callbacks.crash.lines.running import layer_calls
 from sanity_callbacks.crash.view import Crash
 from sanity_callbacks.introspect import graph_internals
+from sanity_callbacks.introspect.containers import has_type
 from sanity_callbacks.step.view import Step
 
 _GROWN = 1.25  # times the first batch's elements
@@ -39,7 +42,8 @@ def growth_of(step: Step, crash: Crash) -> Growth | None:
     """Compare with the same stage's first batch, or else with training's. None if no batch is known."""
     now = layouts_of(step.batch)
     if not now and (calls := layer_calls(crash.lines)):
-        now = {f"input {at}": layout for at, layout in enumerate(layouts_of([*calls[-1].arguments.values()]).values())}
+        inputs = [value for value in calls[-1].arguments.values() if not (has_type(value, Tensor) and value.grad_fn)]
+        now = {f"input {at}": layout for at, layout in enumerate(layouts_of(inputs).values())}
     if not (sized := {name: layout for name, layout in now.items() if layout.shape and all(layout.shape)}):
         return None
     name = max(sized, key=lambda name: math.prod(sized[name].shape))

@@ -1,6 +1,6 @@
 """Counts each block of memory once, for the first tensor or graph that is found to hold it. It reads no value."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ from sanity_callbacks.introspect.containers import has_type
 from sanity_callbacks.introspect.graph_internals import nodes_behind, number_of
 
 _HOST = torch.device("cpu")
-_MOST_NODES = 150_000  # which take about a second
+# Torch frees the nodes that Python has seen by recursion, and a chain of 70,000 overflows a stack of 8 MiB.
+MOST_NODES, _MORE_FOR_THE_STEP = 20_000, 10_000
 
 
 class Block(NamedTuple):
@@ -32,14 +33,16 @@ def plain(tensor: Tensor) -> Any:
 class Ledger:
     """The blocks and the nodes that have been counted."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensors_in: Callable[[Any], Iterable[Tensor]]) -> None:
+        """`tensors_in` opens what a hook or a custom function has stored in a node."""
+        self._tensors_in, self._room = tensors_in, MOST_NODES
         self._layer_at: dict[tuple[torch.device, int], str] = {}  # by address; empty unless it is a weight's
         self._nodes: dict[Any, str] = {}  # each with the layer of a weight that it has saved
 
     def claim(self, value: Any, node: Any = None, layer: str = "") -> list[Block]:
         """The memory of a tensor or an array, unless it has been counted. `layer` is for a weight."""
         device, address, size = _memory_of(value)
-        if not size or device.type == "meta" or (device, address) in self._layer_at:
+        if not size or (device, address) in self._layer_at:
             return []
         self._layer_at[device, address] = layer
         return [Block(device, size, node)]
@@ -53,11 +56,19 @@ class Ledger:
         if last is None or last in self._nodes:
             return
         uncounted = (node for node in nodes_behind([last], self._is_new) if node not in self._nodes)
-        for node in list(islice(uncounted, max(_MOST_NODES - len(self._nodes), 0))):
+        for node in list(islice(uncounted, max(self._room - len(self._nodes), 0))):
             self._nodes[node] = ""
-            for saved in graph_internals.saved_tensors(node):
-                yield from self.claim(saved, plain(saved).grad_fn or node)
-                self._nodes[node] = self._nodes[node] or self._layer_of(saved)
+            for stored in graph_internals.stored_in(node):
+                for saved in [stored] if has_type(stored, Tensor) else self._tensors_in(stored):
+                    yield from self.claim(saved, plain(saved).grad_fn or node)
+                    self._nodes[node] = self._nodes[node] or self._layer_of(saved)
+
+    @property
+    def nodes_counted(self) -> int:
+        return len(self._nodes)
+
+    def make_room_for_the_step(self) -> None:
+        self._room = MOST_NODES + _MORE_FOR_THE_STEP
 
     def _is_new(self, node: Any) -> bool:
         return node not in self._nodes
@@ -76,6 +87,11 @@ class Ledger:
         return layers
 
 
+def is_a_slice(value: Any) -> bool:
+    """Whether the tensor or array shows less than half of its memory."""
+    return 2 * bytes_shown(value) < _memory_of(value)[2]
+
+
 def bytes_shown(array: Any) -> int:
     """The size of its values, which for a slice is less than that of its memory."""
     return int(array.nbytes if has_type(array, np.ndarray) else plain(array).numel() * plain(array).element_size())
@@ -92,6 +108,7 @@ def _memory_of(value: Any) -> tuple[torch.device, int, int]:
         tensor = torch_internals.local_part(value)
         tensor = plain(tensor if plain(tensor).layout is torch.strided else torch_internals.stored_values(tensor))
         storage = tensor.untyped_storage()
-        return tensor.device, torch_internals.address_of(storage), storage.nbytes()
+        is_real = storage.device.type != "meta"  # a compiler's fake tensor names another device
+        return tensor.device, torch_internals.address_of(storage), storage.nbytes() * is_real
     except RuntimeError:  # it has no memory of its own, as a tensor under `vmap`
         return _HOST, 0, 0

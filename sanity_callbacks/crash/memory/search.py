@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from sanity_callbacks.authors import PACKAGE, Author, author, comes_from, is_users
-from sanity_callbacks.introspect import torch_internals
+from sanity_callbacks.introspect import graph_internals, torch_internals
 from sanity_callbacks.introspect.containers import attributes, has_type
 from sanity_callbacks.introspect.descriptions import is_name
 from sanity_callbacks.introspect.sites import outward, variables
@@ -37,6 +37,8 @@ class Part:
     stands_for: int = 1  # items, if it is one of a sample
     owner: Any = None  # the module whose attribute this is, if it is the first of its path
     size: int = 0  # in bytes, with all that is inside it
+    shown: int = 0  # the bytes of the values inside it, which is less if they are slices
+    tensors: int = 0
 
     def path(self) -> list["Part"]:
         """The parts from the variable down to this one."""
@@ -93,7 +95,7 @@ def _items(value: Any, most: int) -> tuple[int, Iterator[tuple[str, Any]]] | Non
     """A stride, and a collection's items at that stride, each with its index or key."""
     if (base := _base_of(value)) is None:
         return None
-    stride = max(math.ceil(_length(value) / most), 1)
+    stride = math.ceil(_length(value) / most) | 1  # odd, since items may alternate
     pairs = list(islice(dict.items(value) if base is dict else enumerate(base.__iter__(value)), 0, None, stride))
     return stride, ((_key(key) if base is dict else f"[{key}]", item) for key, item in pairs)
 
@@ -104,10 +106,13 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
         yield from (("", layer) for layer in torch_internals.submodules(value))
         yield from ((f".{name}", item) for name, item in torch_internals.plain_attributes(value))
     elif type(value) is FunctionType:
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True) if is_users(value) else ()
+        may_hold_tensors = is_users(value) or comes_from(value, "torch.utils.checkpoint")
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True) if may_hold_tensors else ()
         yield from ((f".{name}", item) for name, cell in cells for item in gc.get_referents(cell))
     elif type(value) in (MethodType, GeneratorType) or comes_from(type(value), "itertools", "functools"):
         yield from (("", item) for item in gc.get_referents(value) if not has_type(item, type))
+    elif (saved := graph_internals.tensor_in(value)) is not None:
+        yield "", saved
     elif _is_open(value):
         held = vars(value) if has_type(value, type) else attributes(value)
         for name, item in list(held.items()):

@@ -18,10 +18,14 @@ from sanity_callbacks.render import amount, place
 from sanity_callbacks.rules.common.memory_notes import first_batch
 
 _FIXED = (Held.WEIGHTS, Held.GRADIENTS, Held.STATE)
-_ELSEWHERE = (Held.KEPT, Held.UNNAMED, Held.GATHERED, Held.GARBAGE)
 _LITTLE = 0.1  # of what was found
 _COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.GeneratorExp)
 _LIGHT_OPTIMIZERS = re.compile(r"Adafactor|SGD|8bit", re.IGNORECASE)
+_DETACH = (
+    "`.detach()` what goes into it, or compute that under `torch.no_grad()`, if it is a result, a metric or a state "
+    "that is carried on; if it is a loss for later, call `backward()` at each batch"
+)
+_NO_GRAD = "if no backward pass follows, run this under `torch.no_grad()`"
 _NO_HELP = "a smaller batch would not help"
 _FEWER_WEIGHTS = "train fewer weights, as with LoRA or frozen layers, or shard the model"
 _LIGHTER_WEIGHTS = "load the model in half precision or quantized, or shard it"
@@ -39,7 +43,11 @@ def likeliest_cause(step: Step, crash: Crash, account: Account, growth: Growth |
     """The first cause whose test passes. Where most of the memory was not found, the words say so instead."""
     refusal = _Refusal(step, crash, account, growth)
     cause = next(filter(None, (test(refusal) for test in _CAUSES)))
-    return cause if account.covers_most or refusal.is_one_request else _not_ours_to_see(account, cause)
+    if not (account.covers_most or refusal.is_one_request):
+        return _not_ours_to_see(account, cause)
+    if 4 * (outside := account.allocator.outside) > (account.allocator.in_use or 0):
+        return cause._replace(words=f"{cause.words}; another process or a library holds {amount(outside)} more")
+    return cause
 
 
 class _Refusal:
@@ -48,8 +56,15 @@ class _Refusal:
     def __init__(self, step: Step, crash: Crash, account: Account, growth: Growth | None) -> None:
         self.step, self.crash, self.account, self.growth = step, crash, account, growth
         allocator = account.allocator
-        self.fixed, self.running = account.size_of(*_FIXED), account.size_of(Held.STEP) + allocator.freed
-        self.holder = next((holding for holding in account.holdings if holding.kind in _ELSEWHERE), None)
+        is_gathering = step.stage == "predict" and bool(step.advice("release-gathered", ""))
+        kinds = (Held.KEPT, Held.UNNAMED, Held.GARBAGE, *[Held.GATHERED] * is_gathering)
+        self.fixed, self.held = account.size_of(*_FIXED), account.size_of(*kinds)
+        self.running = account.found - self.fixed - self.held
+        self.holder = next((holding for holding in account.holdings if holding.kind in kinds), None)
+        # A plain loop's stage is guessed from the model's mode.
+        self.trains_in_eval_mode = any(first.has_trained_in_eval_mode for first in crash.history.baselines)
+        has_graphs = any(holding.in_graphs for holding in account.holdings)
+        self.may_train = step.may_train or (step.info.is_stage_guessed and self.trains_in_eval_mode and has_graphs)
         self.is_in_an_update = crash.phase is Phase.UPDATE
         # It would not have fitted on an empty device, or dwarfs all that the host holds.
         self.is_one_request = allocator.requested > (
@@ -57,25 +72,49 @@ class _Refusal:
         )
         self.elsewhere = "write it to disk" if allocator.is_host else "move it to the host with `.cpu()`"
 
+    def if_one_step(self) -> str:
+        """The other edit for many results in a first step, which may all be that step's."""
+        is_first = self.may_train and not self.step.has_trained
+        return f"; if one step trains on them all, {self.smaller_batch()}" * is_first
+
     def smaller_batch(self) -> str:
         if any(comes_from(line.frame, "transformers.generation") for line in self.crash.lines):
             return "generate for fewer rows at a time, or lower `num_beams` or `max_new_tokens`"
-        if self.step.may_train:
+        if self.may_train:
             return self.step.advice("smaller-batch", "use a smaller batch, and accumulate the gradients of several")
         return self.step.advice("smaller-evaluation-batch", "use a smaller batch for evaluation")
+
+
+def _model_being_set_up(refusal: _Refusal) -> Cause | None:
+    in_use = refusal.account.allocator.in_use or 0
+    if not models_being_set_up(refusal.crash) or 4 * refusal.held > in_use or layer_calls(refusal.crash.lines):
+        return None
+    return Cause("the weights do not fit", f"{_NO_HELP}: {_LIGHTER_WEIGHTS}", False)
+
+
+def _long_graph(refusal: _Refusal) -> Cause | None:
+    """Blame a graph that was not counted to its end. Even a spent one takes the host's memory."""
+    account = refusal.account
+    if account.covers_most or not (account.long_graph and refusal.step.has_trained):
+        return None
+    return Cause(f"`{account.long_graph}` keeps the graphs of more steps than could be counted", _DETACH, False)
 
 
 def _evaluation_with_gradients(refusal: _Refusal) -> Cause | None:
     step, crash, account = refusal.step, refusal.crash, refusal.account
     models = [*step.info.roots.values(), *(call.layer for call in layer_calls(crash.lines)[-1:])]
     is_in_eval_mode = bool(models) and not any(model.training for model in models if isinstance(model, nn.Module))
-    is_evaluation = not step.may_train or (is_in_eval_mode and (step.info.is_stage_guessed or not step.stage))
+    is_announced = bool(step.stage) and not step.info.is_stage_guessed and step.batch is not None
+    is_evaluation = not refusal.may_train or (is_in_eval_mode and not (is_announced or refusal.trains_in_eval_mode))
     in_graphs = sum(holding.in_graphs for holding in account.holdings)
     if not is_evaluation or crash.phase in Phase.BACKWARD | Phase.UPDATE or refusal.is_one_request:
         return None
     if not in_graphs or 4 * in_graphs < account.found - refusal.fixed:
         return None
-    edit = step.advice("evaluate-without-gradients", "if no backward pass follows, run this under `torch.no_grad()`")
+    edit = step.advice("evaluate-without-gradients", _NO_GRAD)
+    if refusal.may_train and not step.has_trained:  # `from_pretrained` leaves a model in eval mode
+        words = "the model runs in eval mode with gradients on, so it keeps its activations"
+        return Cause(words, f"{edit}; if this is training, {refusal.smaller_batch()}", False)
     return Cause("the model is evaluated with gradients on, so each result keeps its activations", edit, False)
 
 
@@ -84,7 +123,8 @@ def _large_holder(refusal: _Refusal) -> Cause | None:
     holder, account = refusal.holder, refusal.account
     if holder is None or (refusal.is_one_request and 2 * holder.size < account.allocator.requested):
         return None
-    is_most = account.size_of(*_ELSEWHERE) >= 0.75 * max(refusal.fixed, refusal.running)
+    is_most = refusal.held >= 0.75 * max(refusal.fixed, refusal.running)
+    is_most = is_most or holder.size >= max(account.found / 4, 2 * refusal.running)  # the model has to be there
     is_gathered = bool(_release_advice(refusal.step, holder)) and holder.size >= _LITTLE * account.found
     return _holder(refusal, holder) if is_most or is_gathered else None
 
@@ -103,6 +143,8 @@ def _larger_batch(refusal: _Refusal) -> Cause | None:
     if step.stage != growth.first_stage:
         return Cause(f"this batch has {size} rows, where {first} had {earlier}", refusal.smaller_batch(), False)
     edit = f"{refusal.smaller_batch()}; if that axis is a length, truncate the longest rows"
+    if step.batch is None and any(holding.in_graphs for holding in refusal.account.holdings):  # it may be no step
+        edit += f"; {_NO_GRAD}"
     return Cause(f"this batch has {size} along its first axis, where {first} had {earlier}", edit, False)
 
 
@@ -117,18 +159,19 @@ def _growing_holder(refusal: _Refusal) -> Cause | None:
 
 def _model_too_large(refusal: _Refusal) -> Cause | None:
     step, account, allocator = refusal.step, refusal.account, refusal.account.allocator
-    if models_being_set_up(refusal.crash):
-        return Cause("the weights do not fit", f"{_NO_HELP}: {_LIGHTER_WEIGHTS}", False)
     is_trained = step.stage == "train" or bool(account.size_of(Held.GRADIENTS))
     needed = account.size_of(Held.WEIGHTS, Held.STATE) + account.trainable * is_trained
-    for_the_step = refusal.running + allocator.requested * (not refusal.is_in_an_update)
+    is_for_a_weight = refusal.crash.phase in Phase.BACKWARD | Phase.UPDATE  # if it is more than the step has
+    for_the_step = refusal.running + (
+        min(allocator.requested, refusal.running) if is_for_a_weight else allocator.requested
+    )
     has_room = allocator.capacity is None or needed <= allocator.capacity - allocator.outside
-    if has_room and for_the_step >= _LITTLE * refusal.fixed * (1 + refusal.is_in_an_update):
+    if has_room and for_the_step >= _LITTLE * refusal.fixed * (4 if refusal.is_in_an_update else 1):
         return None
     optimizer = failed_optimizer(refusal.crash.error)
     states = (one.name for one in account.holdings if one.kind is Held.STATE and one.size >= _LITTLE * refusal.fixed)
     state = next(states, f"the state of {type(optimizer).__name__}" if optimizer else None)
-    if not is_trained or not step.may_train:
+    if not is_trained or not refusal.may_train:
         return Cause("the weights leave no room", f"{_NO_HELP}: {_LIGHTER_WEIGHTS}")
     if state is None or _LIGHT_OPTIMIZERS.search(state):
         return Cause("the weights and their gradients leave no room", f"{_NO_HELP}: {_FEWER_WEIGHTS}")
@@ -160,12 +203,11 @@ def _comprehension(refusal: _Refusal) -> Cause | None:
         return None
     lines = (line for line in refusal.crash.lines if line.author is Author.USER)
     line = next((line for line in lines if any(isinstance(node, _COMPREHENSIONS) for node in line.path)), None)
-    if line is None or models_being_set_up(refusal.crash) or allocator.is_host:
-        return None
-    if 5 * (account.found - allocator.freed) >= 3 * (allocator.allocated or 0):
+    if line is None or allocator.is_host or 5 * (account.found - allocator.freed) >= 3 * (allocator.allocated or 0):
         return None
     where = place(line.code.co_filename, getattr(line.node, "lineno", None))
     edit = f"if no gradient is needed, run it under `torch.no_grad()`; else reduce each result, or {refusal.elsewhere}"
+    edit += refusal.if_one_step()
     return Cause(f"the comprehension at {where} had most likely gathered the results that filled it", edit, False)
 
 
@@ -180,7 +222,10 @@ def _untrained_layers(refusal: _Refusal) -> Cause | None:
 
 def _activations(refusal: _Refusal) -> Cause:
     step, growth = refusal.step, refusal.growth
-    saving = step.advice("checkpoint-activations", "use activation checkpointing or mixed precision") * step.may_train
+    saving = (
+        step.advice("checkpoint-activations", "use activation checkpointing or mixed precision") * refusal.may_train
+    )
+    saving *= not any(comes_from(line.frame, "torch.utils.checkpoint") for line in refusal.crash.lines)
     is_one_row = growth is not None and growth.shape[0] == 1
     edits = ["truncate or crop the row" if is_one_row else refusal.smaller_batch(), saving]
     words = f"the activations of a batch of shape {growth.shape} do not fit" if growth else "the activations do not fit"
@@ -190,8 +235,8 @@ def _activations(refusal: _Refusal) -> Cause:
 
 
 _CAUSES = (
-    *(_evaluation_with_gradients, _comprehension, _large_holder, _larger_batch, _growing_holder, _model_too_large),
-    *(_one_request, _untrained_layers, _activations),
+    *(_model_being_set_up, _evaluation_with_gradients, _long_graph, _comprehension, _large_holder, _larger_batch),
+    *(_growing_holder, _model_too_large, _one_request, _untrained_layers, _activations),
 )
 
 
@@ -215,15 +260,15 @@ def _holder(refusal: _Refusal, holder: Holding) -> Cause:
     elif holder.name == EARLIER_ERROR:
         edit = "try again after the `except` block, not in it; in a notebook, restart the kernel"
     elif 2 * holder.in_graphs > holder.size:
-        words += " in graphs"
-        edit = "`.detach()` what goes into it, or compute that under `torch.no_grad()`, if it is a result, a metric or "
-        edit += "a state that is carried on; if it is a loss for later, call `backward()` at each batch"
+        words, edit = f"{words} in graphs", _DETACH + refusal.if_one_step()
     elif holder.is_model:
         words, edit = f"{words} in models that this step has not run", f"delete each when done with it, or {elsewhere}"
     elif "torchmetrics" in holder.names_inside:
         edit = "call the metric's `reset()` after each epoch, and pass it `compute_on_cpu=True` or `thresholds`"
     elif 4 * holder.in_views < holder.size and holder.kind is Held.KEPT:
-        words, edit = f"{words} through slices of larger tensors", "`.clone()` each slice that you keep"
+        words, edit = f"{words} through slices of larger tensors", "copy each slice that you keep, as with `.clone()`"
+    elif not (holder.is_data or holder.is_pile):
+        edit = f"delete it when done with it, or {elsewhere} and bring back a batch at a time"
     elif holder.is_data:
         edit = (
             "load it a part at a time" if refusal.account.allocator.is_host else "keep it on the host until its batch"

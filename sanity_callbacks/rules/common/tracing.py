@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from sanity_callbacks.introspect.sites import Site
-from sanity_callbacks.observe.ops import WEIGHTED
 from sanity_callbacks.observe.origins import BATCH, OUTSIDE, PARAMETER, UNTRACED, Origin, ancestry
 from sanity_callbacks.ops import values
 from sanity_callbacks.ops.losses import LOSSES, REGRESSION_LOSSES
@@ -23,7 +22,7 @@ _MASKS = ("masked_fill", "index_fill")
 # Calls that can turn finite inputs into NaN or inf, the likeliest first.
 _RISKY = (
     *("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "div", "rdiv", "rtruediv", "reciprocal", "acos", "asin"),
-    *("atanh", "logit", "exp", "pow", "std", "var", *_MASKS, "softmax", "log_softmax", "mean"),
+    *("atanh", "logit", "exp", "pow", "square", "std", "var", *_MASKS, "softmax", "log_softmax", "mean"),
 )
 
 
@@ -89,7 +88,7 @@ def _suspects(first: Origin, unseen: list[Origin]) -> list[Origin]:
     def rank(one: Origin) -> float:
         if one.op.name == "div" and len(one.parents) == 1:
             return len(_RISKY)
-        return _RISKY.index(one.op.name) if one.op.name in _RISKY else len(_RISKY) + 1 + (one.op.name not in WEIGHTED)
+        return _RISKY.index(one.op.name) if one.op.name in _RISKY else len(_RISKY) + 1
 
     suspects = [one for one in (first, *unseen) if not (one.site.by_framework and one.op.name == "div")] or [first]
     return sorted(suspects, key=rank)

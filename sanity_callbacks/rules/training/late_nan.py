@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from statistics import quantiles
+from typing import Any
 
 import torch
 
 from sanity_callbacks.crash.rows import named_rows
+from sanity_callbacks.introspect.datasets import holder_of
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.observe.origins import Origin, ancestry
 from sanity_callbacks.ops.domains import UnguardedCalls
@@ -16,12 +18,14 @@ from sanity_callbacks.plugin import Finding, Step
 from sanity_callbacks.render import joined
 from sanity_callbacks.rules.common import update_wording
 from sanity_callbacks.update.onset import RUINED_WEIGHTS, Harm, Onset, Sample, on_late_nan
+from sanity_callbacks.update.sharing import has_peers
 
 _NON_FINITE = "non-finite"
 _LAST_LOSSES = 4  # in which a divergence shows. The very last can be small again
 _DIVERGED = 1000  # times the usual loss
 _LEAST_USUAL_LOSS = 0.1  # a loss that is near 0 can grow a thousandfold and still be ordinary
 _MOST_SUSPECTS, _MOST_BATCHES, _MOST_OPTIMIZERS = 4, 4, 3
+_MOST_ROWS = 16
 _LEAST_HALF = 6e-8  # below which float16 has only 0
 
 
@@ -136,7 +140,20 @@ def _of_a_sudden_nan(onset: Onset) -> Iterator[str]:
     elif earlier:
         yield f"it began in the update from {span}, or the NaN lies where no loss has used it"
     if len(suspected) <= _MOST_BATCHES + 1:
-        yield "; ".join(f"{place} holds {named_rows(one.rows)}" for place, one in suspected.items() if one.rows)
+        yield "; ".join(f"{place} holds {_rows(one.dataset, one.rows)}" for place, one in suspected.items() if one.rows)
+    if has_peers():
+        yield "these are this rank's losses and rows; the NaN may have come with another rank's gradient"
+
+
+def _rows(dataset: Any, rows: list[int]) -> str:
+    """Name the rows, past any `Subset`, which numbers them in a way of its own."""
+    holders, inner = zip(*(holder_of(dataset, row) for row in rows), strict=True)
+    is_split = holders[0] is not dataset and all(holder is holders[0] for holder in holders)
+    shown = list(inner) if is_split else rows
+    named = named_rows(shown)
+    if "..." in named and len(shown) <= _MOST_ROWS:
+        named = f"rows {joined([*map(str, sorted(shown))])}"
+    return named + " of the dataset before its split" * is_split
 
 
 def _precision_advice(onset: Onset) -> str:

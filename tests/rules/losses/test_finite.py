@@ -72,7 +72,7 @@ def test_a_weight_that_turned_nan_in_training_is_not_blamed_on_its_start():
     x[40, 2] = torch.nan
     settings = {"options": {"scan_labels": False}, "num_sanity_val_steps": 0}
     finding = fitted(Evaluated(mlp()), loader(x, y), loader(*table()), **settings).finding
-    assert "NaN since batch 5 of epoch 0" in finding.notes[0] and 'audit_batch="4-5"' in finding.help
+    assert "NaN since batch 5 of epoch 0" in finding.message and 'audit_batch="4-5"' in finding.help
 
 
 def test_weights_whose_memory_was_freed_are_not_read():

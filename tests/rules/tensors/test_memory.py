@@ -28,6 +28,7 @@ from support.runs import (
     trainer,
 )
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from sanity_callbacks import watch
@@ -340,6 +341,62 @@ def test_a_replay_buffer_is_sampled():
 
     finding = refused(16, run)
     assert "`replay` keeps 14.6 MiB" in finding.message and "60000 tensors" in str(finding) and "sample" in str(finding)
+
+
+def test_a_very_long_graph_is_freed_safely():
+    done = python(script("""
+        import torch, sanity_callbacks
+        def run():
+            states = [torch.ones(1, requires_grad=True)]
+            for _ in range(100_000):
+                states.append(states[-1].tanh())
+            with sanity_callbacks.watch():
+                torch.empty(2**50)
+        try:
+            run()
+        except RuntimeError as error:
+            print(error.__notes__[0])
+        print("freed")
+    """))  # fmt: skip
+    assert done.returncode == 0 and "out-of-memory" in done.stdout and "freed" in done.stdout
+
+
+@shows_graphs
+def test_graphs_behind_activation_checkpointing():
+    def run():
+        spread, kept = nn.Linear(FEATURES, WIDTH), []
+        model = Net(lambda m, x: checkpoint(torch.tanh, m.spread(x), use_reentrant=False), spread=spread)
+        train(model, batches, lambda loss, x: kept.append(model(x).mean()))
+
+    batches = loader(*table(256))
+    assert re.search("`kept` keeps .* in graphs", refused(5, run).message)
+
+
+def test_a_dataset_on_the_device_is_not_blamed_on_its_slice():
+    def run():
+        data = torch.randn(MIB // 8, FEATURES)
+        train(wide(), ((data[at : at + BATCH], labels) for at in range(0, 80, BATCH)))
+
+    labels = table(BATCH)[1]
+    finding = refused(3.6, run)
+    assert "`data` keeps 3 MiB" in finding.message and "a batch at a time" in finding.help
+
+
+def test_a_checkpoint_that_was_loaded_and_kept():
+    def run():
+        model = nn.Sequential(nn.Linear(FEATURES, 256), *(nn.Linear(256, 256) for _ in range(8)))
+        loaded = {name: weight.clone() for name, weight in model.state_dict().items()}
+        train(model, batches)
+        return loaded
+
+    batches = loader(*table())
+    assert "`loaded` keeps" in refused(5.8, run).message
+
+
+@shows_graphs
+def test_a_model_that_trains_in_eval_mode_is_not_told_to_drop_its_gradients():
+    batches = [*loader(*table()), table(40)]
+    assert refused(3, lambda: train(wide().eval(), batches)).help.startswith("use a smaller batch")
 
 
 def test_another_process():
