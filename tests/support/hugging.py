@@ -45,7 +45,7 @@ class PairTrainer(Trainer):
 def train_on_pairs(task, batches, callbacks, device, **settings):
     model, device = nn.Module(), torch.device(device)
     model.net, model.loss = task.net, task.loss
-    arguments = TrainingArguments(**USUAL, optim="sgd", learning_rate=0.05, max_grad_norm=0, **settings)
+    arguments = TrainingArguments(**USUAL, optim="sgd", learning_rate=0.05, **{"max_grad_norm": 0} | settings)
     with mock.patch.object(TrainingArguments, "device", device):
         trainer = PairTrainer(model, arguments, train_dataset=batches.dataset, callbacks=callbacks)
         trainer.remove_callback(PrinterCallback)

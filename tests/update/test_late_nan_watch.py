@@ -218,7 +218,7 @@ def test_the_trainers_gradient_norm_shows_it_inside_a_pass():
         told.append(bool(callback.report.findings))
         return F.cross_entropy(out, y)
 
-    job = Job(mlp(), spoilt(3, rows=160).dataset, loss=loss, training={"logging_steps": 5})
+    job = Job(mlp(), spoilt(3, rows=160).dataset, loss=loss, training={"logging_steps": 5, "max_grad_norm": 1.0})
     outcome_of(callback, lambda: job.fit("transformers", [callback]))
     assert told.index(True) == 5
 

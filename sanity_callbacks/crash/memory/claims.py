@@ -151,7 +151,8 @@ class Claims:
         in_torch = len([*takewhile(lambda frame: comes_from(frame, "torch", PACKAGE), frames)])
         depth = max(in_torch, calls[-1] + 1 if calls else 0)
         outer = [frame for frame in frames[depth:] if not comes_from(frame, PACKAGE)]
-        running = [_values_in(frame) for frame in frames[:depth]]
+        in_the_kernel = {frame for frame, _ in walk_tb(self._crash.error.__traceback__)}.difference(frames)  # of a mode
+        running = [_values_in(frame) for frame in (*frames[:depth], *in_the_kernel)]
         for known in (variables(frame) for frame in frames if comes_from(frame, "torch.optim")):
             if has_type(known.get("self"), Optimizer):  # its step may hold new state in lists, as LBFGS's does
                 self._claim_optimizer(known["self"], [value for value in known.values() if type(value) is list])

@@ -19,6 +19,7 @@ from sanity_callbacks.rules.common.memory_notes import first_batch
 
 _FIXED = (Held.WEIGHTS, Held.GRADIENTS, Held.STATE)
 _LITTLE = 0.1  # of what was found
+_DWARFS = 8  # times
 _COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.GeneratorExp)
 _LIGHT_OPTIMIZERS = re.compile(r"Adafactor|SGD|8bit", re.IGNORECASE)
 _DETACH = (
@@ -66,11 +67,14 @@ class _Refusal:
         has_graphs = any(holding.in_graphs for holding in account.holdings)
         self.may_train = step.may_train or (step.info.is_stage_guessed and self.trains_in_eval_mode and has_graphs)
         self.is_in_an_update = crash.phase is Phase.UPDATE
-        # It would not have fitted on an empty device, or dwarfs all that the host holds.
-        self.is_one_request = allocator.requested > (
-            allocator.capacity or 8 * max(account.found, allocator.in_use or 0)
-        )
+        # It would not have fitted on an empty device, or dwarfs all that the run holds on the host.
+        room = _DWARFS * max(account.found, allocator.in_use or 0) if allocator.is_host else allocator.capacity
+        self.is_one_request = room is not None and allocator.requested > room
         self.elsewhere = "write it to disk" if allocator.is_host else "move it to the host with `.cpu()`"
+
+    def has_left(self, module: str) -> bool:
+        """Whether the error has passed through code of this module."""
+        return any(comes_from(line.frame, module) for line in self.crash.lines)
 
     def if_one_step(self) -> str:
         """The other edit for many results in a first step, which may all be that step's."""
@@ -78,7 +82,7 @@ class _Refusal:
         return f"; if one step trains on them all, {self.smaller_batch()}" * is_first
 
     def smaller_batch(self) -> str:
-        if any(comes_from(line.frame, "transformers.generation") for line in self.crash.lines):
+        if self.has_left("transformers.generation"):
             return "generate for fewer rows at a time, or lower `num_beams` or `max_new_tokens`"
         if self.may_train:
             return self.step.advice("smaller-batch", "use a smaller batch, and accumulate the gradients of several")
@@ -136,9 +140,7 @@ def _larger_batch(refusal: _Refusal) -> Cause | None:
     first, size, earlier = first_batch(growth), growth.shape[0], growth.first_shape[0]
     if growth.row_factor**2 >= growth.factor:
         words = f"each row of this batch is {growth.row_factor:.3g} times as large as in {first}"
-        edit = (
-            "truncate, crop or resize the largest rows, since a batch is padded to its longest; or batch them by size"
-        )
+        edit = "truncate, crop or resize the largest rows, to which their batch is padded; or batch the rows by size"
         return Cause(words, step.advice("truncate-rows", edit), False)
     if step.stage != growth.first_stage:
         return Cause(f"this batch has {size} rows, where {first} had {earlier}", refusal.smaller_batch(), False)
@@ -161,12 +163,11 @@ def _model_too_large(refusal: _Refusal) -> Cause | None:
     step, account, allocator = refusal.step, refusal.account, refusal.account.allocator
     is_trained = step.stage == "train" or bool(account.size_of(Held.GRADIENTS))
     needed = account.size_of(Held.WEIGHTS, Held.STATE) + account.trainable * is_trained
-    is_for_a_weight = refusal.crash.phase in Phase.BACKWARD | Phase.UPDATE  # if it is more than the step has
-    for_the_step = refusal.running + (
-        min(allocator.requested, refusal.running) if is_for_a_weight else allocator.requested
-    )
+    is_past_the_forward = refusal.crash.phase in Phase.BACKWARD | Phase.UPDATE  # a larger request is for a weight
+    asked_by_the_step = min(allocator.requested, refusal.running) if is_past_the_forward else allocator.requested
+    negligible = _LITTLE * refusal.fixed * (4 if refusal.is_in_an_update else 1)
     has_room = allocator.capacity is None or needed <= allocator.capacity - allocator.outside
-    if has_room and for_the_step >= _LITTLE * refusal.fixed * (4 if refusal.is_in_an_update else 1):
+    if has_room and refusal.running + asked_by_the_step >= negligible:
         return None
     optimizer = failed_optimizer(refusal.crash.error)
     states = (one.name for one in account.holdings if one.kind is Held.STATE and one.size >= _LITTLE * refusal.fixed)
@@ -186,7 +187,9 @@ def _model_too_large(refusal: _Refusal) -> Cause | None:
 def _one_request(refusal: _Refusal) -> Cause | None:
     if not refusal.is_one_request:
         return None
-    words = f"one call asks for {amount(refusal.account.allocator.requested)}, more than there could be room for"
+    allocator = refusal.account.allocator
+    beyond = "many times all that the run holds" if allocator.is_host else "more than the whole device has"
+    words = f"one call asks for {amount(allocator.requested)}, {beyond}"
     edit = "if that size is not meant, look for a broadcast or a wrong shape in this line; else compute it in chunks"
     if refusal.growth is None or refusal.growth.shape[0] == 1:
         return Cause(words, edit)
@@ -222,10 +225,8 @@ def _untrained_layers(refusal: _Refusal) -> Cause | None:
 
 def _activations(refusal: _Refusal) -> Cause:
     step, growth = refusal.step, refusal.growth
-    saving = (
-        step.advice("checkpoint-activations", "use activation checkpointing or mixed precision") * refusal.may_train
-    )
-    saving *= not any(comes_from(line.frame, "torch.utils.checkpoint") for line in refusal.crash.lines)
+    saving = step.advice("checkpoint-activations", "use activation checkpointing or mixed precision")
+    saving = saving if refusal.may_train and not refusal.has_left("torch.utils.checkpoint") else ""
     is_one_row = growth is not None and growth.shape[0] == 1
     edits = ["truncate or crop the row" if is_one_row else refusal.smaller_batch(), saving]
     words = f"the activations of a batch of shape {growth.shape} do not fit" if growth else "the activations do not fit"
@@ -247,10 +248,8 @@ def _release_advice(step: Step, holder: Holding) -> str:
 
 
 def _holder(refusal: _Refusal, holder: Holding) -> Cause:
-    words, elsewhere = (
-        f"{holder.name} {'keeps' if holder.kind is Held.KEPT else 'takes'} {amount(holder.size)}",
-        refusal.elsewhere,
-    )
+    words = f"{holder.name} {'keeps' if holder.kind is Held.KEPT else 'takes'} {amount(holder.size)}"
+    elsewhere, is_host = refusal.elsewhere, refusal.account.allocator.is_host
     if edit := _release_advice(refusal.step, holder):
         return Cause(f"{refusal.step.adapter.name} gathers the outputs of every batch, and {words}", edit)
     if holder.kind is Held.GARBAGE:
@@ -267,14 +266,12 @@ def _holder(refusal: _Refusal, holder: Holding) -> Cause:
         edit = "call the metric's `reset()` after each epoch, and pass it `compute_on_cpu=True` or `thresholds`"
     elif 4 * holder.in_views < holder.size and holder.kind is Held.KEPT:
         words, edit = f"{words} through slices of larger tensors", "copy each slice that you keep, as with `.clone()`"
-    elif not (holder.is_data or holder.is_pile):
-        edit = f"delete it when done with it, or {elsewhere} and bring back a batch at a time"
     elif holder.is_data:
-        edit = (
-            "load it a part at a time" if refusal.account.allocator.is_host else "keep it on the host until its batch"
-        )
-    else:
+        edit = "load it a part at a time" if is_host else "keep it on the host, and move a batch at a time"
+    elif holder.is_pile:
         edit = f"keep less, as a running metric in place of each result; clear it when done with it; or {elsewhere}"
+    else:
+        edit = f"delete it when done with it, or {elsewhere} and bring back a batch at a time"
     return Cause(words, edit)
 
 
@@ -287,9 +284,7 @@ def _not_ours_to_see(account: Account, cause: Cause) -> Cause:
         words = f"{amount(allocator.outside)} {share} is not torch's in this process, and cannot be seen from here"
         return Cause(words, "if another process or library holds it, end that or use another device")
     if 2 * allocator.cached > unseen:  # the error has its own advice for this
-        return Cause(
-            f"{amount(allocator.cached)} {share} is fragmented: torch has reserved it, in pieces too small", ""
-        )
+        return Cause(f"{amount(allocator.cached)} {share} is fragmented into pieces too small to use", "")
     elsewhere = "other Python objects or a library" if allocator.is_host else "a library"
     words = f"{amount(unseen)} {share} cannot be seen: it was freed as the error left its calls, or lies in {elsewhere}"
     if cause.rests_on_bytes:
