@@ -1,7 +1,6 @@
 """Keeps what the first steps showed, and explains the exception that ends a step or a run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -33,6 +32,8 @@ from sanity_callbacks.step.followers import Follower
 from sanity_callbacks.step.record import StepRecord
 from sanity_callbacks.step.reporter import Reporter
 from sanity_callbacks.step.view import Step
+
+_TASK = "the explanation of the crash"  # as it is listed if it fails
 
 
 class CrashExplainer(Follower):
@@ -73,7 +74,7 @@ class CrashExplainer(Follower):
         if _is_left_to_the_run(error):
             return []
         step.checks += 1
-        with self._contained():
+        with self._reporter.containing_even_the_device(_TASK):
             crash = Crash(error, failures.failed_call(error), step, True, partial(self._served, step.info))
             findings = diagnose(step, crash, self._reporter)
             if not any_error(findings):
@@ -109,7 +110,7 @@ class CrashExplainer(Follower):
         step.state(History).has_gradients_off = not torch.is_grad_enabled()
         if device_errors.is_out_of_memory(error):
             step.state(History).first_node, self._first_node_at_refusal = self._first_node_at_refusal, None
-        with self._contained():
+        with self._reporter.containing_even_the_device(_TASK):
             crash = Crash(error, self._failed_call(step, error), step, False, partial(self._served, info))
             if not self._baselines and info.data[0] is not None and info.stage != "predict" and crash.kind in MISTAKES:
                 refusal = self._reporter.findings(self._reporter.due(REFUSED, step, crash))
@@ -127,18 +128,9 @@ class CrashExplainer(Follower):
 
     def _add_evidence(self, step: Step, crash: Crash) -> None:
         if not _has_a_note(crash.raised):
-            with self._contained():
+            with self._reporter.containing_even_the_device(_TASK):
                 if evidence := evidence_of(step, crash, self._loaders.passes()):
                     add_note(crash.raised, self._reporter.set_evidence(evidence))
-
-    @contextmanager
-    def _contained(self) -> Iterator[None]:
-        try:
-            with torch_internals.Untracked():
-                yield
-        except Exception as bug:
-            if not device_errors.is_device_error(bug):  # the device has died since, and the error at hand came first
-                self._reporter.contain("the explanation of the crash", bug)
 
     def _failed_call(self, step: Step, error: BaseException) -> Call | None:
         """Rebuild the call that has failed unobserved, with the origins that its operands had in the first step."""

@@ -150,6 +150,16 @@ class Reporter:
         except Exception as error:
             self.contain(what, error, author)
 
+    @contextmanager
+    def containing_even_the_device(self, what: str) -> Iterator[None]:
+        """The same, but drop a device's error. It lasts, so the run meets it where it would have, or has failed."""
+        try:
+            with self.containing(what):
+                yield
+        except Exception as error:
+            if not is_device_error(error):
+                raise
+
     def complain(self, text: str) -> None:
         if text not in self._complaints:
             self._complaints.add(text)

@@ -2,12 +2,12 @@
 
 import math
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sanity_callbacks.introspect import device_errors, torch_internals
+from sanity_callbacks.introspect import device_errors
 from sanity_callbacks.observe.calls import Call
 from sanity_callbacks.observe.loader_watch import LoaderWatch, Pass
 from sanity_callbacks.observe.loss_log import LossLog
@@ -130,7 +130,7 @@ class LateNanWatch(Follower):
         if is_told or not self._log.is_started or self._nan_watch.is_holding or not self._reporter.due(LATE_NAN):
             return
         findings: list[Finding] = []
-        with self._contained():
+        with self._reporter.containing_even_the_device(_TASK):
             if is_suspect or not self._seems_healthy():
                 findings = self._findings(self._onset(is_last))
             else:
@@ -149,16 +149,6 @@ class LateNanWatch(Follower):
             with suppress(SanityWarning):  # a filter may raise it, in the place of the error that has ended the run
                 self._reporter.publish(findings, StepInfo({}, "train"), may_raise=False)
             self._reporter.amended()
-
-    @contextmanager
-    def _contained(self) -> Iterator[None]:
-        """Contain an error of the look. A device's lasts, so the run will meet it where it would have without us."""
-        try:
-            with torch_internals.Untracked():
-                yield
-        except Exception as error:
-            if not device_errors.is_device_error(error):
-                self._reporter.contain(_TASK, error)
 
     def _told_in_steps(self) -> set[str]:
         """The severities of what audited steps have reported of NaN."""
@@ -238,7 +228,7 @@ class LateNanWatch(Follower):
         for found in findings:
             is_of_a_step = found.cause == RUINED_WEIGHTS and found is not self._warning and self._log.is_started
             if is_of_a_step and not self._has_warned:
-                with self._contained():
+                with self._reporter.containing_even_the_device(_TASK):
                     onset = self._read_losses(self._weights.ruined())
                     self._warning = next(iter(self._findings(onset)), None)
                     if onset.ruined and found.severity == "warning":

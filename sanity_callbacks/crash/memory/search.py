@@ -149,10 +149,10 @@ def reachable(frames: Iterable[FrameType]) -> set[int]:
 
 def lies_behind_a_cycle(tensors: list[Tensor], at: int) -> bool:
     """Whether a cycle holds one of these tensors, leaving aside the list itself."""
-    level: list[Any] = [tensors[at]]
+    level: tuple[Any, ...] = (tensors[at],)  # a tuple, of which the call below makes no copy that would hold them too
     seen = set(map(id, level))
     for _ in range(_DEEPEST):
-        level = [holder for holder in gc.get_referrers(*level) if holder is not tensors and holder is not level]
+        level = tuple(holder for holder in gc.get_referrers(*level) if holder is not tensors and holder is not level)
         if not level or not seen.isdisjoint(map(id, level)):
             break
         seen.update(map(id, level))
