@@ -1,5 +1,6 @@
 """Every use of the private parts of autograd's graph."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -8,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 MAKE_GRADS = torch.autograd._make_grads  # `backward` hands it the losses, once every function mode has passed them on
+IS_MAKE_GRADS_KNOWN = [*inspect.signature(MAKE_GRADS).parameters] == ["outputs", "grads", "is_grads_batched"]
 running_backward_id = torch._C._current_graph_task_id  # -1 outside any backward pass
 
 _saved_names: WeakKeyDictionary[type, list[str]] = WeakKeyDictionary()

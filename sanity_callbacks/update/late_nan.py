@@ -83,6 +83,7 @@ class LateNanWatch(Follower):
             states: dict[type, Any] = {UnguardedCalls: step.state(UnguardedCalls)}  # other states may hold tensors
             self._first = replace(step, info=info, states=states)
             self._weights = TrainedWeights(step)
+            self._log.expects_other_passes = self._log.has_seen_other_passes
             self._log.keeps_losses = not self._weights.are_lazy
             self._follow_rate()
 
