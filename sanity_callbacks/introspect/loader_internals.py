@@ -15,6 +15,7 @@ IN_PROCESS, WITH_WORKERS = dataloader._SingleProcessDataLoaderIter, dataloader._
 BASE_ITERATOR = dataloader._BaseDataLoaderIter
 
 MAKE_ITERATOR = "_get_iterator"  # of a DataLoader
+BATCHES_SERVED = "_num_yielded"  # of an iterator
 START_PASS = "_reset"  # of an iterator with workers, before it hands them any row
 
 WORKER_LOOP, WORKER_ERROR = worker._worker_loop, ExceptionWrapper
@@ -59,10 +60,10 @@ def unroute_batches(iterator: Any, load: Callable[[], Any]) -> None:
 
 def is_ready(iterator: Any) -> bool:
     """Whether the iterator is initialised. It is not if its constructor raised."""
-    return hasattr(iterator, "_num_yielded")
+    return hasattr(iterator, BATCHES_SERVED)
 
 
-batches_served = attrgetter("_num_yielded")
+batches_served = attrgetter(BATCHES_SERVED)
 dataset_of = attrgetter("_dataset")
 settings_of_fetcher = attrgetter("dataset", "collate_fn", "auto_collation")
 batch_loader_of = attrgetter("__class__._next_data")

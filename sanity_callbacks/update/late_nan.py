@@ -139,7 +139,7 @@ class LateNanWatch(Follower):
             if self._warning and not self._weights.count:  # they were NaN when they were last seen
                 findings = [self._warning]
             self._looked_at = self._log.count
-            self._rate_at_look = sum(entry.rate or 0 for entry in self._log.latest(1))
+            self._rate_at_look = sum(entry.known_rate or 0 for entry in self._log.latest(1))
             if self._weights.take_in_the_next_model():
                 self._follow_rate()
         self._warning = next((finding for finding in findings if finding.severity != "remark"), None)

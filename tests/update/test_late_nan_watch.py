@@ -30,6 +30,7 @@ from support.runs import (
     table,
 )  # fmt: skip
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Subset
 
 from sanity_callbacks import ConfigError, SanityWarning, watch
@@ -410,6 +411,19 @@ def test_a_loop_that_calls_no_backward():
         return model
 
     assert "the weights are NaN" in watched(run).finding.message
+
+
+@pytest.mark.parametrize("inner_pass", ["gradient penalty", "reentrant checkpoint"])
+def test_a_pass_inside_the_step_is_not_counted(inner_pass):
+    def forward(m, x):
+        x = x.clone().requires_grad_()
+        if inner_pass == "reentrant checkpoint":
+            return checkpoint(m.net, x, use_reentrant=True)
+        (slope,) = torch.autograd.grad((out := m.net(x)).sum(), x, create_graph=True)
+        return out + slope.square().mean()
+
+    finding = audited(Job(Net(forward, net=mlp()), spoilt(4).dataset), "loop").finding
+    assert finding.batch == 4 and 'audit_batch="3-4"' in finding.help
 
 
 def test_a_step_that_replaces_nan_with_zero():
