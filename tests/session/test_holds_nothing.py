@@ -198,9 +198,14 @@ def test_a_function_that_catches_an_out_of_memory_error_can_free_its_tensors():
     assert (index, alive(held)) == (2, [])
 
 
-def test_no_weak_reference_to_a_model_has_a_callback(adapter):
+def test_no_weak_reference_of_ours_to_a_model_has_a_callback(adapter):
     """Python 3.11 can crash when it frees an object with several that a collection finds to be garbage."""
+
+    def with_callbacks():
+        """Once it has run, `torch.compile` gives each new layer one of its own."""
+        return sum(bool(one.__callback__) for layer in job.model.modules() for one in weakref.getweakrefs(layer))
+
     job, callback = Job(mlp(), *table()), callback_for(adapter)
+    before = with_callbacks()
     job.fit(adapter, [callback])
-    references = [reference for layer in job.model.modules() for reference in weakref.getweakrefs(layer)]
-    assert references and not any(reference.__callback__ for reference in references)
+    assert callback.report.batches and with_callbacks() == before

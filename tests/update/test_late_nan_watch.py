@@ -344,7 +344,7 @@ def test_a_crash_after_the_warning_repeats_when_it_began():
     with pytest.warns(match="since batch 3"), pytest.raises(ValueError, match="invalid") as raised, watch():
         for _ in range(2):
             epoch_of(model, optimizer, spoilt(3))
-        torch.distributions.Categorical(logits=model(table()[0]))
+        torch.distributions.Categorical(logits=model(table()[0]), validate_args=True)
     assert "NaN since batch 3" in raised.value.__notes__[0]
 
 
