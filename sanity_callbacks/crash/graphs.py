@@ -9,7 +9,7 @@ from sanity_callbacks.crash.history import History
 from sanity_callbacks.introspect import graph_internals
 from sanity_callbacks.introspect.graph_internals import nodes_behind
 
-_NODES_OF_A_FRAMEWORK = 2  # it divides and scales the loss that the step has returned
+NODES_OF_A_FRAMEWORK = 2  # it divides and scales the loss that the step has returned
 _OVERWRITTEN = re.compile(
     r"\[\S+ \[([\d, ]*)]](?:, which is output \d+ of (\w+),)? is at version (\d+); expected version (\d+)"
 )
@@ -58,7 +58,7 @@ def first_node_of_step(losses: list[Tensor], known: History) -> int:
     last = max((graph_internals.number_of(loss.grad_fn) for loss in losses if loss.grad_fn), default=0)
     if known.is_still_first_step:
         return first_step.start
-    return max(first_step.stop, last - len(first_step) - _NODES_OF_A_FRAMEWORK)
+    return max(first_step.stop, last - len(first_step) - NODES_OF_A_FRAMEWORK)
 
 
 def crossings(losses: list[Tensor], first_node: int) -> list[Crossing]:

@@ -8,9 +8,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from sanity_callbacks.introspect.torch_internals import is_custom_backward
+
 MAKE_GRADS = torch.autograd._make_grads  # `backward` hands it the losses, once every function mode has passed them on
 IS_MAKE_GRADS_KNOWN = [*inspect.signature(MAKE_GRADS).parameters] == ["outputs", "grads", "is_grads_batched"]
-running_backward_id = torch._C._current_graph_task_id  # -1 outside any backward pass
 
 _saved_names: WeakKeyDictionary[type, list[str]] = WeakKeyDictionary()
 
@@ -34,14 +35,21 @@ def shape_of_output(node: Any, position: int) -> tuple[int, ...] | None:
     return tuple(described[position].shape) if position < len(described) else None
 
 
+def _names_of_saved(node: Any) -> list[str]:
+    if (names := _saved_names.get(type(node))) is None:
+        names = _saved_names[type(node)] = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
+    return names
+
+
+def _saved_under(node: Any, name: str) -> tuple[Any, ...]:
+    return saved if isinstance(saved := getattr(node, name), tuple) else (saved,)
+
+
 def complaints_about_saved_tensors(node: Any) -> Iterator[str]:
     """The error that autograd raises for each saved tensor of the node that was freed or modified in place."""
-    for name in dir(node):
-        if not name.startswith("_raw_saved_"):
-            continue
+    for name in _names_of_saved(node):
         try:
-            saved = getattr(node, name)
-            parts = saved if isinstance(saved, tuple) else (saved,)
+            parts = _saved_under(node, name)
             if all(getattr(part, "unpack_hook", True) is None for part in parts):  # a hook could run the model again
                 getattr(node, name.removeprefix("_raw"))
         except RuntimeError as error:
@@ -53,15 +61,12 @@ def stored_in(node: Any) -> Iterator[Any]:
 
     Torch 2.6 shows only the attributes of a custom function's context.
     """
-    if (names := _saved_names.get(type(node))) is None:
-        names = _saved_names[type(node)] = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
-    for name in names:
+    for name in _names_of_saved(node):
         with suppress(RuntimeError):  # a backward pass has freed it
-            saved = getattr(node, name)
-            for part in saved if isinstance(saved, tuple) else (saved,):
+            for part in _saved_under(node, name):
                 stored = (getattr(part, "data", None), getattr(part, "unpack_hook", None))
                 yield from (one for one in stored if one is not None)
-    if isinstance(node, torch.autograd.function.BackwardCFunction):
+    if is_custom_backward(node):
         yield vars(node)
 
 

@@ -24,6 +24,7 @@ SCRIPT_CALLABLES: list[type] = [
 ]
 
 unobserved = torch._C.DisableTorchFunction
+running_backward_id = torch._C._current_graph_task_id  # -1 outside any backward pass
 
 
 class Untracked:
@@ -64,7 +65,7 @@ def is_default_device(mode: object) -> bool:
 
 
 def is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return bool(running_backward_id() != -1)
 
 
 def is_compiled_function(value: object) -> bool:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from sanity_callbacks.introspect import graph_internals
 from sanity_callbacks.introspect.compiler_internals import never_compiled
-from sanity_callbacks.introspect.graph_internals import MAKE_GRADS, running_backward_id
+from sanity_callbacks.introspect.graph_internals import MAKE_GRADS
 from sanity_callbacks.introspect.loader_internals import BATCHES_SERVED
+from sanity_callbacks.introspect.torch_internals import running_backward_id
 from sanity_callbacks.observe.loader_watch import Pass
 
 _MOST_KEPT, _RECENT = 1024, 16

@@ -154,11 +154,8 @@ def samples_of(log: LossLog, read: Sequence[float], ahead: int, has_one_backward
 
 
 def _sample(entry: Entry, count: int, ahead: int, has_one_backward: bool) -> Sample:
-    sample, epoch, loader_pass = (
-        Sample(entry.number, entry.loss, entry.known_rate),
-        entry.epoch,
-        entry.epoch.loader_pass,
-    )
+    sample, epoch = Sample(entry.number, entry.loss, entry.known_rate), entry.epoch
+    loader_pass = epoch.loader_pass
     at = entry.number - epoch.start
     if loader_pass is None:
         return sample._replace(epoch=epoch.index, batches=range(at, at + 1)) if has_one_backward else sample

@@ -81,8 +81,8 @@ def account_for(step: Step, crash: Crash, first_node: int) -> Account:
     claims = Claims(step, crash, counts_arrays=allocator.is_host)
     device = _device(claims, allocator)
     of_the_step, kept = list(claims.running), []
+    is_trained_on = crash.phase is Phase.BACKWARD and not step.has_trained
     for holder, members in _by_holder(claims, device).items():
-        is_trained_on = crash.phase is Phase.BACKWARD and not step.has_trained
         is_no_step = holder.path()[0].access == EARLIER_ERROR or (_is_pile(holder, members) and not is_trained_on)
         earlier: list[Block] = []
         for block in (block for _, blocks in members for block in blocks):

@@ -163,10 +163,9 @@ class Claims:
             self._claim_all(known)
         for frame in reversed([frame for frame in outer if not is_users(frame)]):
             if comes_from(frame, *self._step.adapter.packages) or frame in unwound:
-                running.append(_values_in(frame))  # a library's bare tensors are on their way through the step
-                self._claim_all(
-                    {name: value for name, value in variables(frame).items() if not has_type(value, Tensor)}
-                )
+                known = variables(frame)
+                running.append([*known.values()])  # a library's bare tensors are on their way through the step
+                self._claim_all({name: value for name, value in known.items() if not has_type(value, Tensor)})
         for namespace in {id(frame.f_globals): frame.f_globals for frame in frames if is_users(frame)}.values():
             self._claim_all(dict(namespace))
         self._claim_all({hook.__name__: hook for hook in self._hooks if type(hook) is FunctionType})

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sanity_callbacks.crash.graphs import NODES_OF_A_FRAMEWORK
 from sanity_callbacks.crash.history import Baseline, Layout, layouts_of
 from sanity_callbacks.crash.lines.running import layer_calls
 from sanity_callbacks.crash.view import Crash
@@ -13,7 +14,6 @@ from sanity_callbacks.introspect.containers import has_type
 from sanity_callbacks.step.view import Step
 
 _GROWN = 1.25  # times the first batch's elements
-_NODES_OF_A_FRAMEWORK = 2  # it divides and scales the loss
 
 
 class Growth(NamedTuple):
@@ -69,4 +69,4 @@ def first_node_of_step(crash: Crash, growth: Growth | None) -> int:
     if history.is_still_first_step:
         return history.nodes_of_first_step.start
     longest = max(len(first.nodes) for first in history.baselines) * max(growth.row_factor if growth else 1, 1)
-    return graph_internals.nodes_made() - math.ceil(longest) - _NODES_OF_A_FRAMEWORK
+    return graph_internals.nodes_made() - math.ceil(longest) - NODES_OF_A_FRAMEWORK
