@@ -1,10 +1,13 @@
-"""What Lightning and the start-up hook call in every project. Most projects pay only for a config file search."""
+"""Attaches the audit with no change to the code, and finds its report. Most projects pay only for a file search."""
 
 import os
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sanity_callbacks.config import search
+
+if TYPE_CHECKING:
+    from sanity_callbacks.report import Report
 
 # The module whose `attach` audits each library that the start-up hook waits for.
 _ATTACHERS = {"skorch": "skorch.automatic", "transformers.trainer": "transformers.automatic", "torch": "loop.script"}
@@ -35,3 +38,15 @@ def after_import(library: str) -> None:
     """Attach the audit to a library that has just been imported, if the audit is on."""
     if _is_wanted():
         import_module(f"sanity_callbacks.{_ATTACHERS[library]}").attach()
+
+
+def report_of(trainer_or_net: Any) -> "Report":
+    """The report of the latest run of a Trainer or a skorch net, however it was audited. Empty if it was not."""
+    from sanity_callbacks.report import Report
+
+    for cls in type(trainer_or_net).__mro__:
+        framework = cls.__module__.partition(".")[0].removeprefix("pytorch_")
+        if cls.__name__ in ("Trainer", "NeuralNet") and framework in ("lightning", "skorch", "transformers"):
+            callback = import_module(f"sanity_callbacks.{framework}").callback_of(trainer_or_net)
+            return callback.report if callback else Report()
+    raise TypeError(f"report_of() takes a Trainer or a skorch net; got a {type(trainer_or_net).__name__}")

@@ -46,7 +46,7 @@ def fit(x, y):
 
 def test_its_adapter_on_a_healthy_run(capsys):
     fit(*table())
-    assert capsys.readouterr().out.startswith("sanity_callbacks: no findings on cpu; labels 0 to 3 for 4 classes")
+    assert capsys.readouterr().out.startswith("sanity_callbacks: no findings on cpu; audited Sequential: first")
 
 
 def test_its_adapter_on_a_first_batch_finding():

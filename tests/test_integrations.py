@@ -18,6 +18,7 @@ SET_UPS = {
     "skorch_switch": ("python train.py", "9"),
     "hf_trainer": ("python train.py", "9"),
     "plain_loop": ("sanity-callbacks run train.py", "9"),
+    "tracker": ("python train.py", "9"),
     "ci_gate": ("./gate.sh", "9"),
     "torchrun": ("./launch.sh", "9"),
 }
@@ -26,11 +27,21 @@ SET_UPS = {
 def run(folder, command):
     if folder == "hf_trainer":
         pytest.importorskip("transformers")
+    if folder == "tracker":
+        pytest.importorskip("tensorboard")
     shutil.copytree(ROOT / "integrations", ".", dirs_exist_ok=True)
     os.chdir(folder)
     ranks = loopback()
     path = os.pathsep.join([str(warm_programs()), os.environ["PATH"]])
     return execute(*command.split(), env=ranks | {"PATH": path, "PORT": ranks["MASTER_PORT"]})
+
+
+def texts_on_the_board():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator("runs/lightning_logs/version_0").Reload()
+    latest = {tag: events.Tensors(tag)[-1].tensor_proto for tag in events.Tags()["tensors"]}
+    return {tag.removesuffix("/text_summary"): text.string_val[0].decode() for tag, text in latest.items()}
 
 
 def test_every_folder_is_run_and_listed():
@@ -47,8 +58,11 @@ def test_a_clone_needs_no_symbolic_links():
 def test_healthy(folder):
     done = run(folder, SET_UPS[folder][0])
     assert done.returncode == 0, done.stdout
-    # Under Hydra, every line that Lightning logs comes a second time, with a date in front.
-    assert len(re.findall(r"(?<! - )sanity_callbacks: no findings", done.stdout)) == 1, done.stdout
+    assert done.stdout.count("sanity_callbacks: no findings") == 1, done.stdout
+    if folder.startswith("hydra"):
+        assert next(Path().rglob("train.log")).read_text().count("no findings") == 1
+    if folder == "tracker":
+        assert "no findings" in texts_on_the_board()["sanity/summary"]
     if folder == "torchrun":
         assert [json.loads(path.read_text())["rank"] for path in sorted(Path("reports").iterdir())] == [0, 1]
     if folder == "ci_gate":
@@ -61,6 +75,12 @@ def test_with_a_fault(folder):
     done = run(folder, " ".join(SET_UPS[folder]))
     assert done.returncode == 1
     assert "error[label-range]: target contains class 9" in done.stdout
+    if folder.startswith("hydra"):
+        assert done.stdout.count("error[label-range]") == 1
+    if folder == "tracker":
+        texts = texts_on_the_board()
+        assert texts["sanity/error/label-range"].startswith("    error[label-range]: target contains class 9")
+        assert "1 finding (label-range)" in texts["sanity/summary"]
     assert "may be submitted" not in done.stdout
 
 

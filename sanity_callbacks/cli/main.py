@@ -21,7 +21,7 @@ _COMMANDS = {
     "check": "audit the first batches of the script's first fit, and stop; "
     "exits 0 if clean, 1 on findings, 2 if the audit could not be done",
 }
-_FLAGS = [name for name in DEFINITIONS if name != "enabled"]
+_FLAGS = [name for name, option in DEFINITIONS.items() if name != "enabled" and option.kind is not dict]
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -14,6 +14,7 @@ from sanity_callbacks.config.search import SWITCH_VARIABLE, SWITCH_WORDS
 
 _Holder = TypeVar("_Holder", bound="type[Options]")
 RuleCodes = Callable[[], Iterable[str]]  # called only if a code is given, since the rules import torch
+ALL_CODES = "all"  # in `per_file_ignores`
 SEVERITY_LIMITS = ("warning", "error", "never")
 
 
@@ -30,6 +31,10 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 def rule_code(spelling: str) -> str:
     return spelling.strip().lower().replace("_", "-")
+
+
+def codes_listed_in(text: str) -> list[str]:
+    return [rule_code(word) for word in re.findall(r"[^,\s]+", text)]
 
 
 def _integer(value: Any) -> int:
@@ -80,7 +85,18 @@ def _codes(value: Any) -> tuple[str, ...]:
     entries = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
     if not all(isinstance(entry, str) for entry in entries):
         raise ConfigError(f"must be a rule code or a list of them, not {value!r}")
-    return tuple(rule_code(word) for entry in entries for word in re.findall(r"[^,\s]+", entry))
+    return tuple(code for entry in entries for code in codes_listed_in(entry))
+
+
+def _codes_by_pattern(value: Any) -> dict[str, tuple[str, ...]]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str | os.PathLike) and key for key in value):
+        raise ConfigError(f"must map file patterns to rule codes, as in \"legacy/*\" = ['wrong-mode'], not {value!r}")
+    for pattern, codes in value.items():
+        if isinstance(codes, Mapping):  # TOML has split a bare `train.py` at its dot
+            raise ConfigError(f"has a table under {pattern!r}; put a pattern that has a dot in quotes")
+        if str(pattern).replace("-", "_") in DEFINITIONS:
+            raise ConfigError(f"has the option {pattern!r} among its patterns; move it above that table's header")
+    return {os.fspath(pattern): _codes(codes) for pattern, codes in value.items()}
 
 
 def _file_path(value: Any) -> str:
@@ -95,7 +111,7 @@ class Definition(NamedTuple):
 
     default: Any
     check: Callable[[Any], Any]
-    kind: type  # how the command line reads it: bool, int, str or list
+    kind: type  # how the command line reads it: bool, int, str or list. A dict has no flag.
     help: str
     short_flag: str | None = None
 
@@ -130,6 +146,9 @@ class Options:
     ignore_index: int | None = _option(None, _integer, int, "a label that the check of declared labels accepts")
     fail_on: str | None = _option("error", _severity_limit, str, "least severity that raises: warning, error or never")
     ignore: Sequence[str] | str | None = _option((), _codes, list, "rule codes to leave out")
+    per_file_ignores: Mapping[str, Sequence[str] | str] | None = _option(
+        (), _codes_by_pattern, dict, "rule codes to leave out in the files that match a pattern"
+    )
     batches: int | None = _option(1, _batch_count, int, "batches to audit for each stage and dataloader; -1 for all")
     audit_batch: int | str | None = _option(
         None, _batch_numbers, str, "also audit this training batch, or a range: 12-13"
@@ -138,6 +157,7 @@ class Options:
     rehearse_gpu: bool | None = _option(False, _switch, bool, "experimental: on a CPU, foresee GPU placement faults")
     eager_audit: bool | None = _option(False, _switch, bool, "run compiled code eagerly in the audited step")
     report_path: str | os.PathLike[str] | None = _option(None, _file_path, str, "write the report as JSON", "--report")
+    print_table: bool | None = _option(False, _switch, bool, "print the table of the first batch, model and loss")
     enabled: bool | None = _option(True, _switch, bool, "whether to audit at all")
 
     def __post_init__(self) -> None:
@@ -173,12 +193,22 @@ def checked_options(values: Mapping[str, Any], rule_codes: RuleCodes, where: str
     for name, key in canonical_names(values, where).items():
         try:
             checked[name] = DEFINITIONS[name].check(values[key])
-            for code in checked[name] if name == "ignore" else ():
-                if code not in rule_codes() and not _may_be_imported_later(code, rule_codes()):
+            for code in _codes_in(name, checked[name]):
+                if is_unknown_code(code, rule_codes()):
                     raise ConfigError(f"has the unknown rule code {code!r}; {nearest(code, rule_codes())}")
         except ConfigError as error:
             raise ConfigError(f"{where}option {key!r} {error}") from None
     return checked
+
+
+def _codes_in(name: str, value: Any) -> Iterable[str]:
+    if name == "per_file_ignores":
+        return (code for codes in value.values() for code in codes if code != ALL_CODES)
+    return value if name == "ignore" else ()
+
+
+def is_unknown_code(code: str, known: Iterable[str]) -> bool:
+    return code not in known and not _may_be_imported_later(code, known)
 
 
 def _may_be_imported_later(code: str, known: Iterable[str]) -> bool:

@@ -8,6 +8,7 @@ import tomllib
 from typing import Any, NamedTuple
 
 from sanity_callbacks.config import search
+from sanity_callbacks.config.file_ignores import FileIgnore
 from sanity_callbacks.config.options import (
     DEFINITIONS,
     ConfigError,
@@ -35,12 +36,14 @@ class Settings(NamedTuple):
     ignore_index: int | None
     fail_on: str
     ignore: tuple[str, ...]
+    per_file_ignores: tuple[FileIgnore, ...]
     batches: int
     audit_batch: str | None
     scan_labels: bool
     rehearse_gpu: bool
     eager_audit: bool
     report_path: str | None
+    print_table: bool
     enabled: bool
 
 
@@ -54,7 +57,11 @@ def settle(options: Options, rule_codes: RuleCodes) -> Settings:
         return off
     flags = checked_options(json.loads(os.environ.get(FLAGS_VARIABLE) or "{}"), rule_codes, "command line: ")
     outside: dict[str, Any] = file_options(found, rule_codes) | ({"enabled": True} if switched else {}) | flags
-    return Settings(**defaults | outside | given_options(options, rule_codes))
+    values = defaults | outside | given_options(options, rule_codes)
+    root = os.path.dirname(found[0]) if found and options.per_file_ignores is None else os.curdir
+    by_pattern = dict(values.pop("per_file_ignores")).items()
+    ignores = tuple(FileIgnore(pattern, codes, os.path.abspath(root)) for pattern, codes in by_pattern)
+    return Settings(**values, per_file_ignores=ignores)
 
 
 def is_enabled_outside() -> bool:
@@ -119,9 +126,14 @@ def _our_table(path: str) -> dict[str, Any] | None:
         raise ConfigError(f"{path}: the options are in more than one table; keep one")
     if not tables:
         return None if shared else document
-    if not shared and (stray := [key for key, value in document.items() if not isinstance(value, dict)]):
+    stray = [key for key, value in document.items() if not isinstance(value, dict) or _is_an_option(key)]
+    if stray and not shared:
         raise ConfigError(f"{path}: {stray[0]!r} is outside the table that holds the other options")
     return tables[0]
+
+
+def _is_an_option(key: str) -> bool:
+    return key.lower().replace("-", "_") in DEFINITIONS
 
 
 def _named_tables(parent: dict[str, Any], path: str, prefix: str) -> list[dict[str, Any]]:

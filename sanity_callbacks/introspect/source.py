@@ -13,12 +13,10 @@ from typing import Any
 from torch import nn
 
 from sanity_callbacks.authors import is_users
-from sanity_callbacks.config.options import rule_code
 from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.expressions import syntax_of, syntax_of_file
 from sanity_callbacks.introspect.sites import Site
 
-_IGNORE_COMMENT = re.compile(r"#\s*sanity:\s*ignore\s*\[([^]]*)]", re.IGNORECASE)
 _UNOBSERVED_CONSTRUCTOR = re.compile(r"(from_numpy|Tensor)\(")
 _DEVICE_WORD = re.compile(r"(n|use|num|multi|on|is)?(devices?|cuda|gpus?|mps|cpu)")
 _LOGGING = re.compile(r"^[\w.]*\b(log\w*|print|info|debug|add_scalar|set_postfix)\(")
@@ -34,10 +32,6 @@ def line_of_call(site: Site) -> str:
     """The text of the line that made the call, even if it is in a library."""
     place = site.library_frame or site
     return line_text(place.file, place.line)
-
-
-def ignored_codes(text: str) -> set[str]:
-    return {rule_code(code) for listed in _IGNORE_COMMENT.findall(text) for code in listed.split(",")}
 
 
 def words_of(text: str) -> list[str]:

@@ -7,7 +7,9 @@ from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any
 
 from sanity_callbacks.config.options import lists_options
+from sanity_callbacks.lightning import internals
 from sanity_callbacks.lightning.namespaces import Callback
+from sanity_callbacks.lightning.spawning import CALLBACKS_BY_ID, ReportForParent
 from sanity_callbacks.session.callback import AuditingCallback
 
 if TYPE_CHECKING:
@@ -29,6 +31,11 @@ class SanityCallback(AuditingCallback, Callback):
 
     _is_automatic = False
     _namespace = "lightning.pytorch"
+    _id_in_parent: int | None = None  # of the original, if this is a spawned process's copy
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        CALLBACKS_BY_ID[id(self)] = self
 
     @property
     def _runs(self) -> "dict[int, LightningRun]":
@@ -94,6 +101,8 @@ class SanityCallback(AuditingCallback, Callback):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._drop_log_methods(trainer)
         self._end_run(trainer)
+        if self.report_ and internals.reports_to_a_parent(trainer):
+            trainer.state.sanity_report = ReportForParent(self._id_in_parent or id(self), self.report_)
 
     def _drop_log_methods(self, trainer: Any) -> None:
         """Remove the model's bound `log` methods, which would keep it alive for as long as this callback."""
@@ -122,7 +131,14 @@ class SanityCallback(AuditingCallback, Callback):
             run.end(error)
 
     def _transient(self) -> set[str]:
-        return {"_runs", *_LOG_METHODS, *_TRAINING_HOOKS}
+        return {"_runs", "_id_in_parent", *_LOG_METHODS, *_TRAINING_HOOKS}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | ({"_id_in_parent": id(self)} if get_spawning_popen() else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        CALLBACKS_BY_ID[id(self)] = self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle an automatic callback as Lightning's plain `Callback`, except to spawn: no code asked for ours."""
@@ -140,3 +156,7 @@ def active_callback(callbacks: Any) -> SanityCallback | None:
     """The SanityCallback that audits the run. One that the user passed goes before an automatic one."""
     ours = [callback for callback in callbacks if isinstance(callback, SanityCallback)]
     return min(ours, key=lambda callback: callback._is_automatic, default=None)
+
+
+def callback_of(trainer: Any) -> SanityCallback | None:
+    return active_callback(trainer.callbacks)

@@ -183,10 +183,8 @@ class LightningRun(Adapter):
     def shorten_run(self, batches: int, stop: Callable[[], None]) -> None:
         Shortener(self._trainer, batches, stop, lambda: self.session.needs_more("train"))
 
-    def say(self, line: str) -> bool:
-        logger = logging.getLogger(f"{namespace_of(self._trainer)}.sanity_callbacks")
-        logger.info("%s", line)
-        return logger.isEnabledFor(logging.INFO)
+    def is_quiet(self) -> bool:
+        return not logging.getLogger(namespace_of(self._trainer)).isEnabledFor(logging.INFO)
 
 
 def _tear_down_with_notes(notes: list[str], tear_down: Callable[[], None]) -> None:

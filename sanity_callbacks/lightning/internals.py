@@ -46,3 +46,8 @@ def failed_batch(trainer: Any, error: BaseException) -> tuple[Any, int | None, i
         if place in _STEP_RUNNERS and getattr((known := frame.f_locals)["self"], "trainer", None) is trainer:
             return known.get("batch"), known.get("batch_idx"), known.get("dataloader_idx") or 0
     return None, None, 0
+
+
+def reports_to_a_parent(trainer: Any) -> bool:
+    """Whether this Trainer runs in processes whose rank 0 sends its state back to the one that started them."""
+    return hasattr(trainer.strategy.launcher, "_collect_rank_zero_results")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from sanity_callbacks import render
 from sanity_callbacks.introspect.sites import users_frames
 from sanity_callbacks.loop.batch_variables import epoch_in
 from sanity_callbacks.loop.candidate import Batch
@@ -49,6 +48,3 @@ class WatchedLoop(PlainLoop):
 
     def shorten_run(self, batches: int, stop: Callable[[], None]) -> None:
         self._shorten()
-
-    def say(self, line: str) -> None:
-        render.remark(line)

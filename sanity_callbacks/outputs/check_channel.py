@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from sanity_callbacks.introspect.device_errors import is_out_of_memory
-from sanity_callbacks.outputs.console import Output, warn
+from sanity_callbacks.outputs.base import Output
+from sanity_callbacks.outputs.console import warn
 from sanity_callbacks.outputs.report_file import write_json
 from sanity_callbacks.report import Finding, Report, SanityError
 

@@ -29,6 +29,7 @@ class SummaryKey(NamedTuple):
             [entry.what for entry in report.skipped],
             sorted(report.ignored_findings),
             report.ignored_rules,
+            step.architecture,
             step.devices,
             # A batch's length, and that of its sequences, differ by chance.
             [(tensor.name, len(tensor.shape), tensor.dtype) for tensor in step.tensors],

@@ -13,7 +13,8 @@ from multiprocessing import current_process
 from pathlib import Path
 from typing import Any
 
-from sanity_callbacks.outputs.console import Output, warn
+from sanity_callbacks.outputs.base import Output
+from sanity_callbacks.outputs.console import warn
 from sanity_callbacks.report import Report
 
 _RUNS_KEPT = 50  # beyond these, only runs with a finding that no other has

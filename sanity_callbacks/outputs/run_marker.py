@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from sanity_callbacks.outputs.console import Output
+from sanity_callbacks.outputs.base import Output
 from sanity_callbacks.report import Report
 
 # "<process id>:<path>". The file is there until something is audited; the start-up hook looks for it at the exit.

@@ -29,6 +29,7 @@ class FirstStep:
     model: ModelFacts | None = None
     losses: list[LossFacts] = field(default_factory=list)
     loss: float | None = None  # the one that the step backpropagated or returned
+    architecture: int = field(default=0, compare=False, repr=False)  # a hash that tells models apart within a process
 
     @property
     def devices(self) -> tuple[str, ...]:

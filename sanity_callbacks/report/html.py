@@ -30,7 +30,7 @@ def page(report: Contents) -> str:
     if report.class_counts:
         charts = "".join(_bars(split, counts, report.class_names) for split, counts in report.class_counts.items())
         parts.append(_titled("class counts", _box("display:flex;flex-wrap:wrap;gap:8px 32px", charts)))
-    parts += map(_section, table.of_gaps(report))
+    parts += map(_section, table.of_coverage(report))
     return f'<div class="{_NO_FORMULAS}" style="line-height:1.45;overflow-x:auto">{"".join(parts)}</div>'
 
 

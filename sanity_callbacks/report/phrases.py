@@ -42,14 +42,6 @@ def labels_against_classes(loss: LossFacts) -> str:
     return f"labels {labels} for {classes}" if labels else classes
 
 
-def coverage(report: Contents) -> str:
-    """How much was audited, as in "58 checks of 1 train batch, 96 stored rows"."""
-    done = [render.counted(count, f"{stage} batch", f"{stage} batches") for stage, count in report.batches.items()]
-    if report.scanned_rows:
-        done.append(render.counted(report.scanned_rows, "stored row"))
-    return render.counted(report.checks, "check") + (f" of {', '.join(done)}" if done else "")
-
-
 def ignored(report: Contents, with_codes: bool = True) -> str:
     """What was ignored, as in "1 ignored finding (wrong-mode), 1 ignored rule (non-finite)"."""
     kinds = (

@@ -5,21 +5,26 @@ from collections.abc import Iterator
 from sanity_callbacks import render
 from sanity_callbacks.report import phrases
 from sanity_callbacks.report.contents import Contents, FirstStep
+from sanity_callbacks.report.finding import Finding
 
 LONGEST_LINE = 199
-_MOST_REMARKS = 3
+MOST_REMARKS = 3
 
 
 def summary_with_remarks(report: Contents) -> str:
-    return "\n  ".join([summary(report), *map(render.printable, remark_lines(report))])
+    return "\n  ".join([summary(report), *remark_lines(report)])
 
 
 def remark_lines(report: Contents) -> list[str]:
     """One line for each of the first remarks. The last says how many are left out."""
-    lines = [f"remark[{remark.code}]: {remark.message}" for remark in report.remarks[:_MOST_REMARKS]]
-    if more := report.remarks[_MOST_REMARKS:]:
+    lines = [remark_line(remark) for remark in report.remarks[:MOST_REMARKS]]
+    if more := report.remarks[MOST_REMARKS:]:
         lines[-1] += f" ({len(more)} more in `report.remarks`)"
     return lines
+
+
+def remark_line(remark: Finding) -> str:
+    return render.printable(f"remark[{remark.code}]: {remark.message}")
 
 
 def summary(report: Contents) -> str:
@@ -34,30 +39,45 @@ def summary(report: Contents) -> str:
 def _wordings(report: Contents) -> Iterator[dict[str, str]]:
     """The line's parts in full, and then with one more cut each time. What matters least goes first."""
     step, skipped, loss = report.first_step or FirstStep(), report.skipped, report.main_loss_over_the_data
-    has_audited = bool(report.batches or report.scanned_rows)
+    names = list(dict.fromkeys(entry.what for entry in skipped))
     parts = {
         "outcome": _outcome(report, step, report.codes),
+        "audited": _audited(report, is_brief=False),
         "labels": phrases.labels_against_classes(loss) if loss else "",
         "loss": _first_loss(step),
-        "coverage": phrases.coverage(report) if has_audited else "",
         "ignored": phrases.ignored(report),
         "skipped": f"skipped: {'; '.join(map(str, skipped))}" if skipped else "",
     }
-    cuts = [("coverage", render.counted(report.checks, "check") if has_audited else ""), ("coverage", "")]
-    if skipped:
-        more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
-        cuts += [
-            ("skipped", f"skipped: {', '.join(dict.fromkeys(entry.what for entry in skipped))}"),
-            ("skipped", f"skipped: {skipped[0].what}{more}"),
-            ("skipped", f"{len(skipped)} skipped"),
-        ]
-    cuts += [("ignored", phrases.ignored(report, with_codes=False)), ("labels", ""), ("loss", "")]
+    cuts = [("audited", _audited(report, is_brief=True))]
+    cuts += [("skipped", f"skipped: {', '.join(names)}")] if names else []
+    cuts += [("labels", ""), ("loss", "")]
+    cuts += [("skipped", f"skipped: {names[0]} and {len(names) - 1} more")] if names[1:] else []
+    cuts += [("skipped", f"{len(skipped)} skipped")] if names else []
+    cuts += [("ignored", phrases.ignored(report, with_codes=False)), ("audited", "")]
     for kept in reversed(range(1, len(report.codes))):
         cuts.append(("outcome", _outcome(report, step, [*report.codes[:kept], "..."])))
     yield parts
     for name, shorter in cuts:
         parts[name] = shorter
         yield parts
+
+
+def _audited(report: Contents, is_brief: bool) -> str:
+    """The model and what was seen of its run, as in "audited Net: first train batch, 96 stored rows"."""
+    stages = [stage.removeprefix("audited") for stage in report.batches]  # an `audit()` block has none
+    count, named = sum(report.batches.values()), render.joined([*filter(None, stages)])
+    seen = []
+    if count:
+        batches = render.counted(count, f"{named} batch".lstrip(), f"{named} batches".lstrip())
+        seen.append(f"first {named} batch" if named and count == len(stages) else batches)
+    if report.scanned_rows:
+        seen.append(f"{report.scanned_rows:,} stored row{'s' * (report.scanned_rows > 1)}")
+    model = report.run and report.run.model
+    if not seen:
+        return ""
+    if model and is_brief:
+        return f"audited {model}"
+    return f"audited {model}: {', '.join(seen)}" if model else f"audited {', '.join(seen)}"
 
 
 def _outcome(report: Contents, step: FirstStep, codes: list[str]) -> str:
@@ -71,8 +91,10 @@ def _outcome(report: Contents, step: FirstStep, codes: list[str]) -> str:
         outcome = f"ended by {report.evidence.error}, with {outcome.replace(render.NOTHING_AUDITED, 'no step audited')}"
     devices = step.devices
     if len(devices) > 2:
-        return f"{outcome} on {devices[0]} and {len(devices) - 1} more devices"
-    return f"{outcome} on {' and '.join(devices)}" if devices else outcome
+        outcome += f" on {devices[0]} and {len(devices) - 1} more devices"
+    elif devices:
+        outcome += f" on {' and '.join(devices)}"
+    return f"{outcome}, rank {report.rank}" if report.rank else outcome
 
 
 def _first_loss(step: FirstStep) -> str:

@@ -37,7 +37,12 @@ def of_first_step(step: FirstStep | None) -> Iterator[Section]:
         yield Section("first loss", rows)
 
 
-def of_gaps(report: Contents) -> Iterator[Section]:
+def of_coverage(report: Contents) -> Iterator[Section]:
+    """How much was audited, and what was not."""
+    if report.checks:
+        done = [render.counted(count, f"{stage} batch", f"{stage} batches") for stage, count in report.batches.items()]
+        done += [render.counted(report.scanned_rows, "stored row")] if report.scanned_rows else []
+        yield Section("audited", [(render.counted(report.checks, "check") + " of " * bool(done) + ", ".join(done),)])
     if ignored := phrases.ignored(report):
         yield Section("ignored", [(ignored,)])
     if report.skipped:
@@ -51,7 +56,7 @@ def class_total(counts: Mapping[int, int]) -> str:
 def as_text(report: Contents) -> str:
     splits = report.class_counts.items()
     counts = [(split, class_total(counts), _class_list(counts, report.class_names)) for split, counts in splits]
-    sections = [*of_first_step(report.first_step), Section("class counts", [*counts]), *of_gaps(report)]
+    sections = [*of_first_step(report.first_step), Section("class counts", [*counts]), *of_coverage(report)]
     sections = [section for section in sections if section.rows]
     title_width = max((len(section.title) for section in sections), default=0)
     lines = []

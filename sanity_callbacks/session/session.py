@@ -25,11 +25,13 @@ from sanity_callbacks.introspect.names import Names
 from sanity_callbacks.observe.loader_watch import LoaderWatch, Pass
 from sanity_callbacks.observe.loss_log import LossLog
 from sanity_callbacks.observe.observer import Observer
+from sanity_callbacks.outputs.base import Output
 from sanity_callbacks.outputs.check_channel import CheckChannel
-from sanity_callbacks.outputs.console import Console, Output
+from sanity_callbacks.outputs.console import Console
 from sanity_callbacks.outputs.file_guard import FILE_GUARD
 from sanity_callbacks.outputs.report_file import ReportFile
 from sanity_callbacks.outputs.run_marker import RunMarker
+from sanity_callbacks.outputs.short_tracebacks import is_a_finding
 from sanity_callbacks.rehearsal import Rehearsal
 from sanity_callbacks.report import Report, SanityError
 from sanity_callbacks.rules import RULES, UNLOADED
@@ -49,6 +51,8 @@ from sanity_callbacks.update.first_update import FirstUpdateWatch
 from sanity_callbacks.update.late_nan import LateNanWatch
 from sanity_callbacks.update.nan_watch import NanWatch
 from sanity_callbacks.update.sharing import has_peers
+
+__tracebackhide__ = is_a_finding
 
 
 def distributed_rank() -> int | None:
@@ -104,7 +108,7 @@ class Session:
             return None
         add_framework(adapter.packages)
         outputs: list[Output] = [ReportFile(settings.report_path)] if settings.report_path else []
-        outputs += [RunMarker(), channel or Console(adapter.say)]
+        outputs += [RunMarker(), channel or Console(adapter.say, adapter.is_quiet, settings.print_table)]
         report = Report(rank=distributed_rank() if rank is None else rank, skipped=list(UNLOADED))
         session = cls(settings, adapter, Reporter(settings, report, outputs, task), task, channel)
         if channel and task in ("fit", "watch"):

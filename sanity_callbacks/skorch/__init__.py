@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from sanity_callbacks.render import missing_framework
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from sanity_callbacks.skorch.adapter import SkorchRun
 
 __all__ = ["SanityCallback"]
+
+automatic_callbacks: "WeakKeyDictionary[Any, SanityCallback]" = WeakKeyDictionary()  # by net, and so out of its pickles
 
 
 @lists_options
@@ -74,6 +77,10 @@ class _LastCallback:
 def given_to(net: Any) -> SanityCallback | None:
     callbacks = (callback for _, callback in getattr(net, "callbacks_", ()))
     return next((callback for callback in callbacks if isinstance(callback, SanityCallback)), None)
+
+
+def callback_of(net: Any) -> SanityCallback | None:
+    return given_to(net) or automatic_callbacks.get(net)
 
 
 def explaining_crashes(outputs: Iterator[Any], net: Any, callback: SanityCallback | None) -> Iterator[Any]:

@@ -107,13 +107,13 @@ class SkorchRun(Adapter):
     def shorten_run(self, batches: int, stop: Callable[[], None]) -> None:
         self._stop = stop
 
-    def say(self, line: str) -> bool:
-        if self._fit and self._fit.net.verbose:
-            sink = getattr(dict(self._fit.net.callbacks_).get("print_log"), "sink", print)
-            with suppress(Exception):  # a closed or narrow stream must not end a healthy fit
-                sink(line.encode("ascii", "backslashreplace").decode())
-                return True
-        return False
+    def is_quiet(self) -> bool:
+        return not (self._fit and self._fit.net.verbose)
+
+    def say(self, text: str) -> None:
+        sink = getattr(dict(self._fit.net.callbacks_).get("print_log"), "sink", print) if self._fit else print
+        with suppress(Exception):  # a closed or narrow stream must not end a healthy fit
+            sink(text.encode("ascii", "backslashreplace").decode())
 
 
 class _Fit:

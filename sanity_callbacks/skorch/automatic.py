@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from skorch import NeuralNet
 
 from sanity_callbacks.introspect.patches import Patch, Patches
 from sanity_callbacks.session.precedence import audit_begins, audit_ends
-from sanity_callbacks.skorch import SanityCallback, explaining_crashes, given_to
-
-_callbacks: WeakKeyDictionary[Any, SanityCallback] = WeakKeyDictionary()
+from sanity_callbacks.skorch import SanityCallback, automatic_callbacks, explaining_crashes, given_to
 
 
 def attach() -> None:
@@ -19,7 +16,8 @@ def attach() -> None:
 
 
 def forward_iter(predict: Callable[..., Any], net: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    return explaining_crashes(predict(net, *args, **kwargs), net, None if given_to(net) else SanityCallback())
+    callback = None if given_to(net) else automatic_callbacks.setdefault(net, SanityCallback())
+    return explaining_crashes(predict(net, *args, **kwargs), net, callback)
 
 
 def partial_fit(fit: Callable[..., Any], net: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -28,9 +26,9 @@ def partial_fit(fit: Callable[..., Any], net: Any, /, *args: Any, **kwargs: Any)
     def audit(fit_loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if given_to(net):
             return fit_loop(*args, **kwargs)
-        if net not in _callbacks or len(net.history) == 0:  # `fit` has started afresh
-            _callbacks[net] = SanityCallback()
-        return _callbacks[net].audit_fit_loop(net, fit_loop, *args, **kwargs)
+        if net not in automatic_callbacks or len(net.history) == 0:  # `fit` has started afresh
+            automatic_callbacks[net] = SanityCallback()
+        return automatic_callbacks[net].audit_fit_loop(net, fit_loop, *args, **kwargs)
 
     def after_the_callbacks(notify: Callable[..., None], notified: Any, /, method_name: str, **given: Any) -> None:
         notify(notified, method_name, **given)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
+from sanity_callbacks import render
 from sanity_callbacks.introspect.containers import Path
 from sanity_callbacks.introspect.weak import WeakList, WeakValues
 
@@ -138,6 +139,10 @@ class Adapter(Protocol):
         """Whether a step has begun that the session has yet to count."""
         return False
 
-    def say(self, line: str) -> bool | None:
-        """Print the summary where the framework prints its own messages. False if the user has silenced those."""
-        return None
+    def is_quiet(self) -> bool:
+        """Whether the user has silenced the framework's own messages, and with them the summary."""
+        return False
+
+    def say(self, text: str) -> None:
+        """Print where the framework prints its own messages."""
+        render.remark(text)

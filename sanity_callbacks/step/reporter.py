@@ -18,10 +18,9 @@ from sanity_callbacks.introspect.best_effort import STRICT_VARIABLE
 from sanity_callbacks.introspect.device_errors import is_device_error, is_out_of_memory
 from sanity_callbacks.introspect.error_text import quoted
 from sanity_callbacks.introspect.sites import entries_of
-from sanity_callbacks.introspect.source import ignored_codes
 from sanity_callbacks.ops.values import UnreadableError
 from sanity_callbacks.outputs import short_tracebacks
-from sanity_callbacks.outputs.console import Output
+from sanity_callbacks.outputs.base import Output
 from sanity_callbacks.outputs.report_file import new_run_id
 from sanity_callbacks.render import place
 from sanity_callbacks.report import BUG_IN, Evidence, Finding, Report, SanityError, Skipped
@@ -29,6 +28,7 @@ from sanity_callbacks.report.contents import FirstStep
 from sanity_callbacks.report.facts import ModelFacts, Run
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.findings import BadFindingError, Found, any_error, cause_of, finding_in
+from sanity_callbacks.step.ignoring import is_ignored, with_comment_faults
 from sanity_callbacks.step.registry import Check, checks_for
 
 Due = list[tuple[Check, tuple[Any, ...]]]  # checks, each with its arguments
@@ -105,10 +105,10 @@ class Reporter:
                 result = check.function(*arguments)
                 for given in [result] if isinstance(result, Finding) else result or ():
                     finding = finding_in(given, check.codes)
-                    if finding.code in (*self.settings.ignore, *ignored_codes(finding.source or "")):
+                    if is_ignored(finding, self.settings):
                         ignored.append(finding)
                     else:
-                        found.append(Found(finding, type(given), check.hides))
+                        found.append(Found(with_comment_faults(finding), type(given), check.hides))
         hidden = {code for entry in found for code in entry.hides}
         for finding in ignored:
             if finding.code not in hidden and cause_of(finding) not in self._ignored:

@@ -145,12 +145,14 @@ class FactCollector(Follower):
             self._values.fields[entry.origin] = self._facts.tensors[-1]
 
     def _describe_model(self, step: Step) -> None:
-        held = (tensor for _, module in step.names.registered_modules() for _, tensor in registered_tensors(module))
+        modules = [module for _, module in step.names.registered_modules()]
+        held = (tensor for module in modules for _, tensor in registered_tensors(module))
         parameters = {id(tensor): tensor for tensor in held if isinstance(tensor, nn.Parameter)}.values()
         made = [parameter for parameter in parameters if not nn.parameter.is_lazy(parameter)]
         self._has_lazy_layer, self._has_more_models = len(made) < len(parameters), False
         trainable = sum(torch_internals.whole_size(parameter) for parameter in made if parameter.requires_grad)
         frozen = sum(torch_internals.whole_size(parameter) for parameter in made if not parameter.requires_grad)
+        self._facts.architecture = hash((trainable, frozen, *(type(module).__name__ for module in modules)))
         if parameters:
             devices = tuple(map(str, dict.fromkeys(parameter.device for parameter in parameters)))
             dtypes = tuple(map(values.dtype_name, dict.fromkeys(parameter.dtype for parameter in parameters)))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from sanity_callbacks.render import missing_framework
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from sanity_callbacks.transformers.adapter import TrainerRun
 
 __all__ = ["SanityCallback"]
+
+_automatic_callbacks: "WeakKeyDictionary[Any, SanityCallback]" = WeakKeyDictionary()  # by Trainer
 
 
 @lists_options
@@ -76,7 +79,14 @@ def _wrap_loops(trainer: Any) -> bool:
 
 def _active_callback(trainer: Any, is_automatic: bool) -> SanityCallback | None:
     given = (callback for callback in trainer.callback_handler.callbacks if isinstance(callback, SanityCallback))
-    return next(given, SanityCallback() if is_automatic else None)
+    callback = next(given, None)
+    return callback or (_automatic_callbacks.setdefault(trainer, SanityCallback()) if is_automatic else None)
+
+
+def callback_of(trainer: Any) -> AuditingCallback | None:
+    if run := _run_of(trainer):  # its callback is off the list meanwhile
+        return run.callback
+    return _active_callback(trainer, is_automatic=False) or _automatic_callbacks.get(trainer)
 
 
 def train(loop: Callable[..., Any], trainer: Any, /, *args: Any, is_automatic: bool = False, **kwargs: Any) -> Any:

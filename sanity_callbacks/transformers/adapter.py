@@ -11,11 +11,11 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import nn
 
-from sanity_callbacks import render
 from sanity_callbacks.config.options import Options
 from sanity_callbacks.introspect.patches import Patches
 from sanity_callbacks.observe.blind_spots import runs_replicas
 from sanity_callbacks.report import Report
+from sanity_callbacks.session.callback import AuditingCallback
 from sanity_callbacks.session.session import Session
 from sanity_callbacks.step.adapter import Adapter, LoaderInfo, StepInfo
 from sanity_callbacks.transformers import internals, loaders
@@ -52,14 +52,14 @@ class TrainerRun(_Setup):
 
     running: ClassVar[dict[int, "TrainerRun"]] = {}  # by the Trainer's id
 
-    def __init__(self, options: Options, trainer: Any, task: str) -> None:
+    def __init__(self, callback: AuditingCallback, trainer: Any, task: str) -> None:
         super().__init__(trainer)
-        self._is_fit = task == "fit"
+        self.callback, self._is_fit = callback, task == "fit"
         self._patches, self._training_step, self._foreign_loop = Patches(), Patches(), Patches()
         self._evaluation: Evaluation | None = None
         self._evaluation_sets: dict[str, int] = {}
         self.has_joined_late = False
-        self._session = Session.start(options, self, task)
+        self._session = Session.start(callback, self, task)
         self.report = self._session.report if self._session else None
 
     def __enter__(self) -> Self:
@@ -213,9 +213,6 @@ class TrainerRun(_Setup):
             return self._session is not None and self._session.needs_more(stage)
 
         Shortener(self._trainer, needs_more, stop)
-
-    def say(self, line: str) -> None:
-        render.remark(line)
 
 
 def _log(session: Session, log: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

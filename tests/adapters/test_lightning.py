@@ -89,14 +89,12 @@ def test_importing_it_leaves_lightnings_logger_alone():
 
 
 @pytest.mark.parametrize(("level", "lines"), [(logging.INFO, 1), (logging.WARNING, 0)])
-def test_a_healthy_fit_logs_one_line(caplog, monkeypatch, level, lines):
-    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "handlers", [caplog.handler])
-    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "propagate", False)
+def test_a_healthy_fit_prints_one_line_unless_lightning_is_silenced(caplog, capsys, level, lines):
     with caplog.at_level(level, "lightning.pytorch"):
         trainer(SanityCallback(), max_epochs=2).fit(Evaluated(mlp()), loader(*table()), loader(*table()))
-    ours = [message for message in caplog.messages if message.startswith("sanity_callbacks")]
+    ours = [line for line in capsys.readouterr().err.splitlines() if line.startswith("sanity_callbacks")]
     assert len(ours) == lines
-    assert all("1 validation batch, 1 train batch, 96 stored rows" in line for line in ours)
+    assert all("audited Evaluated: first validation and train batch, 96 stored rows" in line for line in ours)
 
 
 @pytest.mark.parametrize(("saved_with", "resumed_with"), [(True, True), (True, False), (False, True)])

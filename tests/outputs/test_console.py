@@ -27,6 +27,7 @@ from support.runs import (
     trainer,
     warm_programs,
 )
+from torch import nn
 
 from sanity_callbacks import SanityError, SanityWarning, audit
 
@@ -49,17 +50,23 @@ attached = [getattr(callbacks, sys.argv[1])(), SanityCallback()]
 trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, logger=False, callbacks=attached)
 trainer.fit(Task(), torch.utils.data.DataLoader(rows, 8))
 """
-WHOLE_LINE = r"sanity_callbacks: no findings on cpu; labels 0 to 3 for 4 classes; first loss .* 64 stored rows"
+WHOLE_LINE = (
+    "sanity_callbacks: no findings on cpu; audited Task: first train batch, 64 stored rows; "
+    r"labels 0 to 3 for 4 classes; first loss [\d.]+ \(chance 1.39\)"
+)
 
 
 @pytest.fixture
-def said(caplog):
-    """Gives the lines that Lightning's runs have logged."""
-    caplog.set_level(logging.INFO, "lightning.pytorch.sanity_callbacks")
-    logger = logging.getLogger("lightning.pytorch.sanity_callbacks")
-    logger.addHandler(caplog.handler)
-    yield lambda: [record.getMessage() for record in dict.fromkeys(caplog.records) if record.name == logger.name]
-    logger.removeHandler(caplog.handler)
+def said(caplog, capsys):
+    """Gives the lines that Lightning's runs have printed."""
+    caplog.set_level(logging.INFO, "lightning.pytorch")
+    lines = []
+
+    def so_far():
+        lines.extend(line for line in capsys.readouterr().err.splitlines() if line.startswith("sanity_callbacks"))
+        return lines
+
+    return so_far
 
 
 def softened(out, y):
@@ -119,6 +126,22 @@ def test_a_trial_that_differs_is_said(said):
     for job in (Job(mlp(), x, y), Job(mlp(), x, y), Job(mlp(5), x, y), Job(mlp(), x * 255, y)):
         audited(job, "lightning")
     assert len(said()) == 3
+
+
+def test_another_model_of_the_same_class_is_said(said):
+    models = mlp(), mlp(), nn.Linear(6, 4), mlp().insert(1, nn.Tanh()), nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 4))
+    for model in models:
+        audited(Job(model, *table()), "lightning")
+    assert len(said()) == 4
+
+
+@pytest.mark.parametrize("relabel", [lambda y: y, lambda y: y + 1], ids=["healthy", "faulty"])
+def test_the_option_prints_the_table_once(adapter, relabel, capsys):
+    script("print-table = true", "sanity_callbacks.toml")
+    outcome = audited(mislabelled(relabel), adapter)
+    printed = "".join(capsys.readouterr())
+    assert printed.count("first train batch  ") == 1 and "(8, 6)  float32" in printed
+    assert ("0 without a gradient" in printed) == (outcome.error is None)
 
 
 def test_a_filter_on_warnings_does_not_hide_the_codes(said):
@@ -189,3 +212,50 @@ def test_an_error_in_a_block_is_hardly_longer_than_torchs(features, shift):
             F.cross_entropy(model(x[:, :features]), y + shift)
 
     assert_is_short(lambda: run(True), lambda: run(False), "y + shift")
+
+
+FAILING_TESTS = """
+import torch, torch.nn.functional as F
+from sanity_callbacks import audit, watch
+net, x, y = torch.nn.Linear(4, 3), torch.randn(3, 4), torch.arange(3)
+
+def test_at_backward():
+    with audit(net, fail_on="warning"):
+        F.cross_entropy(net(x).softmax(1), y).backward()
+
+def test_at_the_end():
+    with audit(net, fail_on="warning"):
+        F.cross_entropy(net(x).softmax(1), y)
+
+def test_in_place_of_torchs_error():
+    with audit(net):
+        F.cross_entropy(net(x), y + 1)
+
+def test_after_the_update():
+    with audit(net, fail_on="warning"):
+        F.cross_entropy(net(x), y).backward()
+        torch.optim.SGD(torch.nn.Linear(4, 3).parameters()).step()
+
+def test_watched():
+    with watch(fail_on="warning"):
+        F.cross_entropy(net(x).softmax(1), y).backward()
+"""
+
+
+def test_pytest_shows_only_the_tests_own_frame():
+    done = python("-m", "pytest", script(FAILING_TESTS, "test_steps.py"), env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    failures = re.split(r"_{5,} test_\w+ _{5,}", done.stdout.partition("short test summary")[0])[1:]
+    assert len(failures) == 5, done.stdout
+    for failure in failures:
+        assert set(re.findall(r"^(\S+\.py):\d+:", failure, re.MULTILINE)) == {"test_steps.py"}, failure
+        assert re.search(r"^E .*SanityError: (error|warning)\[", failure, re.MULTILINE), failure
+
+
+def test_a_scripts_traceback_keeps_the_frame_of_the_block():
+    model, (x, y) = mlp(), table()
+
+    def train():
+        with audit(model, fail_on="warning"):
+            softened(model(x), y).backward()
+
+    assert ", in train\n    softened(model(x), y).backward()" in printed_error(train)[1]

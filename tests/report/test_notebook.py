@@ -69,7 +69,7 @@ def test_a_report_displays_as_html(run_cell):
     _, result = run_cell("fit(y)")
     html = result["data"]["text/html"]
     assert "<table" in html and "chance 1.39" in html and "Cell In[1], line 11" in html
-    assert result["data"]["text/plain"].endswith("32 stored rows")
+    assert result["data"]["text/plain"].endswith("(chance 1.39)")
 
 
 def test_each_cell_has_one_healthy_line(run_cell):

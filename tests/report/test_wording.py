@@ -57,9 +57,10 @@ def test_a_healthy_report():
         "first loss         cross_entropy  1.12 (chance 1.10)  labels 0 to 2 for 3 classes, ignore_index=-100  "
         "train.py:42",
         "class counts       train  96 labels in 3 classes  0: 64  1: 16  2: 16",
+        "audited            58 checks of 1 train batch, 96 stored rows",
         "",
-        "sanity_callbacks: no findings on cuda:0; labels 0 to 2 for 3 classes; first loss 1.12 (chance 1.10); "
-        "58 checks of 1 train batch, 96 stored rows",
+        "sanity_callbacks: no findings on cuda:0; audited first train batch, 96 stored rows; "
+        "labels 0 to 2 for 3 classes; first loss 1.12 (chance 1.10)",
     ]
 
 
@@ -81,8 +82,14 @@ def test_the_line_is_short_however_much_was_skipped(count, length):
     report = replace(HEALTHY, skipped=skipped)
     line = summary(report)
     assert len(line) < 200 and line.isprintable() and "skipped" in line
-    assert line.startswith("sanity_callbacks: no findings on cuda:0; labels 0 to 2 for 3 classes; first loss 1.12")
+    assert line.startswith("sanity_callbacks: no findings on cuda:0; audited first train batch, 96 stored rows")
     assert str(report).count("a reason") >= 3 * count
+
+
+def test_what_was_not_seen_comes_before_the_figures():
+    parts = [f"{name} of the validation data" for name in ("the labels", "the inputs", "the masks")]
+    line = summary(replace(HEALTHY, skipped=[Skipped(part, "it is a stream") for part in parts]))
+    assert line.endswith(f"skipped: {', '.join(parts)}") and "checks" not in line
 
 
 def test_the_line_names_the_codes_before_anything_else():

@@ -31,7 +31,7 @@ def test_the_message():
         "   = note: 2 of 8 labels are affected, first at index 3\n"
         "   = help: if labels count from 1, subtract 1 in the dataset; "
         "if there are 5 classes, give the head `2` 5 outputs\n"
-        f"sanity_callbacks: 1 finding (label-range) on cpu; {report.checks} checks of 1 audited batch"
+        "sanity_callbacks: 1 finding (label-range) on cpu; audited Sequential: 1 batch"
     )
     assert isinstance(raised.value.__cause__, IndexError)
     twin = pickle.loads(pickle.dumps(raised.value))

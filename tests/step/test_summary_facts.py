@@ -122,7 +122,7 @@ def test_a_loss_that_the_step_reduces_stands_beside_chance():
 def test_a_scalers_factor_is_not_shown_as_the_loss():
     model, (x, _), scaler = mlp(), table(), torch.amp.GradScaler("cpu")
     report = audited_block(lambda: scaler.scale(F.mse_loss(model(x), x[:, :4])).backward(), model).report
-    assert f"first loss {F.mse_loss(model(x), x[:, :4]):.2f};" in str(report)
+    assert str(report).endswith(f"first loss {F.mse_loss(model(x), x[:, :4]):.2f}")
     assert "the step's loss" not in str(report)
 
 
@@ -130,7 +130,7 @@ def test_a_step_that_fails_still_shows_its_batch(framework, device):
     x, y = table()
     outcome = audited(Job(mlp(), x, y + 1), framework, device)
     assert outcome.report.first_step.tensors[1].high == 4
-    assert "first train batch" in str(outcome.report) and "first train batch" not in str(outcome.error)
+    assert "first train batch  " in str(outcome.report) and "first train batch  " not in str(outcome.error)
 
 
 def test_later_audited_steps_measure_no_ranges(framework, monkeypatch):
