@@ -67,6 +67,7 @@ docs: $(READY)
 
 bench: .venvs/peers/.ready
 	PYTHONPATH=.venvs/peers $(BIN)/python benchmarks/steps.py
+	PYTHONPATH=.venvs/peers $(BIN)/python benchmarks/comparison.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/scan.py
 	$(BIN)/python benchmarks/scaling.py

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,10 +11,24 @@ from typing import Any
 NOTHING_AUDITED = "nothing was audited"
 NO_RUN_SEEN = f"{NOTHING_AUDITED}: no Trainer, skorch net or training loop ran a batch with the audit enabled"
 
+_SECRET_NAME = r"(\b|auth_|access_|hf_|hub_|api_)token|password|secret|(api|secret|access)_?key"
+_SECRETS = [  # each matches what goes before the secret as a group, and then the secret
+    re.compile(r"(\w:/+)[^\s/@]+(?=@)"),
+    re.compile(r"(\S\?)[\w%.-]+=[^\s'\"`),;]*"),
+    re.compile(rf"""((?:{_SECRET_NAME})['"]?\s*[=:]=?\s*[bfr]?['"])[^'"]+""", re.IGNORECASE),
+]
+
 
 def printable(text: str) -> str:
     """Escape control characters, so that a key or a file name can neither forge a line nor drive the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def without_secrets(text: str) -> str:
+    """Mask an address's user, password and query, and a string that is given to a name such as `token`."""
+    for secret in _SECRETS:
+        text = secret.sub(r"\1...", text)
+    return text
 
 
 def remark(text: str) -> None:

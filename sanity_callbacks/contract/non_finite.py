@@ -54,7 +54,15 @@ def requirements(uses: TensorUses, losses: Iterable[Origin], is_trained: bool) -
                 requirement.doubt = "the step may mask such values out"
             elif (uses.changed_fields | uses.branched_on) & tensor.fields:
                 requirement.doubt = "the step may rewrite such values, or branch on them or on the loss"
+            elif _may_stride_past(consumer, tensor):
+                requirement.doubt = "the convolution's stride may pass the last values by"
             yield requirement
+
+
+def _may_stride_past(consumer: Origin, tensor: Origin) -> bool:
+    """Whether this is a convolution with a stride that does not divide its input."""
+    sizes = zip(tensor.shape[2:], consumer.shape[2:], strict=False) if consumer.op.name in CONVOLUTIONS else ()
+    return any(given >= 2 * made > 0 and given % made for given, made in sizes)
 
 
 def _is_layer(origin: Origin, is_trained: bool) -> bool:

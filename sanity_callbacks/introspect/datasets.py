@@ -14,6 +14,7 @@ from sanity_callbacks.authors import is_users
 from sanity_callbacks.introspect.best_effort import best_effort
 from sanity_callbacks.introspect.containers import attributes, children, has_type
 from sanity_callbacks.introspect.paths import DATA_SUFFIX
+from sanity_callbacks.render import without_secrets
 
 FILE_NAMES = ("files", "paths", "filenames", "image_paths", "image_files", "images", "file", "path", "filename")
 
@@ -62,7 +63,7 @@ def file_of(dataset: Any, row: int, length: Callable[[Any], int | None] = len) -
             if has_type(entry, tuple | list):
                 entry = next((part for _, _, part in children(entry)), None)
             if _is_file(entry, is_listed=attribute.lstrip("_") in FILE_NAMES):
-                return str(os.fspath(entry))
+                return without_secrets(str(os.fspath(entry)))
     return None
 
 

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from sanity_callbacks.authors import comes_from, is_users, module_of
 from sanity_callbacks.introspect.containers import has_type
+from sanity_callbacks.introspect.paths import DATA_SUFFIX, is_like_a_path, path_in
 from sanity_callbacks.introspect.sites import entries_of
+from sanity_callbacks.render import without_secrets
 
 _LONGEST, _MOST_READ = 200, 20_000
 _STEERING = re.compile(
@@ -21,6 +23,7 @@ _SUGGESTED_FIX = re.compile(
     r"\b[Pp]lease\b|(?:[.:]\s+|\()(?:Use|Try|Consider|Make sure|Call|Pass|Set|Install|You (?:should|can|need|must))\b"
 )
 _QUOTED_WORDS = re.compile(r"""(['"]).*[^\W\d].*""")  # from a quote on, unless only numbers follow
+_QUOTED = re.compile(r"""(?<!\w)(['"])(.*?)(?:\1(?!\w)|$)""")
 
 # One of these is in each of torch's shape errors.
 SHAPE_WORDS = (
@@ -48,7 +51,20 @@ def words_of_torch(error: BaseException) -> str | None:
     ):  # `torch._check` quotes its caller
         return None
     line = text_of(error).strip().partition("\n")[0]
-    return (line if isinstance(error, RuntimeError | OSError) else _QUOTED_WORDS.sub("...", line))[:_LONGEST]
+    if not isinstance(error, RuntimeError | OSError):
+        return _QUOTED_WORDS.sub("...", line)[:_LONGEST]
+    return without_secrets(_QUOTED.sub(_unless_free_text, line))[:_LONGEST]
+
+
+def _unless_free_text(quotation: re.Match[str]) -> str:
+    """Keep a quoted name, shape or path. An `OSError` quotes whatever was taken for a path."""
+    quote, text = quotation.groups()
+    is_plain = (
+        re.fullmatch(r"[\w.:/\\<>-]*|[^a-zA-Z]*", text)
+        or (is_like_a_path(text) and DATA_SUFFIX.search(text))
+        or path_in(text)
+    )
+    return quotation[0] if is_plain else f"{quote}...{quote}"
 
 
 def quoted(error: BaseException) -> str:

@@ -17,7 +17,7 @@ DATA_SUFFIX = re.compile(
     re.IGNORECASE,
 )
 _ADDRESS = re.compile(r"\w{2,}:[/\\]")  # which may hold a password or a signature
-_LONGEST_PATH = 1024
+_LONGEST_PATH, _MOST_WORDS = 1024, 3
 _MOST_LISTED, _MOST_NAMED = 1000, 4
 
 
@@ -25,13 +25,20 @@ def path_in(value: Any) -> str | None:
     """The path that the value spells. A slash does not make one, since a token may hold one too."""
     if issubclass(type(value), PurePath):
         text = str(value) if comes_from(type(value), "pathlib") else None
-        return text if text and len(text) <= _LONGEST_PATH and not _ADDRESS.match(text) else None
+        return text if text and len(text) <= _LONGEST_PATH and is_like_a_path(text) else None
     if type(value) is not str or len(value) > _LONGEST_PATH or _ADDRESS.match(value) or not value.isprintable():
         return None
     folder, has_suffix = os.path.dirname(value).strip("/\\"), bool(DATA_SUFFIX.search(value))
     if len(value.split()) != 1 or "@" in value:
         return value if (folder or has_suffix) and os.path.lexists(value) else None
     return value if has_suffix or (folder and os.path.isdir(os.path.dirname(value))) else None
+
+
+def is_like_a_path(text: str) -> bool:
+    """Whether the text is no address, and holds no sentence: each name in it is short, ends as a file's, or exists."""
+    places = (PurePath(text), *PurePath(text).parents)
+    wordy = (place for place in places if len(place.name.split()) > _MOST_WORDS and not DATA_SUFFIX.search(place.name))
+    return not _ADDRESS.search(text) and all(map(os.path.lexists, wordy))
 
 
 def state_of(path: str, counts_files: bool = False) -> str:

@@ -38,7 +38,7 @@ class watch(CheckedOptions):
 
     @never_compiled
     def __enter__(self) -> Report:
-        watcher = Watcher(self, threading.current_thread())
+        watcher = Watcher(self, threading.current_thread(), "give each a `watch()` block of its own")
         try:
             session = watcher.started()
             if session:

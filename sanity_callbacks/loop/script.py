@@ -17,6 +17,7 @@ from sanity_callbacks.introspect.patches import Patch
 from sanity_callbacks.introspect.sites import Site
 from sanity_callbacks.loop.watcher import Watcher
 from sanity_callbacks.observe.update_hooks import Hook, UpdateHooks, UpdateListener
+from sanity_callbacks.outputs import short_tracebacks
 from sanity_callbacks.outputs.check_channel import FOLDER_VARIABLE
 from sanity_callbacks.outputs.file_guard import FILE_GUARD
 from sanity_callbacks.report import SanityError
@@ -33,6 +34,7 @@ class Script(UpdateListener):
         self._thread = threading.main_thread()
         self._watcher = Watcher(Options(), self._thread)
         self._trainings = 1
+        self._failed_in: int | None = None  # the process, since a forked child has no part in that
         self._is_audited_elsewhere = False
         self._hooks = UpdateHooks(self, lambda optimizer: threading.current_thread() is self._thread)
 
@@ -60,9 +62,11 @@ class Script(UpdateListener):
         if watcher.is_over or watcher.has_trained_other_than(optimizer):
             self._explain_afterwards(None)  # a finding of the earlier training must not fail this one
             self._trainings += 1
-            if self._trainings == _MOST_TRAININGS:
+            is_last = self._trainings == _MOST_TRAININGS
+            if is_last:
                 self._hooks.listen_to(Hook.NONE)
-            self._watcher = Watcher(Options(), self._thread)
+            why = f"`run` audits the first {_MOST_TRAININGS}" if is_last else None
+            self._watcher = Watcher(Options(), self._thread, why)
             self._watcher.listen()
 
     def _finish_watcher(self, error: BaseException | None) -> BaseException | None:
@@ -77,6 +81,9 @@ class Script(UpdateListener):
         shown = self._finish_watcher(error) or error
         if shown is not error:
             traceback = shown.__traceback__ = _script_traceback(shown.__traceback__, traceback)
+        elif isinstance(error, SanityError):
+            short_tracebacks.trim(error)
+            traceback = error.__traceback__ or traceback
         show(type(shown), shown, traceback)
 
     def _exit(self, leave: Callable[..., Any], status: object = None, /) -> Any:
@@ -89,15 +96,35 @@ class Script(UpdateListener):
     def _at_exit(self) -> None:
         """Explain any uncaught error. Python sets `sys.last_value` even if the script has replaced our excepthook."""
         self._explain_afterwards(getattr(sys, "last_value", None))
+        if self._failed_in == os.getpid():
+            vars(sys)[f"_{PACKAGE}_exit"] = _FailingExit()
 
     def _explain_afterwards(self, error: BaseException | None) -> None:
         notes = len(getattr(error, "__notes__", ()))
         if isinstance(shown := self._finish_watcher(error), SanityError) and shown is not error:
             for finding in shown.report.findings:
                 render.remark(str(finding))
+            self._failed_in = os.getpid() if error is None else None  # with no line of the script to raise it at
         else:
             for note in getattr(error, "__notes__", ())[notes:]:
                 render.remark(note)
+
+
+class _FailingExit:
+    """Makes the process exit with 1, which an exit handler cannot do in time for the script's files to be flushed.
+
+    It is held by `sys`, the last module that Python clears.
+    """
+
+    def __init__(self) -> None:
+        self._leave, self._streams = os._exit, (sys.stdout, sys.stderr)
+
+    def __del__(self) -> None:
+        try:
+            for stream in self._streams:
+                stream.flush()
+        finally:
+            self._leave(1)
 
 
 def _script_traceback(named: TracebackType | None, original: TracebackType | None) -> TracebackType | None:

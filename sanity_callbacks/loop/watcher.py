@@ -43,8 +43,9 @@ __tracebackhide__ = is_a_finding
 class Watcher(LoopEvents):
     """Audits the loop of one `watch()` block, or one training of a script under the command."""
 
-    def __init__(self, options: Options, thread: threading.Thread) -> None:
-        self._options, self._thread = options, thread
+    def __init__(self, options: Options, thread: threading.Thread, why_no_other_model: str | None = None) -> None:
+        """`why_no_other_model` is listed as skipped if the training of another begins, which no watcher will audit."""
+        self._options, self._thread, self._why_no_other_model = options, thread, why_no_other_model
         self.adapter = WatchedLoop(self._shorten, lambda: self.is_in_training_step)
         self._hooks = LoopHooks(self, thread)
         self.session: Session | None = None
@@ -179,6 +180,11 @@ class Watcher(LoopEvents):
 
     def optimizer_built(self, optimizer: Optimizer, site: Site) -> None:
         self._note_sign_of_training(LoopHook.OPTIMIZERS)
+        why, session = self._why_no_other_model, self.session
+        if why and session and not self.is_in_training_step and self.has_trained_other_than(optimizer):
+            self._why_no_other_model = None
+            session.skip_aloud("the training of later models", why)
+            self._adjust_hooks()
 
     def evaluation_may_follow(self, sign: LoopHook) -> None:
         if self._training.was_seen or (self._step is not None and self._step.is_counted):
@@ -459,6 +465,8 @@ class Watcher(LoopEvents):
             hooks |= LoopHook.LOADERS | LoopHook.BATCHES
         if self.session and self.session.awaits_chosen_batches:
             hooks |= LoopHook.BACKWARD
+        if self._why_no_other_model and self._training.had_models:
+            hooks |= LoopHook.OPTIMIZERS
         self._hooks.listen_to(LoopHook.NONE if self.is_over or self._is_paused else hooks)
 
     def _shorten(self) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import threading
 import time
 from collections import Counter
@@ -61,6 +62,8 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     draft = path.parent / f".{path.name}.{os.getpid()}.{threading.get_ident()}.tmp"
     try:
         draft.write_text(text, encoding="ascii")
+        with suppress(OSError):  # there is no earlier file, whose permissions would be kept
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         with suppress(OSError):
@@ -136,7 +139,7 @@ class ReportFile(Output):
     """Keeps `report_path` up to date, without losing what earlier and parallel runs of the job wrote there."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        self._path = os.path.abspath(path)  # the run may change its directory
         self._has_warned = False
 
     def changed(self, report: Report) -> None:

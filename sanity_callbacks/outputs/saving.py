@@ -70,12 +70,19 @@ def patch_writers(patches: Patches, listener: Listener) -> None:
     patches.add(torch.serialization, torch_internals.CHECK_SAVE_TARGET, torch_saves)
     add(pickle, "dump", lambda obj, file, *_, **__: (file, holds_weights(obj)))
     add(getattr(torch.jit, "RecursiveScriptModule", None), "save", lambda _, f, **__: (f, True))
-    add(sys.modules.get("cv2"), "imwrite", lambda filename, *_, **__: (filename, False))
-    if h5py := sys.modules.get("h5py"):
+    add(_installed("cv2"), "imwrite", lambda filename, *_, **__: (filename, False))
+    if h5py := _installed("h5py"):
         add(h5py.File, "__init__", lambda _, name, mode="r", *__, **___: (mode != "r" and name, False))
-    if pandas := sys.modules.get("pandas"):  # it imports pyarrow's writer only when it needs it
+    if pandas := sys.modules.get("pandas"):  # it has opened the file by the time it calls pyarrow's writer
         add(pandas.DataFrame, "to_parquet", lambda _, path=None, *__, **___: (path, False))
-    if parquet := sys.modules.get("pyarrow.parquet"):
+    if parquet := _installed("pyarrow.parquet"):
         add(parquet.ParquetWriter, "__init__", lambda _, where, *__, **___: (where, False))
-    with suppress(ImportError):
-        add(import_module("safetensors.torch"), "serialize_file", lambda data, filename, *_, **__: (filename, True))
+    for module in ("safetensors.torch", "safetensors.numpy"):
+        add(_installed(module), "serialize_file", lambda data, filename, *_, **__: (filename, True))
+
+
+def _installed(module: str) -> Any:
+    """Import a writer now, since the script may do so only in the function that saves. None if that fails."""
+    with suppress(Exception):
+        return import_module(module)
+    return None

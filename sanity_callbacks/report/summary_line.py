@@ -72,6 +72,8 @@ def _audited(report: Contents, is_brief: bool) -> str:
         seen.append(f"first {named} batch" if named and count == len(stages) else batches)
     if report.scanned_rows:
         seen.append(f"{report.scanned_rows:,} stored row{'s' * (report.scanned_rows > 1)}")
+    elif count and report.run and report.run.task in ("fit", "watch") and not report.findings:
+        seen.append("no stored rows")
     model = report.run and report.run.model
     if not seen:
         return ""

@@ -283,6 +283,11 @@ class Session:
     def skip(self, what: str, why: str) -> None:
         self._reporter.skip(what, why)
 
+    def skip_aloud(self, what: str, why: str) -> None:
+        """List this as skipped, and print the summary again if it has been printed without it."""
+        self._reporter.skip(what, why)
+        self._reporter.amended(is_news=True)
+
     def skip_evaluation(self, why: str) -> None:
         """List the evaluation as skipped, unless one of its batches has been audited."""
         if "validation" not in self.report.batches:

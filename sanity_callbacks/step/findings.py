@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple, get_args
 
 from sanity_callbacks.observe.origins import Origin, ancestry
+from sanity_callbacks.render import without_secrets
 from sanity_callbacks.report import Finding, Severity
 
 _MOST_HELD = 1000
@@ -35,13 +36,15 @@ class BadFindingError(TypeError):
 
 
 def finding_in(given: object, codes: frozenset[str]) -> Finding:
-    """Unwrap what a check with these codes has yielded, and raise if it is no valid finding."""
+    """Unwrap what a check with these codes has yielded, and mask any secret. Raises for an invalid finding."""
     finding = given.finding if isinstance(given, IfTrained | ErrorIfApplied) else given
     if not isinstance(finding, Finding) or finding.code not in codes or finding.severity not in get_args(Severity):
         raise BadFindingError("a check must yield `step.finding(...)`, with one of its codes and a known severity")
     if not all(isinstance(text, str) for text in (finding.message, finding.help, *finding.notes)):
         raise BadFindingError("a finding's message, help and notes must be strings")
-    return finding
+    message, help, *notes = map(without_secrets, (finding.message, finding.help, *finding.notes))
+    source = finding.source and without_secrets(finding.source)
+    return replace(finding, message=message, help=help, notes=tuple(notes), source=source)
 
 
 def any_error(findings: Iterable[Finding]) -> bool:

@@ -22,7 +22,7 @@ from sanity_callbacks.ops.values import UnreadableError
 from sanity_callbacks.outputs import short_tracebacks
 from sanity_callbacks.outputs.base import Output
 from sanity_callbacks.outputs.report_file import new_run_id
-from sanity_callbacks.render import place
+from sanity_callbacks.render import place, without_secrets
 from sanity_callbacks.report import BUG_IN, Evidence, Finding, Report, SanityError, Skipped
 from sanity_callbacks.report.contents import FirstStep
 from sanity_callbacks.report.facts import ModelFacts, Run
@@ -58,7 +58,8 @@ class Reporter:
         self.report.first_step = facts
 
     def set_evidence(self, evidence: Evidence) -> Evidence:
-        self.report.evidence = evidence = replace(evidence, rank=self.report.rank)
+        notes = tuple(map(without_secrets, evidence.notes))
+        self.report.evidence = evidence = replace(evidence, notes=notes, rank=self.report.rank)
         self.save(always=True)
         return evidence
 
@@ -211,10 +212,11 @@ class Reporter:
         else:
             self._add([entry], StepInfo({}))
 
-    def amended(self) -> None:
-        """Save the report after a retraction, and update a printed summary, which may have named the entry."""
+    def amended(self, is_news: bool = False) -> None:
+        """Save the report after a change, and update a printed summary if its outcome differs or the change is news."""
         self.save(always=True)
         if self._summarized is not None:
+            self._summarized = (None, self._summarized[1]) if is_news else self._summarized
             self.summarize()
 
     def crashed(self, error: BaseException, findings: Sequence[Finding], info: StepInfo) -> None:

@@ -1,11 +1,14 @@
 """The callback for Hugging Face's `Trainer` and its subclasses."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from sanity_callbacks.render import missing_framework
+from sanity_callbacks.report import Report
 
 try:
     from transformers import TrainerCallback
@@ -133,5 +136,17 @@ def evaluate(loop: Callable[..., Any], trainer: Any, /, *args: Any, is_automatic
             return loop(trainer, *args, **kwargs)
     if not (callback := _active_callback(trainer, is_automatic)):
         return loop(trainer, *args, **kwargs)
-    with callback.start(trainer, evaluation.task) as run, run.evaluating(evaluation):
-        return loop(trainer, *args, **kwargs)
+    earlier = callback.report_ if internals.has_evaluated_another_set(trainer) else None
+    try:
+        with callback.start(trainer, evaluation.task) as run, run.evaluating(evaluation):
+            return loop(trainer, *args, **kwargs)
+    finally:
+        if earlier and callback.report_:
+            callback.report_ = _joined(earlier, callback.report_)
+
+
+def _joined(earlier: Report, later: Report) -> Report:
+    """One report for the sets of one `evaluate`, each of which has been a run of its own."""
+    lists = {name: getattr(earlier, name) + getattr(later, name) for name in ("findings", "remarks", "skipped")}
+    counts = {name: getattr(earlier, name) + getattr(later, name) for name in ("checks", "scanned_rows")}
+    return replace(later, **lists, **counts, batches=dict(Counter(earlier.batches) + Counter(later.batches)))

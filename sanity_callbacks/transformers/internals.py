@@ -36,6 +36,12 @@ def evaluation_asked_for(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Ev
     return Evaluation(given.get("dataloader"), stage, given.get("metric_key_prefix", "eval"))
 
 
+def has_evaluated_another_set(trainer: Any) -> bool:
+    """Whether `evaluate` is going through a dict of sets, and is past the first."""
+    calls = (variables(frame) for frame in outward(sys._getframe()) if frame.f_code.co_name == "evaluate")
+    return any(known.get("self") is trainer and "dataset_metrics" in known for known in calls)
+
+
 def calling_trainer() -> Any:
     """Find the nearest Trainer on the stack. A callback's hooks are not told which one calls them."""
     trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())

@@ -303,6 +303,8 @@ class UpdateAudit(Follower, UpdateListener):
                 raise
             may_yet_begin = not (updates.has_updated or self._has_warned)
             is_done = not (may_yet_begin or self._provisional or updates.yet_to_step())
+        if waited >= MOST_BATCHES and updates.has_updated and recorder.most_steps < STEPS_JUDGED:
+            self._reporter.skip("the second update", f"it had not come after {MOST_BATCHES} batches")
         if is_done or waited >= MOST_BATCHES or self._has_gap:
             self.cut_short()
             self._when_over()

@@ -13,7 +13,7 @@ from sanity_callbacks.introspect.guesses import may_set_a_rate
 from sanity_callbacks.introspect.patches import Patch
 from sanity_callbacks.observe.loader_watch import LoaderWatch, Pass
 from sanity_callbacks.observe.update_hooks import Hook, UpdateHooks, UpdateListener
-from sanity_callbacks.ops.optimizers import gradients_of, has_a_schedule, has_zero_rate
+from sanity_callbacks.ops.optimizers import gradients_of, has_a_schedule, has_zero_rate, is_scaled
 from sanity_callbacks.render import counted
 from sanity_callbacks.report import Finding, Skipped
 from sanity_callbacks.report.finding import FIRST_UPDATE
@@ -34,6 +34,8 @@ def why_no_update(updates: Updates, batches: int, steps_skipped: int) -> Skipped
     if updates.stepped:
         return Skipped(FIRST_UPDATE, f"there was no gradient to apply in {counted(len(updates.steps), 'step')}")
     unseen = f"no optimizer was seen to step in {counted(max(batches, 1), 'batch', 'batches')}"
+    if any(map(is_scaled, updates.record.trained_losses)):
+        return Skipped(FIRST_UPDATE, f"{unseen}; the gradient scaler leaves out each step that has NaN or inf")
     is_otherwise = updates.edited_by_hand or updates.reads_gradients
     return Skipped(
         FIRST_UPDATE, f"{unseen}; updates by hand or in compiled code are not checked" if is_otherwise else unseen

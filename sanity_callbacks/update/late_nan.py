@@ -27,7 +27,7 @@ from sanity_callbacks.update.scaler_watch import LONG_STALL, ScalerWatch
 from sanity_callbacks.update.trained_weights import TrainedWeights
 
 _TASK = "the look for a later NaN"  # as it is listed if it fails
-_LONGEST_RANGE_TEST = 1000  # backward passes
+_LONGEST_RANGE_TEST, _LONGEST_BROKEN_END = 1000, 200  # backward passes
 
 
 class LateNanWatch(Follower):
@@ -46,7 +46,7 @@ class LateNanWatch(Follower):
         self._broken_norms = 0  # in a row
         self._replaced: set[int] = set()  # the ids of ruined weights, beside which a sound copy was seen
         self._warning: Finding | None = None  # that was given, or that waits for the next look
-        self._is_first_open = self._has_warned = False
+        self._is_first_open = self._has_warned = self._is_overflowing = False
         reporter.revisers.append(self._with_onset)
 
     def begin(self) -> None:
@@ -163,13 +163,18 @@ class LateNanWatch(Follower):
             return False
         if self._scaler.has_a_scaler:
             return self._scaler.is_steady()
-        return all(loss and math.isfinite(loss) for loss in read_losses(latest))  # `nan_to_num` makes 0 of NaN
+        losses = read_losses(latest)
+        self._is_overflowing = any(loss is not None and math.isinf(loss) for loss in losses)
+        return all(loss and math.isfinite(loss) for loss in losses)  # `nan_to_num` makes 0 of NaN
 
     def _onset(self, is_last: bool) -> Onset | None:
         """What the weights and the kept losses show, or None if that is no harm."""
         ruined = self._weights.ruined()
+        if is_last and not ruined and self._weights.have_exploded and (onset := self._read_losses([])).has_overflowed:
+            return replace(onset, harm=Harm.EXPLODED)
         if self._weights.count and not ruined and self._scaler.is_steady():
-            self._log.clear()
+            if not self._is_overflowing:  # else the kept losses show a divergence that has yet to reach the weights
+                self._log.clear()
             return None
         onset = self._read_losses(ruined)
         is_a_repeat = not onset.before or self._reporter.settings.audit_batch is not None
@@ -210,6 +215,7 @@ class LateNanWatch(Follower):
             self._replaced.update(onset.ruined)
             return True
         rates = [sample.rate for sample in onset.samples if sample.rate]
+        may_wait &= onset.passes_broken <= _LONGEST_BROKEN_END  # else the rate rises in a warm-up
         return may_wait and bool(rates) and rates[-1] > (self._rate_at_look or rates[0])
 
     def _findings(self, onset: Onset | None) -> list[Finding]:

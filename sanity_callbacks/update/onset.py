@@ -20,6 +20,7 @@ from sanity_callbacks.step.registry import Codes, adding_check
 
 LATE_NAN, NON_FINITE_BACKWARD = "late NaN", "non-finite backward"  # the moments
 RUINED_WEIGHTS = "ruined weights"  # the cause of each finding about weights that training has made NaN
+_NEAR_OVERFLOW = 1e20
 _MOST_STRAY = 3  # finite losses among broken ones, under a scaler
 
 
@@ -43,6 +44,7 @@ class Harm(Enum):
     """What has become of the run."""
 
     RUINED = auto()  # weights are NaN
+    EXPLODED = auto()  # the run ends on infinite losses, before its huge weights have turned NaN
     STALLED = auto()  # a scaler skips every step
     UNKNOWN = auto()  # the losses are not finite, and the weights have been freed
 
@@ -88,6 +90,11 @@ class Onset:
         recent = self.samples[-period:]
         places = {sample.number % period for sample in recent if sample.is_broken} or set(range(period))
         return [sample for sample in finite if sample.number % period in places]
+
+    @property
+    def has_overflowed(self) -> bool:
+        """Whether the loss has grown until it was no longer finite."""
+        return bool(self.broken and self.before) and abs(self.before[-1].loss or 0) > _NEAR_OVERFLOW
 
     @property
     def is_exact(self) -> bool:

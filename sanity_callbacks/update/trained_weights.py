@@ -18,6 +18,8 @@ from sanity_callbacks.ops.values import UnreadableError
 from sanity_callbacks.step.view import Step
 from sanity_callbacks.update.view import parameters_in
 
+_EXPLODED = 1e12  # as a norm
+
 
 class TrainedWeights:
     """Those of the first step's models and optimizers. A plain loop's variables may lead to others."""
@@ -28,6 +30,7 @@ class TrainedWeights:
         self._listed = first.info.optimizers if first else ()  # a plain loop's may still grow
         self._taken_in: WeakList[Optimizer] = WeakList()
         self._has_none = False  # the loop updates by hand
+        self.have_exploded = False  # as `ruined` has last seen them
         self._is_plain_loop = first is not None and first.info.is_stage_guessed
         ran = {id(origin.tensor()) for origin in first.origins.parameters} if first else set()
         # One that is never used nor updated may have been left uninitialised.
@@ -60,6 +63,7 @@ class TrainedWeights:
         """The ids of the weights that hold NaN, in any optimizer that is in reach too. One read for each device."""
         weights = _by_id(parameters_of(self._others())) | self._own()
         norms = norms_of({key: weight for key, weight in weights.items() if _is_readable(weight)})
+        self.have_exploded = any(norm > _EXPLODED for norm in norms.values())
         ruined = (key for key, norm in norms.items() if math.isnan(norm))
         return [key for key in ruined if self._idle.get(key) != torch_internals.version_of(weights[key])]
 

@@ -203,3 +203,11 @@ def test_a_project_wide_audit_of_a_loop_that_is_assigned_to_the_class():
         Trainer(Scorer(4, 3), settings, train_dataset=[{"x": torch.ones(4), "labels": 3}] * 8).train()
     """
     assert "error[label-range]" in cold_python(script(text)).stdout
+
+
+def test_an_evaluation_of_several_sets_has_one_report():
+    trainer = bert_trainer(callback := SanityCallback())
+    trainer.evaluate({"a": texts(), "b": texts()})
+    assert (callback.report.batches, callback.report.scanned_rows) == ({"validation": 2}, 96)
+    trainer.evaluate()
+    assert callback.report.batches == {"validation": 1}

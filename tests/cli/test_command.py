@@ -299,3 +299,32 @@ def test_a_signal_that_ends_check_lets_the_script_clean_up(name, tmp_path):
         running.send_signal(number)
         assert (running.communicate(timeout=30)[0], running.returncode) == (b"cleaned up\n", 128 + number)
     assert list(temporary.iterdir()) == []
+
+
+FOLDS = """
+import sys, torch
+log = open("log.txt", "w")
+for fold in range(int(sys.argv[1])):
+    model = torch.nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(int(sys.argv[2])):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(torch.randn(6, 4)), torch.arange(6) % 3)
+        (loss.detach().requires_grad_() if sys.argv[3] == str(fold) else loss).backward()
+        optimizer.step()
+log.write("the end")
+print("done")
+"""
+
+
+@pytest.mark.parametrize(("folds", "faulty", "code"), [(1, 0, 1), (2, None, 0)])
+def test_run_fails_for_an_error_that_settles_as_a_training_ends(folds, faulty, code):
+    done = cold_python("-m", "sanity_callbacks", "run", script(FOLDS), folds, 1, faulty)
+    assert (done.returncode, done.stdout.count("error[detached-loss]")) == (code, code), done.stdout
+    assert "done" in done.stdout and Path("log.txt").read_text() == "the end"
+
+
+@pytest.mark.parametrize("folds", [10, 12])
+def test_run_says_when_it_audits_no_more_models(folds):
+    done = python("-m", "sanity_callbacks", "run", script(FOLDS), folds, 3, None)
+    assert (done.returncode, done.stdout.count("skipped: the training of later models")) == (0, folds > 10), done.stdout

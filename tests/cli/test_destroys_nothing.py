@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support.runs import python, script
+from support.runs import cold_python, python, script
 from support.trainings import TRAININGS
 
 HEAD = """
@@ -57,7 +57,7 @@ def files():
     return {str(path): path.read_bytes() for path in Path().rglob("*") if path.is_file() and path.name != "train.py"}
 
 
-def check(text, action="pass"):
+def check(text, action="pass", python=python):
     Path("runs").mkdir()
     Path("runs/old.pt").write_bytes(b"the only copy")
     return python("-m", "sanity_callbacks", "check", script(HEAD + text), action)
@@ -72,6 +72,20 @@ def test_a_harm_before_the_second_update_is_named(action):
     needed = [name for word, name in LIBRARIES.items() if word in action and pytest.importorskip(name)]
     done = check("".join(f"import {name}\n" for name in needed) + TRAININGS["loop"], action)
     assert (done.returncode, HARMS[action] in done.stdout, files()) == (2, True, UNTOUCHED), done.stdout
+
+
+LATE_IMPORTS = {
+    "h5py": "import h5py; h5py.File('runs/old.pt', 'w')",
+    "pyarrow": "import pyarrow, pyarrow.parquet as pq; pq.write_table(pyarrow.table({'a': [1]}), 'runs/old.pt')",
+    "safetensors": "import safetensors.numpy as st; st.save_file({'a': numpy.ones(2)}, 'runs/old.pt')",
+}
+
+
+@pytest.mark.parametrize("library", LATE_IMPORTS)
+def test_a_writer_that_is_imported_where_it_is_used(library):
+    pytest.importorskip(library)
+    done = check(TRAININGS["loop"], LATE_IMPORTS[library], cold_python)
+    assert (done.returncode, files()) == (2, UNTOUCHED), done.stdout
 
 
 @pytest.mark.parametrize("action", ["os.remove('runs/old.pt')", "torch.save(model.state_dict(), 'new.pt')"])

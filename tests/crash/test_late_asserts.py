@@ -514,3 +514,20 @@ def test_a_step_that_catches_errors_cannot_catch_an_assert(sim):
 def test_a_run_that_audits_every_batch_is_not_told_to(sim):
     job = Job(mlp(), *table(), failing_at(3, RuntimeFault("CUDA error: device-side assert triggered")))
     assert "batches=-1" not in crashed(job, "lightning", SIM, batches=-1).error.__notes__[0]
+
+
+def test_an_old_batch_that_the_step_may_have_mended_is_not_blamed(sim):
+    def run(ours):
+        model = mlp().to(SIM)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with ours[0]:
+            for at, (x, y) in enumerate(DataLoader(rows_with(10, rows=96), BATCH)):
+                if y.max() >= CLASSES:
+                    y = y.clamp(max=CLASSES - 1)
+                optimizer.zero_grad()
+                F.cross_entropy(model(x.to(SIM)), (y + 5 if at == 9 else y).to(SIM)).backward()
+                optimizer.step()
+            synchronize()
+
+    outcome = ending_of(run, callback_for("loop"))
+    assert outcome.codes == [] and "last in train batch 1 (9), but the step may" in str(outcome.report.evidence)

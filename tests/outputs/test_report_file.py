@@ -63,3 +63,13 @@ def test_each_file_has_its_own_runs_and_none_of_another_process():
     Path("report.json").write_text(json.dumps(block(lambda y: y + 1, "other.json").to_dict()))
     report = block()
     assert stored() == report.to_dict()
+
+
+def test_the_file_keeps_its_permissions_and_its_folder(monkeypatch):
+    path = Path("report.json").absolute()
+    path.touch(mode=0o600)
+    Path("elsewhere").mkdir()
+    with callback_for("loop", report_path="report.json"):
+        monkeypatch.chdir("elsewhere")
+        mlp()(table()[0]).sum().backward()
+    assert (path.stat().st_mode & 0o777, bool(path.read_text()), list(Path().iterdir())) == (0o600, True, [])

@@ -465,3 +465,40 @@ def test_a_chosen_batch_that_never_comes(adapter):
 def test_a_value_that_names_no_batch(value):
     with pytest.raises(ConfigError, match="audit_batch"):
         watch(audit_batch=value)
+
+
+def test_a_warm_up_does_not_hold_the_warning_back_until_the_model_is_freed():
+    def run():
+        model, optimizer = learner()
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=500)
+        batches = spoilt(5, rows=256)
+        for _ in range(10):
+            epoch_of(model, optimizer, batches)
+            schedule.step()
+
+    assert "since batch 5 of epoch 0" in watched(run).finding.message
+
+
+def regressed(lr, epochs, outlier=None):
+    def run():
+        model, optimizer = learner(nn.Linear(FEATURES, 1) if outlier is None else mlp(1), lr)
+        batches = DataLoader(computed(lambda at: (x[at], x[at, 1:2]), len(x)), BATCH)
+        for _ in range(epochs):
+            epoch_of(model, optimizer, batches, F.mse_loss)
+        return model
+
+    x = table(256)[0]
+    x[100, 0] = outlier or 0
+    return watched(run).finding
+
+
+@pytest.mark.parametrize(("epochs", "state"), [(20, "NaN"), (5, "huge")])
+def test_a_divergence_whose_loss_is_infinite_for_whole_passes(epochs, state):
+    finding = regressed(0.85, epochs)
+    assert finding.message.startswith(f"training has diverged, and the weights are {state}")
+    assert finding.help.startswith("lower the learning rate")
+
+
+def test_a_sudden_jump_names_its_rows():
+    finding = regressed(0.001, 3, outlier=-999999)
+    assert "in batch 12 of epoch 0, which holds rows 96 to 103" in str(finding) and "outlier" in finding.help

@@ -47,15 +47,15 @@ def explain(crash: Crash, info: StepInfo, asserts: LateAsserts, step_of: StepOf,
 
 
 def _culprit(broken: list[TestedBatch], is_assert: bool) -> TestedBatch | None:
-    """The oldest batch that is certain to assert. Where the step may fix such values, only a lone breach counts."""
+    """The oldest batch that is certain to assert. Where the step may fix such values, a lone recent one counts."""
     for is_enforced in (True, False) if is_assert else (True,):
         alike = [result for result in broken if result.term.requirement.is_enforced is is_enforced]
         if sure := next((result for result in alike if not result.doubt), None):
             return None if _is_routine([result for result in alike if result.term is sure.term]) else sure
         if len({result.age for result in alike}) == 1:
             lone = alike[0]
-            is_fresh = lone.age < BATCHES_FETCHED_AHEAD and not lone.term.requirement.doubt
-            return lone if is_assert or is_fresh else None
+            signs = lone.age < BATCHES_FETCHED_AHEAD, not lone.term.requirement.doubt
+            return lone if (any(signs) if is_assert else all(signs)) else None
     return None
 
 

@@ -19,7 +19,7 @@ from sanity_callbacks.rules.common.memory_notes import first_batch
 
 _FIXED = (Held.WEIGHTS, Held.GRADIENTS, Held.STATE)
 _LITTLE = 0.1  # of what was found
-_DWARFS = 8  # times
+_MUCH_LARGER, _DWARFS = 2, 8  # times
 _COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.GeneratorExp)
 _LIGHT_OPTIMIZERS = re.compile(r"Adafactor|SGD|8bit", re.IGNORECASE)
 _DETACH = (
@@ -127,6 +127,9 @@ def _large_holder(refusal: _Refusal) -> Cause | None:
     holder, account = refusal.holder, refusal.account
     if holder is None or (refusal.is_one_request and 2 * holder.size < account.allocator.requested):
         return None
+    growth = refusal.growth
+    if refusal.may_train and 2 * holder.in_graphs > holder.size and growth and growth.factor >= _MUCH_LARGER:
+        return None  # it may well be this step's own, as the outputs of an unrolled RNN are
     is_most = refusal.held >= 0.75 * max(refusal.fixed, refusal.running)
     is_most = is_most or holder.size >= max(account.found / 4, 2 * refusal.running)  # the model has to be there
     is_gathered = bool(_release_advice(refusal.step, holder)) and holder.size >= _LITTLE * account.found
@@ -209,9 +212,15 @@ def _comprehension(refusal: _Refusal) -> Cause | None:
     if line is None or allocator.is_host or 5 * (account.found - allocator.freed) >= 3 * (allocator.allocated or 0):
         return None
     where = place(line.code.co_filename, getattr(line.node, "lineno", None))
-    edit = f"if no gradient is needed, run it under `torch.no_grad()`; else reduce each result, or {refusal.elsewhere}"
-    edit += refusal.if_one_step()
+    edit = f"reduce each result, or {refusal.elsewhere}"
+    if not any(map(_turns_gradients_off, line.path)):
+        edit = f"if no gradient is needed, run it under `torch.no_grad()`; else {edit}{refusal.if_one_step()}"
     return Cause(f"the comprehension at {where} had most likely gathered the results that filled it", edit, False)
+
+
+def _turns_gradients_off(node: ast.AST) -> bool:
+    around = [*getattr(node, "decorator_list", ()), *(node.items if isinstance(node, ast.With) else ())]
+    return any(re.search(r"no_grad|inference_mode", ast.unparse(part)) for part in around)
 
 
 def _untrained_layers(refusal: _Refusal) -> Cause | None:

@@ -25,6 +25,7 @@ _LAST_LOSSES = 4  # in which a divergence shows. The very last can be small agai
 _DIVERGED = 1000  # times the usual loss
 _LEAST_USUAL_LOSS = 0.1  # a loss that is near 0 can grow a thousandfold and still be ordinary
 _MOST_SUSPECTS, _MOST_BATCHES, _MOST_OPTIMIZERS = 4, 4, 3
+_LEAST_ORDINARY = 8  # losses before a jump
 _MOST_ROWS = 16
 _LEAST_HALF = 6e-8  # below which float16 has only 0
 
@@ -38,7 +39,7 @@ def explain_late_nan(step: Step, onset: Onset) -> Iterator[Finding]:
         return
     is_stalled = onset.harm is Harm.STALLED
     is_first_model = not onset.ruined or not step.modules or bool(update_wording.parameter_names(step, onset.ruined))
-    state = "NaN" if onset.ruined else "infinite"
+    state = "huge" if onset.harm is Harm.EXPLODED else "NaN"
     harm = "the gradient scaler has come to skip every step" if is_stalled else f"the weights are {state}"
     if runaway is None:
         notes = [*_of_a_sudden_nan(onset), _suspects(step) if is_first_model else None]
@@ -49,6 +50,10 @@ def explain_late_nan(step: Step, onset: Onset) -> Iterator[Finding]:
     else:
         harm, notes = f"training has diverged, and {harm}", [_last_losses(onset), *_rates(onset)]
         advice = step.advice("tame-updates", "lower the learning rate or warm it up for longer, and clip the gradients")
+        if jump := _jump(onset):
+            rows = f", which holds {_rows(jump.dataset, jump.rows)}" if jump.rows else ""
+            notes.append(f"the loss was ordinary until it jumped to {jump.loss:.3g} in {_place(jump)}{rows}")
+            advice = f"if that batch holds an outlier or a placeholder such as -999999, mend it; otherwise {advice}"
     notes += [_extent(step, onset), step.advice("hidden-nan", "") if onset.broken else None]
     sites = [origin.site for origin in step.record.backpropagated()] if is_first_model else []
     site = next((site for site in sites if site.is_editable), sites[0] if sites else Site())
@@ -94,6 +99,17 @@ def _runaway(onset: Onset) -> float | None:
     if abs(peak := max(last, key=abs)) <= _DIVERGED * max(usual, _LEAST_USUAL_LOSS):
         return None
     return peak if all(loss < 0 for loss in last) else abs(peak)
+
+
+def _jump(onset: Onset) -> Sample | None:
+    """The batch whose loss was far above all before it, after many that were alike. A high rate takes several steps."""
+    losses = [abs(sample.loss or 0) for sample in onset.before]
+    for at in range(max(len(losses) - _LAST_LOSSES, _LEAST_ORDINARY), len(losses)):
+        highest = max(*losses[:at], _LEAST_USUAL_LOSS)
+        if losses[at] > _DIVERGED * highest:
+            is_next = onset.before[at].number == onset.before[at - 1].number + 1
+            return onset.before[at] if is_next and highest < 10 * max(losses[0], _LEAST_USUAL_LOSS) else None
+    return None
 
 
 def _last_losses(onset: Onset) -> str:

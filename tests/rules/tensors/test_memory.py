@@ -566,3 +566,31 @@ def test_a_workers_memory_is_not_accounted_for_here():
     with pytest.raises(RuntimeError, match="allocate"), watch() as report:
         next(iter(rows))
     assert "out-of-memory" not in report.codes
+
+
+@shows_graphs
+def test_the_outputs_of_an_unrolled_rnn_are_not_told_to_be_detached():
+    def run():
+        cell, head = nn.GRUCell(4, 128), nn.Linear(128, CLASSES)
+        optimizer = torch.optim.SGD([*cell.parameters(), *head.parameters()], lr=0.1)
+        for x, y in batches:
+            outputs = [None]
+            for at in range(x.shape[1]):
+                outputs.append(cell(x[:, at], outputs[-1]))
+            optimizer.zero_grad()
+            F.cross_entropy(head(torch.stack(outputs[1:]).mean(0)), y).backward()
+            optimizer.step()
+
+    batches = DataLoader([(torch.randn(200 if row >= 128 else 10, 4), row % CLASSES) for row in range(160)], 32)
+    finding = refused(6, run)
+    assert "20 times as large" in finding.message and "detach" not in finding.help
+
+
+def test_a_comprehension_under_no_grad_is_not_told_to_use_it():
+    def run():
+        train(model, loader(*table(256), batch_size=64))
+        with torch.no_grad():
+            return [model[0](x) for x, _ in many]
+
+    model, many = nn.Sequential(nn.Linear(FEATURES, 256), nn.Linear(256, CLASSES)), loader(*table(8000), batch_size=64)
+    assert refused(4, run).help.startswith("reduce each result")
