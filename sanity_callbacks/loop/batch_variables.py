@@ -37,8 +37,7 @@ class BatchVariables:
         if value is None or id(value) != self._id or type(value) is not self._kind:
             return False
         first = next(leaves(value, "", kinds=(Tensor,)), None)
-        origin = first and origins.of(first.value)
-        return origin is None or (bool(origins.field_of(origin)) and not origin.from_model)
+        return bool(origins.field_of(origins.of(first.value))) if first else not origins.fields
 
     def original_at(self, error: BaseException, origins: Origins) -> Any:
         """The very object that the loader gave, if a frame of the error still holds it."""
