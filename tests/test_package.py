@@ -23,6 +23,8 @@ from support.runs import (
     callback_for,
     cold_python,
     mlp,
+    python,
+    script,
     table,
     unpickles_nets,
 )
@@ -64,12 +66,35 @@ def test_the_configuration_page_gives_every_option_once():
 
 
 def test_links_in_the_docs_lead_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "integrations/README.md"]
     links = [
-        page.parent / target
-        for page in (ROOT / "README.md", *(ROOT / "docs").iterdir())
-        for target in re.findall(r"\]\(([\w./-]+[./][\w./-]*)[)#]", page.read_text())
+        (page, *link) for page in pages for link in re.findall(r"\]\((?!\w+\))([\w./-]*)#?([\w-]*)\)", page.read_text())
     ]
-    assert links and [link for link in links if not link.exists()] == []
+
+    def leads_somewhere(page, file, anchor):
+        target = page.parent / file if file else page
+        if not anchor:
+            return target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        return anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+    assert len(links) > 100 and [link for link in links if not leads_somewhere(*link)] == []
+
+
+def first_block(page, language, holding=""):
+    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return next(block for block in blocks if holding in block)
+
+
+def test_the_readmes_program_prints_the_readmes_finding():
+    assert first_block("README.md", "text") in python(script(first_block("README.md", "python"))).stdout
+
+
+@pytest.mark.parametrize("switch", ["1", "0"])
+def test_the_documented_test_passes_with_the_audit_on_and_off(switch):
+    test = script(first_block("docs/team.md", "python", "def test_"), "test_step.py")
+    done = python("-m", "pytest", test, env={"SANITY_CALLBACKS": switch, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    assert "1 passed" in done.stdout, done.stdout
 
 
 def test_each_rule_file_has_a_place_in_the_order_and_a_test_file():

@@ -25,7 +25,7 @@ def page(report: Contents) -> str:
         parts.append(_card("error", "".join([heading, *_notes(evidence.notes)])))
     is_clean = report.batches and not (report.findings or evidence)
     parts.append(_card("clean" if is_clean else None, _text(summary(report))))
-    parts += [_card(None, _prose(line)) for line in remark_lines(report)]
+    parts += map(_finding, report.remarks, remark_lines(report))
     parts += map(_section, table.of_first_step(report.first_step))
     if report.class_counts:
         charts = "".join(_bars(split, counts, report.class_names) for split, counts in report.class_counts.items())
@@ -63,8 +63,8 @@ def _notes(notes: Iterable[str]) -> list[str]:
     return [f"<div>note: {_prose(note)}</div>" for note in notes]
 
 
-def _finding(finding: Finding) -> str:
-    lines = [_box("font-weight:bold", _prose(f"{finding.severity}[{finding.code}]: {finding.message}"))]
+def _finding(finding: Finding, headline: str = "") -> str:
+    lines = [_box("font-weight:bold", _prose(headline or f"{finding.severity}[{finding.code}]: {finding.message}"))]
     if finding.where:
         lines.append(_box("opacity:0.7", _text(finding.where)))
     if finding.source:
@@ -72,7 +72,7 @@ def _finding(finding: Finding) -> str:
     lines += _notes(finding.notes)
     if finding.help:
         lines.append(f"<div><b>help:</b> {_prose(finding.help)}</div>")
-    return _card("error" if finding.severity == "error" else "warning", "".join(lines))
+    return _card(None if finding.severity == "remark" else finding.severity, "".join(lines))
 
 
 def _table(rows: Iterable[Iterable[str]]) -> str:

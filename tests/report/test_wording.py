@@ -132,6 +132,7 @@ def test_remarks_stand_under_the_summary_and_three_at_most():
         "  remark[label-range]: row 2\\nis odd (2 more in `report.remarks`)",
     ]
     assert "row 2" in Page(report).text and "row 3" not in Page(report).text
+    assert Page(report).text.count("help: mend it") == 3
 
 
 def test_remarks_are_stored_apart_from_findings():

@@ -14,8 +14,8 @@ def manual() -> str:
         "<!-- Generated from sanity_callbacks/rules by `make docs`. -->\n# Rules",
         wrapped(
             "An **error** is a run that is certain to crash or to learn nonsense; a **warning** is a likely mistake. "
-            "To leave a code out, list it in `ignore`, or put `# sanity: ignore[code]` on the line that the finding "
-            "shows. `sanity-callbacks explain CODE` prints these pages. Torch's wording varies by release and device."
+            "Any can be [ignored](configuration.md#ignoring-a-finding). "
+            "`sanity-callbacks explain CODE` prints these pages. Torch's wording varies by release and device."
         ),
         "\n".join(["| Code | Mistake |", "| --- | --- |", *rows]),
         "The examples start from this, with `device` an accelerator:",
