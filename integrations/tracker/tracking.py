@@ -15,7 +15,7 @@ class TensorBoardHandler(logging.Handler):
         self._writer, self._steps = writer, count()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if finding := getattr(record, "finding", None):
+        if finding := getattr(record, "finding", None) or getattr(record, "withdrawn", None):
             tag = f"{finding.severity}/{finding.code}"
         else:
             tag = "summary" if record.levelno == logging.INFO else record.levelname.lower()

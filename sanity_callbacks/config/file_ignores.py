@@ -25,6 +25,7 @@ class FileIgnore(NamedTuple):
         if code not in self.codes and ALL_CODES not in self.codes:
             return False
         patterns = _spelt_out(PurePath(os.path.normpath(self.pattern.removeprefix("!").replace("\\", "/"))).as_posix())
+        patterns = (pattern.replace("[^", "[!") for pattern in patterns)
         names = set(self._names_of(file))
         return any(fnmatch(name, pattern) for pattern in patterns for name in names) != self.pattern.startswith("!")
 

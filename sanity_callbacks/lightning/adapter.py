@@ -184,7 +184,8 @@ class LightningRun(Adapter):
         Shortener(self._trainer, batches, stop, lambda: self.session.needs_more("train"))
 
     def is_quiet(self) -> bool:
-        return not logging.getLogger(namespace_of(self._trainer)).isEnabledFor(logging.INFO)
+        logger = logging.getLogger(namespace_of(self._trainer))  # `isEnabledFor` is false after any `dictConfig` too
+        return logger.getEffectiveLevel() > logging.INFO or logger.manager.disable >= logging.INFO
 
 
 def _tear_down_with_notes(notes: list[str], tear_down: Callable[[], None]) -> None:

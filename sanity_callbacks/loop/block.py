@@ -12,8 +12,7 @@ from sanity_callbacks.config.options import is_off, lists_options, spell_checked
 from sanity_callbacks.introspect.compiler_internals import never_compiled
 from sanity_callbacks.loop.adapter import PlainLoop
 from sanity_callbacks.loop.watcher import Watcher
-from sanity_callbacks.outputs.short_tracebacks import is_a_finding
-from sanity_callbacks.report import Report
+from sanity_callbacks.report import Report, is_a_finding
 from sanity_callbacks.session.callback import CheckedOptions
 from sanity_callbacks.session.session import Session
 from sanity_callbacks.step.adapter import StepInfo

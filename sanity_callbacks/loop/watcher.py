@@ -30,8 +30,7 @@ from sanity_callbacks.loop.search import Search
 from sanity_callbacks.loop.shortening import Shortener
 from sanity_callbacks.loop.training import Training
 from sanity_callbacks.ops.optimizers import optimized
-from sanity_callbacks.outputs.short_tracebacks import is_a_finding
-from sanity_callbacks.report import SanityError
+from sanity_callbacks.report import SanityError, is_a_finding
 from sanity_callbacks.report.finding import FIRST_UPDATE
 from sanity_callbacks.session.precedence import waiting_watchers
 from sanity_callbacks.session.session import Session

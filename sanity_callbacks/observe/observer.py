@@ -30,6 +30,9 @@ from sanity_callbacks.observe import blind_spots
 from sanity_callbacks.observe.calls import Call, tensors_in
 from sanity_callbacks.observe.ops import Op, op_of
 from sanity_callbacks.observe.origins import OUTSIDE, PARAMETER, SAME_VALUES, Edit, Origin, Origins
+from sanity_callbacks.report import is_a_finding
+
+__tracebackhide__ = is_a_finding
 
 MOST_CALLS = 16_000  # how many calls of one step are recorded in full
 

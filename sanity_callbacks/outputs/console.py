@@ -29,7 +29,7 @@ class Console(Output):
     def __init__(self, say: Callable[[str], None], is_quiet: Callable[[], bool], prints_table: bool) -> None:
         """`say` prints as the framework does, and `is_quiet` tells whether the user has silenced the framework."""
         self._say, self._is_quiet, self._owes_table = say, is_quiet, prints_table
-        self._logged_remarks: set[tuple[str, str]] = set()
+        self._logged: dict[tuple[str, str], Finding] = {}  # the warnings and remarks, by code and message
         self._logged_outcome: object = None
         self._has_failed = False
 
@@ -37,6 +37,7 @@ class Console(Output):
         if is_fatal:
             self._log_raised(report, new)
         for finding in () if is_fatal else new:
+            self._logged[finding.code, finding.message] = finding
             with progress_bars.cleared():
                 level = _LEVELS[finding.severity]
                 _warn_and_log(partial(_warn_of, finding), level, str(finding), finding=finding, report=report)
@@ -53,7 +54,7 @@ class Console(Output):
     def summarized(self, report: Report) -> None:
         self._print_table(report)
         key = SummaryKey.of(report)
-        is_silenced = report.rank or self._is_quiet() or log.LOGGER.level > logging.INFO
+        is_silenced = report.rank or self._is_quiet() or log.logger().level > logging.INFO
         if is_silenced or any(map(key.is_like, PRINTED_SUMMARIES.copy())):
             self._log_summary(report, Display.LEFT_OUT)
             return
@@ -76,13 +77,21 @@ class Console(Output):
     def _log_summary(self, report: Report, display: Display) -> bool:
         """Log the summary and each new remark. Returns whether a handler has shown the summary on the console."""
         self._logged_outcome = _outcome(report)
+        self._log_withdrawn(report)
         was_shown = log.send(logging.INFO, summary(report), display, report=report)
-        new = [remark for remark in report.remarks if (remark.code, remark.message) not in self._logged_remarks]
+        new = [remark for remark in report.remarks if (remark.code, remark.message) not in self._logged]
         for at, remark in enumerate(new):
-            self._logged_remarks.add((remark.code, remark.message))
+            self._logged[remark.code, remark.message] = remark
             shown = Display.LEFT_OUT if display is Display.PRINTED and at >= MOST_REMARKS else display
             log.send(logging.INFO, remark_line(remark), shown, finding=remark, report=report)
         return was_shown
+
+    def _log_withdrawn(self, report: Report) -> None:
+        standing = {entry.code for entry in (*report.findings, *report.remarks)}
+        for key in [key for key in self._logged if key[0] not in standing]:
+            entry = self._logged.pop(key)
+            text = render.printable(f"withdrawn, as the run has disproved it: {entry.severity}[{entry.code}]: {key[1]}")
+            log.send(logging.INFO, text, Display.LEFT_OUT, withdrawn=entry, report=report)
 
     def _print_table(self, report: Report) -> None:
         if self._owes_table and report.first_step and not report.rank:
@@ -101,7 +110,8 @@ def _warn_and_log(issue: Callable[[], None], level: int, text: str, **attributes
     try:
         with _redirecting, redirect_stderr(printed) if log.has_console_handler() else nullcontext():
             issue()
-        display = Display.PRINTED if printed.tell() else Display.LEFT_OUT
+        if not log.has_warnings_on_the_console():
+            display = Display.PRINTED if printed.tell() else Display.LEFT_OUT
     finally:
         if not log.send(level, text, display, **attributes) and printed.tell():
             render.remark(printed.getvalue().removesuffix("\n"))

@@ -1,7 +1,6 @@
 """Cuts a SanityError's traceback down to the frames that the user can act on."""
 
 from types import TracebackType
-from typing import Any
 
 from sanity_callbacks.authors import Author, author_of
 from sanity_callbacks.introspect.sites import entries_of, running_frames
@@ -26,8 +25,3 @@ def trim(error: SanityError) -> None:
     error.__traceback__ = traceback
     if cause:
         cause.__traceback__ = None
-
-
-def is_a_finding(failure: Any) -> bool:
-    """As a module's `__tracebackhide__`, makes pytest leave out the frames that Python adds after `trim`."""
-    return isinstance(getattr(failure, "value", None), SanityError)

@@ -8,7 +8,17 @@ from sanity_callbacks.report.evidence import Evidence
 from sanity_callbacks.report.finding import BUG_IN, Finding, Severity, Skipped
 from sanity_callbacks.report.summary_line import summary_with_remarks
 
-__all__ = ["BUG_IN", "Evidence", "Finding", "Report", "SanityError", "SanityWarning", "Severity", "Skipped"]
+__all__ = [
+    "BUG_IN",
+    "Evidence",
+    "Finding",
+    "Report",
+    "SanityError",
+    "SanityWarning",
+    "Severity",
+    "Skipped",
+    "is_a_finding",
+]
 
 Evidence.__module__ = Finding.__module__ = Skipped.__module__ = (
     __name__  # pickles name this module, wherever a class is written
@@ -52,3 +62,8 @@ class SanityError(RuntimeError):
 
 class SanityWarning(UserWarning):
     """A finding that is below `fail_on`, or a part of the audit that could not be done as configured."""
+
+
+def is_a_finding(failure: Any) -> bool:
+    """As a module's `__tracebackhide__`, makes pytest leave out our frames from the traceback of a finding."""
+    return isinstance(getattr(failure, "value", None), SanityError)

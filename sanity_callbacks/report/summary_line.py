@@ -48,8 +48,10 @@ def _wordings(report: Contents) -> Iterator[dict[str, str]]:
         "ignored": phrases.ignored(report),
         "skipped": f"skipped: {'; '.join(map(str, skipped))}" if skipped else "",
     }
-    cuts = [("audited", _audited(report, is_brief=True))]
-    cuts += [("skipped", f"skipped: {', '.join(names)}")] if names else []
+    brief = ("audited", _audited(report, is_brief=True))
+    cuts = [brief]
+    if names:  # without their reasons, there may be room again for all that was audited
+        cuts += [("audited", parts["audited"]), ("skipped", f"skipped: {', '.join(names)}"), brief]
     cuts += [("labels", ""), ("loss", "")]
     cuts += [("skipped", f"skipped: {names[0]} and {len(names) - 1} more")] if names[1:] else []
     cuts += [("skipped", f"{len(skipped)} skipped")] if names else []

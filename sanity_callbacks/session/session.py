@@ -31,9 +31,8 @@ from sanity_callbacks.outputs.console import Console
 from sanity_callbacks.outputs.file_guard import FILE_GUARD
 from sanity_callbacks.outputs.report_file import ReportFile
 from sanity_callbacks.outputs.run_marker import RunMarker
-from sanity_callbacks.outputs.short_tracebacks import is_a_finding
 from sanity_callbacks.rehearsal import Rehearsal
-from sanity_callbacks.report import Report, SanityError
+from sanity_callbacks.report import Report, SanityError, is_a_finding
 from sanity_callbacks.rules import RULES, UNLOADED
 from sanity_callbacks.session.precedence import audit_begins, audit_ends
 from sanity_callbacks.step.adapter import Adapter, StepInfo

@@ -17,7 +17,7 @@ from sanity_callbacks.observe.ops import Op
 from sanity_callbacks.observe.origins import Field, ancestry
 from sanity_callbacks.ops import placement
 from sanity_callbacks.ops.losses import LOSSES
-from sanity_callbacks.report import Finding, SanityError
+from sanity_callbacks.report import Finding, SanityError, is_a_finding
 from sanity_callbacks.step import registry
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.findings import ErrorIfApplied, Found, HeldFindings, any_error
@@ -27,6 +27,8 @@ from sanity_callbacks.step.registry import When
 from sanity_callbacks.step.reporter import Due, Reporter
 from sanity_callbacks.step.side_passes import SIDE_PASS
 from sanity_callbacks.step.view import Step
+
+__tracebackhide__ = is_a_finding
 
 _MOST_FIELDS = 10_000
 _SUMS_OF_LOSSES = LOSSES | {"add", "mul", "div", "sum", "mean"}

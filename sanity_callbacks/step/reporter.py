@@ -23,13 +23,15 @@ from sanity_callbacks.outputs import short_tracebacks
 from sanity_callbacks.outputs.base import Output
 from sanity_callbacks.outputs.report_file import new_run_id
 from sanity_callbacks.render import place, without_secrets
-from sanity_callbacks.report import BUG_IN, Evidence, Finding, Report, SanityError, Skipped
+from sanity_callbacks.report import BUG_IN, Evidence, Finding, Report, SanityError, Skipped, is_a_finding
 from sanity_callbacks.report.contents import FirstStep
 from sanity_callbacks.report.facts import ModelFacts, Run
 from sanity_callbacks.step.adapter import StepInfo
 from sanity_callbacks.step.findings import BadFindingError, Found, any_error, cause_of, finding_in
 from sanity_callbacks.step.ignoring import is_ignored, with_comment_faults
 from sanity_callbacks.step.registry import Check, checks_for
+
+__tracebackhide__ = is_a_finding
 
 Due = list[tuple[Check, tuple[Any, ...]]]  # checks, each with its arguments
 

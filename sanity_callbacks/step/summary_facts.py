@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sanity_callbacks.authors import comes_from
 from sanity_callbacks.introspect import device_errors, torch_internals
 from sanity_callbacks.introspect.torch_internals import registered_tensors
 from sanity_callbacks.observe.calls import Call
@@ -152,7 +153,7 @@ class FactCollector(Follower):
         self._has_lazy_layer, self._has_more_models = len(made) < len(parameters), False
         trainable = sum(torch_internals.whole_size(parameter) for parameter in made if parameter.requires_grad)
         frozen = sum(torch_internals.whole_size(parameter) for parameter in made if not parameter.requires_grad)
-        self._facts.architecture = hash((trainable, frozen, *(type(module).__name__ for module in modules)))
+        self._facts.architecture = hash((trainable, frozen, *map(_kind_and_sizes, modules)))
         if parameters:
             devices = tuple(map(str, dict.fromkeys(parameter.device for parameter in parameters)))
             dtypes = tuple(map(values.dtype_name, dict.fromkeys(parameter.dtype for parameter in parameters)))
@@ -184,6 +185,11 @@ def _worth_listing(fields: Sequence[Field]) -> Sequence[Field]:
         if seen[kind] <= _MOST_OF_ONE_LIST:
             listed.append(entry)
     return listed[:_MOST_TENSORS]
+
+
+def _kind_and_sizes(module: nn.Module) -> tuple[object, ...]:
+    sizes = vars(module).values() if comes_from(type(module), "torch.nn") else ()  # the user's may count a fold
+    return type(module).__name__, *(size for size in sizes if type(size) is int)
 
 
 def _chance(loss: SeenLoss) -> float | None:

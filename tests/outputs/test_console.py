@@ -130,9 +130,9 @@ def test_a_trial_that_differs_is_said(said):
 
 def test_another_model_of_the_same_class_is_said(said):
     models = mlp(), mlp(), nn.Linear(6, 4), mlp().insert(1, nn.Tanh()), nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 4))
-    for model in models:
+    for model in (*models, *(nn.Sequential(nn.GroupNorm(groups, 6), nn.Linear(6, 4)) for groups in (1, 2))):
         audited(Job(model, *table()), "lightning")
-    assert len(said()) == 4
+    assert len(said()) == 6
 
 
 @pytest.mark.parametrize("relabel", [lambda y: y, lambda y: y + 1], ids=["healthy", "faulty"])

@@ -6,12 +6,13 @@ import pickle
 import sys
 import warnings
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch.nn.functional as F
 from support.jobs import mislabelled
 from support.nets import build
-from support.runs import Job, audited, audited_block, callback_for, mlp, python, script, table
+from support.runs import Job, Stored, audited, audited_block, callback_for, mlp, python, script, table
 
 from sanity_callbacks import SanityWarning
 
@@ -23,6 +24,8 @@ SET_UPS = {
     "root at its usual level": "logging.basicConfig()",
     "stdout and a file": "logging.basicConfig(level=10, handlers=[logging.StreamHandler(sys.stdout), in_file])",
     "captured warnings": "logging.basicConfig(level=logging.INFO); logging.captureWarnings(True)",
+    "ours, and captured warnings": "ours.addHandler(logging.StreamHandler()); logging.basicConfig(); "
+    "logging.captureWarnings(True)",
     "ours": "ours.addHandler(logging.StreamHandler())",
     "ours on stdout, and the root": "ours.addHandler(logging.StreamHandler(sys.stdout)); logging.basicConfig(level=20)",
     "rich": "from rich.logging import RichHandler; logging.basicConfig(level=logging.INFO, handlers=[RichHandler()])",
@@ -172,3 +175,26 @@ def test_a_console_shows_each_thing_once(way_in, set_up, request):
         with open("run.log") as file:
             logged = file.read()
         assert [logged.count(thing) for thing in things] == [1] * 4, logged
+
+
+def test_a_dict_config_after_the_import_loses_nothing(request):
+    text = f"""
+        import logging.config, sys
+        sys.path.insert(0, {str(request.config.rootpath / "tests")!r})
+        from support.runs import Job, callback_for, mlp, table
+        callback = callback_for("lightning")
+        logging.getLogger("lightning.pytorch").setLevel(logging.INFO)
+        handlers = dict(file={{"class": "logging.FileHandler", "filename": "run.log"}})
+        logging.config.dictConfig(dict(version=1, handlers=handlers, root=dict(level="INFO", handlers=["file"])))
+        Job(mlp(), *table()).fit("lightning", [callback])
+    """
+    said = python(script(text)).stdout
+    assert (said.count("no findings"), Path("run.log").read_text().count("no findings")) == (1, 1), said
+
+
+def test_a_remark_that_the_run_disproves_is_withdrawn(records):
+    labels = [0, 1, 2, 3] * 12
+    labels[37] = 9
+    audited(Job(mlp(), Stored(labels, lambda label: min(label, 3))), "lightning")
+    (remark,) = [record.finding for record in records if hasattr(record, "finding")]
+    assert [record.withdrawn for record in records if hasattr(record, "withdrawn")] == [remark]

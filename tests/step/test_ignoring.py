@@ -86,7 +86,17 @@ def configure(patterns, folder="."):
     ("pattern", "is_ignored"),
     [
         *((one, True) for one in ("src/old/losses.py", "./src/old/losses.py", "losses.py", "loss*.py", "src/*")),
-        *((one, True) for one in ("src/**/*.py", "**/src/old/**/losses.py", "**/{new,old}/*", "src/old/", "!lib/*")),
+        *(
+            (one, True)
+            for one in (
+                "src/**/*.py",
+                "**/src/old/**/losses.py",
+                "**/{new,old}/*",
+                "src/old/",
+                "!lib/*",
+                "[^x]osses.py",
+            )
+        ),
         *((one, False) for one in ("old/losses.py", "src/new/*", "osses.py", "!src/**.py", "src/ol")),
     ],
 )

@@ -71,7 +71,7 @@ def mention_layers_in_no_optimizer(step: Step, updates: Updates) -> Iterator[Fin
         yield step.finding(
             _UNOPTIMIZED,
             first.built_at or first.steps[0].site,
-            f"gradients reach {part(step, left_out)}, which no optimizer holds",
+            f"the weights of {part(step, left_out)} get gradients, and no optimizer holds them",
             "if that should train, build the optimizer after it is added or replaced; if not, freeze it",
             severity="remark",
             cause="left out",
