@@ -110,3 +110,9 @@ def test_four_times_as_many_take_four_times_the_calls(workload):
     workload(4)  # what is cached or imported once
     few, many = (calls_of_ours(lambda count=count: workload(count)) for count in (40, 160))
     assert many < 4.2 * few
+
+
+def test_a_batch_of_very_many_fields_adds_the_same_for_each():
+    fields(4)
+    few, more, many = (calls_of_ours(lambda count=count: fields(count)) for count in (200, 400, 600))
+    assert many - more < 1.02 * (more - few)

@@ -6,7 +6,9 @@ They stand in for a loss that cannot be seen, and labels that nothing has checke
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from itertools import islice
+from operator import or_
 from typing import Any
 
 import torch
@@ -102,19 +104,19 @@ def require_declared_range(step: Step) -> None:
     """Have the stored labels scanned against `num_classes`, where no call that was seen has required a range."""
     declared, contract, ignored = step.state(_Declared), step.state(Contract), step.settings.ignore_index
     field, declared.field = declared.field, None
-    if field and step.objective and _is_unchecked(step, field):
+    if field and step.objective and not _checked_fields(step) & field.origin.fields:
         allowed = Interval(0, max(step.settings.num_classes or 0, 2) - 1, -100 if ignored is None else ignored, True)
         doubt = None if ignored is not None else "the loss was not seen, and may ignore a value"
         site = step.objective.site
         contract.add(Requirement(Need.CLASSES, field.origin, allowed, DECLARED, site, is_enforced=False, doubt=doubt))
 
 
-def _is_unchecked(step: Step, field: Field) -> bool:
-    """Whether no loss of torch's has had this tensor in its target, and no call has required a range of it."""
+def _checked_fields(step: Step) -> int:
+    """The bits of the fields that a loss of torch's has had in its target, or that a call has required a range of."""
     checked = [loss.target for loss in step.record.losses]
     required = step.state(Contract).of_calls
     checked += [one.tensor for one in required if one.need in (Need.CLASSES, Need.IDS) and one.label != DECLARED]
-    return not any(origin.fields & field.origin.fields for origin in checked)
+    return reduce(or_, (origin.fields for origin in checked), 0)
 
 
 @on_step(When.END, codes=_CODES)
@@ -122,10 +124,11 @@ def say_if_the_loss_was_not_seen(step: Step) -> None:
     """List integer labels that a fused or hand-written loss has read, since nothing knows their range."""
     losses = step.record.trained_losses or [*filter(None, [step.record.returned])]
     is_out_of_sight = step.has_replicas or step.record.observer.unseen or step.state(_Declared).has_own_backward
+    checked = _checked_fields(step)
     for field in step.origins.fields if losses else ():
         is_used = any(loss.fields & field.origin.fields for loss in losses)
         is_read = is_used or (is_out_of_sight and not step.record.losses)
-        if is_read and _is_unchecked(step, field) and _may_be_labels(step, field, losses):
+        if is_read and not checked & field.origin.fields and _may_be_labels(step, field, losses):
             is_declared = step.state(_Declared).was_checked and step.settings.target is not None
             then = (
                 "so only `num_classes` checks them"
