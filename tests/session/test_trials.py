@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch.nn.functional as F
+from lightning.pytorch.loops import fit_loop
 from support.loops import learner, train_epoch, update
 from support.runs import Job, callback_for, loader, mlp, python, script, table
 from torch import nn
@@ -26,8 +27,20 @@ def eager_switching():
     sys.setswitchinterval(interval)
 
 
+@pytest.fixture
+def one_loader_request_at_a_time(monkeypatch):
+    """Lightning patches the DataLoader classes for each request, and two threads can race to undo that."""
+    request, lock = fit_loop._request_dataloader, threading.Lock()
+
+    def in_turn(source):
+        with lock:
+            return request(source)
+
+    monkeypatch.setattr(fit_loop, "_request_dataloader", in_turn)
+
+
 @pytest.mark.parametrize("way", ["lightning", "skorch", "loop"])
-def test_each_thread_gets_its_own_findings(way, eager_switching):
+def test_each_thread_gets_its_own_findings(way, eager_switching, one_loader_request_at_a_time):
     faults = {
         "none": (F.cross_entropy, 0, []),
         "softmax": (lambda out, y: F.cross_entropy(out.softmax(1), y), 0, ["wrong-activation"]),
