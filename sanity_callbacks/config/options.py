@@ -29,6 +29,10 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
 
 
+def option_name(spelling: str) -> str:
+    return spelling.strip().lower().replace("-", "_")
+
+
 def rule_code(spelling: str) -> str:
     return spelling.strip().lower().replace("_", "-")
 
@@ -179,7 +183,7 @@ def canonical_names(values: Mapping[str, Any], where: str = "") -> dict[str, str
     """Map each option's name to the key that spelt it. Raises for an unknown or repeated option."""
     names: dict[str, str] = {}
     for key in values:
-        name = key.strip().lower().replace("-", "_")
+        name = option_name(key)
         if name not in DEFINITIONS:
             raise ConfigError(f"{where}unknown option {key!r}; {nearest(name, DEFINITIONS)}")
         if names.setdefault(name, key) != key:

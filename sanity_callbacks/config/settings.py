@@ -18,6 +18,7 @@ from sanity_callbacks.config.options import (
     checked_options,
     given_options,
     is_off,
+    option_name,
 )
 from sanity_callbacks.config.search import CONFIG_VARIABLE, SHARED_FILE, SIZE_LIMIT, SWITCH_VARIABLE, SWITCH_WORDS
 
@@ -126,14 +127,10 @@ def _our_table(path: str) -> dict[str, Any] | None:
         raise ConfigError(f"{path}: the options are in more than one table; keep one")
     if not tables:
         return None if shared else document
-    stray = [key for key, value in document.items() if not isinstance(value, dict) or _is_an_option(key)]
+    stray = [key for key, value in document.items() if not isinstance(value, dict) or option_name(key) in DEFINITIONS]
     if stray and not shared:
         raise ConfigError(f"{path}: {stray[0]!r} is outside the table that holds the other options")
     return tables[0]
-
-
-def _is_an_option(key: str) -> bool:
-    return key.lower().replace("-", "_") in DEFINITIONS
 
 
 def _named_tables(parent: dict[str, Any], path: str, prefix: str) -> list[dict[str, Any]]:
